@@ -1,0 +1,1 @@
+"""The `mpt` command: typer commands and rich views."""

@@ -1,0 +1,22 @@
+"""The `mpt` entry point. Commands import their machinery when they run, so `--help` stays quick."""
+
+import sys
+
+import typer
+
+from mpt.errors import MptError
+
+app = typer.Typer(
+    help="Train PyTorch models in mixed precision, on devices that don't match.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+)
+
+
+def main() -> None:
+    try:
+        app()
+    except MptError as error:
+        print(f"error: {error}", file=sys.stderr)
+        sys.exit(error.exit_status)

@@ -1,0 +1,1 @@
+"""Mixed-precision PyTorch training on devices that don't match."""

@@ -1,0 +1,1 @@
+"""El Che and batch splitting, as pure arithmetic. No torch."""

@@ -1,0 +1,1 @@
+"""Measuring precisions, policies and other trainers."""

@@ -1,0 +1,1 @@
+"""Atomic saves, verified loads, and export."""

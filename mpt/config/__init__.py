@@ -1,0 +1,1 @@
+"""The config: its models, strict YAML and overrides. No torch."""

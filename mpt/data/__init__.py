@@ -1,0 +1,1 @@
+"""The sample order, loading, and file sources."""

@@ -1,0 +1,1 @@
+"""Starting torchrun, watching its workers, and saying how they ended. No torch."""

@@ -1,0 +1,38 @@
+"""What the launcher hands to its workers, and what they hand back."""
+
+from pathlib import Path
+from typing import Literal
+
+from pydantic import BaseModel
+
+from mpt.config import Config
+
+
+class Seat(BaseModel):
+    """One worker of this host, with its device and threads decided."""
+
+    device: str
+    threads: int
+    cores: list[int] | None = None  # to pin it to
+    precision: Literal["auto", "fp32", "bf16", "fp16"] = "auto"
+    micro_batch_size: int | None = None
+    slowdown: float = 1.0
+
+
+class Job(BaseModel):
+    config: Config
+    seats: list[Seat]  # by local rank
+    run_dir: Path  # on other hosts, and under `mpt check`, a scratch folder
+    scratch: Path  # private to this launch and host
+    checkpoint: Path | None = None  # verified; only the first host has it
+    check: bool = False
+    profile: bool = False
+    launched_at: float
+
+
+class Outcome(BaseModel):
+    """How training ended, when it ended in good order. All workers agree on it."""
+
+    reason: Literal["completed", "signal", "max_time", "diverged"]
+    signal: int | None = None
+    message: str = ""

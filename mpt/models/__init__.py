@@ -1,0 +1,1 @@
+"""Built-in, users' and Hugging Face models, and their losses."""

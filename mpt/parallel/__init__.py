@@ -1,0 +1,1 @@
+"""How workers meet: process groups, links and weight averaging."""

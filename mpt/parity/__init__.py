@@ -1,0 +1,1 @@
+"""Checks of each backend and precision against a float64 reference."""

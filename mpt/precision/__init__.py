@@ -1,0 +1,1 @@
+"""Loss scaling, autocast, master weights, and the diagnosis of overflows."""

@@ -1,0 +1,1 @@
+"""The run folder, its events, and the reports made from them. No torch."""

@@ -1,0 +1,64 @@
+"""Where things are in a run folder."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+
+@dataclass(frozen=True)
+class RunFolder:
+    path: Path
+
+    @property
+    def config(self) -> Path:
+        return self.path / "config.yaml"
+
+    @property
+    def launcher_events(self) -> Path:
+        return self.path / "events" / "launcher.jsonl"
+
+    @property
+    def worker_events(self) -> Path:
+        return self.path / "events" / "workers.jsonl"
+
+    @property
+    def checkpoints(self) -> Path:
+        return self.path / "checkpoints"
+
+    @property
+    def model(self) -> Path:
+        return self.path / "model.safetensors"
+
+    @property
+    def ema(self) -> Path:
+        return self.path / "ema.safetensors"
+
+    @property
+    def frozen(self) -> Path:
+        """Frozen weights, saved once a run and left out of checkpoints."""
+        return self.path / "frozen.safetensors"
+
+    @property
+    def report(self) -> Path:
+        return self.path / "report.json"
+
+    @property
+    def report_html(self) -> Path:
+        return self.path / "report.html"
+
+    @property
+    def tensorboard(self) -> Path:
+        return self.path / "tensorboard"
+
+    @property
+    def lock(self) -> Path:
+        """Held by the launcher for as long as it lives."""
+        return self.path / ".lock"
+
+    def log(self, rank: int) -> Path:
+        return self.path / "logs" / f"rank{rank}.log"
+
+    def trace(self, rank: int) -> Path:
+        return self.path / "profile" / f"rank{rank}.json"
+
+    def previews(self, step: int) -> Path:
+        return self.path / "previews" / f"step-{step:09d}"

@@ -1,0 +1,1 @@
+"""A worker: set-up, the loop, one step, and validation."""
