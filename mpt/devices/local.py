@@ -1,0 +1,110 @@
+"""A worker's own device: what it is, switching to it, and its memory."""
+
+import contextlib
+import resource
+import sys
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import psutil
+import torch
+
+from mpt.devices.cores import memory_budget
+from mpt.devices.errors import DeviceRuntimeError, InitializationFailed, InvalidDevice, OutOfMemory
+from mpt.devices.support import cpu_native_precisions, gpu_native_precisions
+
+# Only torch's CUDA allocator raises OutOfMemoryError; the other allocators raise a RuntimeError.
+_OUT_OF_MEMORY = (
+    "DefaultCPUAllocator: can't allocate memory",
+    "DefaultCPUAllocator: not enough memory",
+    "std::bad_alloc",
+    "CUDA out of memory",
+    "CUDA error: out of memory",
+    "HIP out of memory",
+    "HIP error: out of memory",
+    "CUBLAS_STATUS_ALLOC_FAILED",
+    "CUDNN_STATUS_ALLOC_FAILED",
+    "CUDNN_STATUS_INTERNAL_ERROR_DEVICE_ALLOCATION_FAILED",
+)
+
+
+@dataclass(frozen=True)
+class DeviceInfo:
+    name: str
+    uuid: str | None  # None for the CPU
+    memory_bytes: int
+    native_bf16: bool
+    native_fp16: bool
+
+
+def describe(device: torch.device) -> DeviceInfo:
+    if device.type == "cuda":
+        _require_present(device)
+        gpu = torch.cuda.get_device_properties(device)
+        native = gpu_native_precisions((gpu.major, gpu.minor), hip=torch.version.hip is not None)
+        return DeviceInfo(gpu.name, str(gpu.uuid), gpu.total_memory, "bf16" in native, "fp16" in native)
+    flags = torch.cpu.get_capabilities()
+    native = cpu_native_precisions(flags)
+    name = flags.get("cpu_name") or flags["architecture"]
+    return DeviceInfo(name, None, memory_budget(), "bf16" in native, "fp16" in native)
+
+
+def activate(device: torch.device, tf32: bool) -> None:
+    """Make `device` this process's own. Call it before the first tensor, stream or NCCL group."""
+    if device.type != "cuda":
+        return
+    _require_present(device)
+    try:
+        torch.cuda.set_device(device.index or 0)
+        torch.cuda.init()
+    except (RuntimeError, torch.cuda.DeferredCudaCallError) as error:
+        raise InitializationFailed(f"{device}: {error}\n`mpt devices` says which GPUs work.") from error
+    allow_tf32(tf32)
+
+
+def allow_tf32(allowed: bool) -> None:
+    """Set matmul and cuDNN alike. Left alone, torch rounds fp32 convolutions to TF32 but not matmuls."""
+    torch.backends.cuda.matmul.allow_tf32 = allowed
+    torch.backends.cudnn.allow_tf32 = allowed
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    if isinstance(error, torch.OutOfMemoryError | MemoryError | OutOfMemory):
+        return True
+    return isinstance(error, RuntimeError) and any(text in str(error) for text in _OUT_OF_MEMORY)
+
+
+@contextlib.contextmanager
+def typed_errors(device: torch.device) -> Iterator[None]:
+    """Turn what torch raises inside into `OutOfMemory` or `DeviceRuntimeError`, naming the device."""
+    try:
+        yield
+    except (RuntimeError, MemoryError) as error:
+        kind = OutOfMemory if is_out_of_memory(error) else DeviceRuntimeError
+        first_line = str(error).strip().partition("\n")[0]
+        raise kind(f"{device}: {first_line}") from error
+
+
+class MemoryGauge:
+    """Tensor memory on a GPU, or this process's resident memory on the CPU. Never waits for the device."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
+        self._process = psutil.Process()
+
+    def read(self) -> tuple[int, int]:
+        """Bytes now, and at the peak."""
+        if self._device.type == "cuda":
+            # memory_allocated() and max_memory_allocated() would each flatten and sort all the statistics.
+            statistics = torch.cuda.memory_stats_as_nested_dict(self._device)
+            allocated = statistics.get("allocated_bytes", {}).get("all", {})
+            return allocated.get("current", 0), allocated.get("peak", 0)
+        now = self._process.memory_info().rss
+        peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+        return now, max(now, peak)
+
+
+def _require_present(device: torch.device) -> None:
+    count = torch.cuda.device_count()
+    if (device.index or 0) >= count:
+        raise InvalidDevice(f"{device} was asked for, but torch sees {count} GPUs. `mpt devices` says why.")

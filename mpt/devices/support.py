@@ -1,0 +1,105 @@
+"""Which torch builds run on which GPUs, and which precisions are native. Pure functions."""
+
+import re
+from collections.abc import Mapping, Sequence
+
+from mpt.devices.inventory import Build, ComputeCapability, Gpu, Inventory
+
+# The kernels in torch 2.13's official x86-64 wheels, from torch.cuda.PYTORCH_RELEASES_CODE_CC.
+# Only advice comes from this table: whether a GPU is usable depends on the installed build's own list.
+OFFICIAL_BUILDS = {
+    "12.6": ("sm_50", "sm_60", "sm_70", "sm_75", "sm_80", "sm_86", "sm_90"),
+    "12.9": ("sm_75", "sm_80", "sm_86", "sm_90", "sm_100", "sm_120"),
+    "13.0": ("sm_75", "sm_80", "sm_86", "sm_90", "sm_100", "sm_120"),
+}
+INSTALL_PAGE = "https://pytorch.org/get-started/locally/"
+
+
+def has_kernels_for(capability: ComputeCapability, architectures: Sequence[str]) -> bool:
+    """NVIDIA's rules: a binary runs on later chips of its own generation, and PTX on any later chip."""
+    for architecture in architectures:
+        if not (match := re.fullmatch(r"(sm|compute)_(\d+)(\d)([af]?)", architecture)):
+            continue
+        built = (int(match[2]), int(match[3]))
+        if match[4] == "a":
+            runs = capability == built
+        elif match[1] == "sm" or match[4] == "f":
+            runs = capability[0] == built[0] and capability >= built
+        else:
+            runs = capability >= built
+        if runs:
+            return True
+    return False
+
+
+def official_builds_for(*gpus: Gpu) -> list[str]:
+    """The CUDA versions whose official wheel runs all of these GPUs."""
+    return [
+        cuda
+        for cuda, architectures in OFFICIAL_BUILDS.items()
+        if all(has_kernels_for(gpu.compute_capability, architectures) for gpu in gpus)
+    ]
+
+
+def lacks_kernels(gpu: Gpu, build: Build) -> bool:
+    if build.hip or not build.architectures:
+        return False
+    return not has_kernels_for(gpu.compute_capability, build.architectures)
+
+
+def why_unusable(gpu: Gpu, build: Build) -> str | None:
+    """The reason, with what to do about it, or None for a usable GPU."""
+    if lacks_kernels(gpu, build):
+        major, minor = gpu.compute_capability
+        if builds := official_builds_for(gpu):
+            advice = f"Install a torch built for CUDA {' or '.join(builds)}: {INSTALL_PAGE}"
+        else:
+            advice = f"Look for a build that has them at {INSTALL_PAGE}, or build torch from source"
+        return (
+            f"it has compute capability {major}.{minor}, and torch {build.version} has kernels only for "
+            f"{', '.join(build.architectures)}. {advice}"
+        )
+    if gpu.failure:
+        return f"a trial kernel failed ({gpu.failure}). See in nvidia-smi whether another process holds it"
+    return None
+
+
+def why_no_gpus(inventory: Inventory) -> str:
+    """Why torch sees no GPU, with what to do about it."""
+    build, cards = inventory.build, ", ".join(inventory.cards)
+    if not build.has_gpu_support:
+        if cards:
+            return (
+                f"this machine has {cards}, but torch {build.version} is a CPU-only build. "
+                f"Install a CUDA build: {INSTALL_PAGE}"
+            )
+        return f"no NVIDIA GPU was found, and torch {build.version} is a CPU-only build"
+    if inventory.visible_devices is not None and inventory.visible_devices.strip() in ("", "-1"):
+        return f"CUDA_VISIBLE_DEVICES={inventory.visible_devices!r} hides every GPU. Unset it to use them"
+    if cards and not inventory.driver:
+        return f"this machine has {cards}, but NVIDIA's driver is not loaded. Install it, then try nvidia-smi"
+    if inventory.failure:
+        return (
+            f"CUDA did not start ({inventory.failure}). Check that nvidia-smi works, "
+            f"and that the driver is new enough for torch {build.version}"
+        )
+    if inventory.visible_devices is not None:
+        return f"CUDA_VISIBLE_DEVICES={inventory.visible_devices!r} names no GPU of this machine"
+    if cards:
+        return f"this machine has {cards}, but torch sees none. In a container, pass the GPUs in (--gpus all)"
+    return "no GPU was found"
+
+
+def gpu_native_precisions(capability: ComputeCapability, *, hip: bool = False) -> frozenset[str]:
+    """The half types that a GPU has instructions for. torch counts both as native on AMD's."""
+    first = {"fp16": (5, 3), "bf16": (8, 0)}
+    return frozenset(name for name, since in first.items() if hip or capability >= since)
+
+
+def cpu_native_precisions(flags: Mapping[str, object]) -> frozenset[str]:
+    """The half types that a CPU can multiply, given torch.cpu.get_capabilities()."""
+    instructions = {
+        "bf16": ("avx512_bf16", "amx_bf16", "bf16", "sve_bf16"),
+        "fp16": ("avx512_fp16", "amx_fp16", "fp16_arith"),
+    }
+    return frozenset(name for name, needs in instructions.items() if any(map(flags.get, needs)))
