@@ -26,10 +26,10 @@ def split_batch(shares: Sequence[float], size: int, minimum: int = 1) -> list[in
         total = sum(shares[rank] for rank in ranks)
     for rank in ranks:
         counts[rank] = int(shares[rank] / total * size)
-        size -= counts[rank]
+    left_over = size - sum(counts[rank] for rank in ranks)
     # What rounding left over goes where it lengthens the step least.
     ranks.sort(key=lambda rank: (counts[rank] >= minimum, (counts[rank] + 1) / shares[rank]))
-    for rank in ranks[:size]:
+    for rank in ranks[:left_over]:
         counts[rank] += 1
     return counts
 
