@@ -1,0 +1,181 @@
+"""A run as its events tell it. Every view and report reads one of these."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from mpt.runs.events import (
+    Compared,
+    Ended,
+    Event,
+    Gain,
+    Launched,
+    Note,
+    Previewed,
+    Progress,
+    RangeSampled,
+    Saved,
+    Started,
+    Status,
+    Steps,
+    Validated,
+    WorkerPlan,
+)
+from mpt.runs.folder import RunFolder
+from mpt.runs.series import Series
+
+_HISTORY = 600
+_NOTES = 200
+_PREVIEWS = 64
+
+
+@dataclass
+class Run:
+    folder: RunFolder
+    row_limit: int | None = None  # bounds `series` and `validations`; None keeps every row
+    config: dict[str, Any] = field(default_factory=dict)
+    launched: Launched | None = None
+    started: Started | None = None
+    ended: Ended | None = None
+    alive: bool = False
+    launches: int = 0
+    plans: dict[int, WorkerPlan] = field(default_factory=dict)  # of every rank that ever took part
+    series: Series = field(init=False)
+    history: list[Progress] = field(default_factory=list)  # evenly spaced; the last is the newest
+    validations: list[Validated] = field(default_factory=list)
+    previews: list[Previewed] = field(default_factory=list)
+    saves: list[Saved] = field(default_factory=list)
+    gain: Gain | None = None
+    worker_notes: list[Note] = field(default_factory=list)
+    launcher_notes: list[Note] = field(default_factory=list)
+    ranges: dict[int, RangeSampled] = field(default_factory=dict)  # each rank's newest
+    comparisons: dict[int, Compared] = field(default_factory=dict)
+    gaps: list[str] = field(default_factory=list)  # what could not be read
+
+    def __post_init__(self) -> None:
+        self.series = Series(self.row_limit)
+
+    @property
+    def name(self) -> str:
+        return self.launched.name if self.launched else str(self.setting("name", self.folder.path.name))
+
+    @property
+    def dead(self) -> bool:
+        """Its launcher is gone, and never said how the run ended."""
+        return self.ended is None and not self.alive
+
+    @property
+    def status(self) -> Status:
+        if self.ended:
+            return self.ended.status
+        return "running" if self.alive else "failed"
+
+    @property
+    def progress(self) -> Progress | None:
+        return self.history[-1] if self.history else None
+
+    @property
+    def step(self) -> int:
+        return max(self.progress.step if self.progress else 0, self.started.step if self.started else 0)
+
+    @property
+    def notes(self) -> list[Note]:
+        return sorted(self.worker_notes + self.launcher_notes, key=lambda note: note.time)
+
+    @property
+    def train_loss(self) -> float | None:
+        """The mean over the last twentieth of the steps, and at most the last 100."""
+        return self.series.recent("loss", min(100, max(1, len(self.series) // 20)))
+
+    def setting(self, key: str, default: Any = None) -> Any:
+        """A config value by its dotted key."""
+        value: Any = self.config
+        for part in key.split("."):
+            value = value.get(part) if isinstance(value, dict) else None
+        return default if value is None else value
+
+    def apply(self, event: Event, from_launcher: bool = False) -> None:
+        match event:
+            case Steps():
+                self.series.extend(event)
+            case Progress():
+                self._add_progress(event)
+            case Launched():
+                self.launched, self.ended = event, None
+                self.launches += 1
+            case Started():
+                self._rewind(event)
+            case Validated():
+                self._add_validation(event)
+            case Previewed():
+                self.previews.append(event)
+                if len(self.previews) > _PREVIEWS:
+                    del self.previews[1:-1:2]
+            case Saved():
+                self.saves = [*[save for save in self.saves if save.best][-1:], event]
+            case Gain():
+                self.gain = event
+            case Note():
+                _add_note(self.launcher_notes if from_launcher else self.worker_notes, event)
+            case RangeSampled():
+                self.ranges[event.rank] = event
+            case Compared():
+                self.comparisons[event.rank] = event
+            case Ended():
+                self.ended = event
+
+    def _rewind(self, started: Started) -> None:
+        """Work past the checkpoint that the run goes on from was lost, and will be done again."""
+        step = started.step
+        if self.started and (self.started.policy, len(self.started.workers)) != (
+            started.policy,
+            len(started.workers),
+        ):
+            self.gain = None
+        self.started = started
+        self.plans |= {plan.rank: plan for plan in started.workers}
+        self.series.truncate(step)
+        self.history = [event for event in self.history if event.step <= step]
+        self.validations = [event for event in self.validations if event.step <= step]
+        self.previews = [event for event in self.previews if event.step <= step]
+        self.saves = [event for event in self.saves if event.step <= step]
+        self.worker_notes = [note for note in self.worker_notes if (note.step or 0) <= step]
+        self.ranges = {rank: event for rank, event in self.ranges.items() if event.step <= step}
+
+    def _add_progress(self, event: Progress) -> None:
+        history = self.history
+        spacing = 2 * event.train_seconds / _HISTORY
+        if len(history) > 2 and history[-1].train_seconds - history[-2].train_seconds < spacing:
+            history.pop()
+        history.append(event)
+        if len(history) > _HISTORY:
+            kept = history[:1]
+            for earlier in history[1:-1]:
+                if earlier.train_seconds - kept[-1].train_seconds > spacing:
+                    kept.append(earlier)
+            self.history = [*kept, event]
+
+    def _add_validation(self, event: Validated) -> None:
+        if self.validations and self.validations[-1].step == event.step:
+            self.validations.pop()
+        self.validations.append(event)
+        if self.row_limit and len(self.validations) > self.row_limit // 16:
+            best = self.best_validation()
+            last = len(self.validations) - 1
+            self.validations = [
+                each for i, each in enumerate(self.validations) if (last - i) % 2 == 0 or each is best
+            ]
+
+    def best_validation(self, metric: str = "val_loss", mode: str = "min") -> Validated | None:
+        scored = [event for event in self.validations if event.metrics.get(metric) is not None]
+        sign = -1 if mode == "max" else 1
+        return min(scored, key=lambda event: sign * (event.metrics[metric] or 0), default=None)
+
+
+def _add_note(notes: list[Note], note: Note) -> None:
+    """Set-up says the same things at each resume."""
+    notes[:] = [
+        old for old in notes if (old.code, old.rank, old.message) != (note.code, note.rank, note.message)
+    ]
+    notes.append(note)
+    if len(notes) > _NOTES:
+        del notes[_NOTES // 2]  # the first tell how trouble began, and the last how it ended
