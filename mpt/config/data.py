@@ -1,0 +1,58 @@
+"""The `data` section."""
+
+from collections.abc import Iterator
+from typing import Annotated, Any, Literal
+
+from pydantic import Field, PlainValidator, SerializeAsAny
+
+from mpt.config.section import Conflict, Section
+from mpt.config.sources import FileSource
+from mpt.config.targets import Target, is_target
+from mpt.config.values import AutoNatural, BelowOne, Count, Folded, Text
+
+
+def target_or_path(given: Any) -> Any:
+    """`train: data.py:train_set` and `train: reviews.jsonl` are short for a mapping of one key."""
+    if isinstance(given, str):
+        return {"target" if is_target(given) or given.endswith(".py") else "path": given}
+    return given
+
+
+def _read_source(given: Any) -> Target | FileSource:
+    if isinstance(given, Target | FileSource):
+        return given
+    given = target_or_path(given)
+    if not isinstance(given, dict):
+        raise ValueError(f"expected a target (data.py:train_set) or {{path: FILE}}, got {given!r}")
+    if "target" in given or ("args" in given and "path" not in given):
+        return Target.model_validate(given)
+    return FileSource.model_validate(given)
+
+
+DataSource = Annotated[
+    Target | FileSource,
+    PlainValidator(_read_source, json_schema_input_type=str | Target | FileSource),
+    SerializeAsAny(),
+]
+
+
+class DataConfig(Section):
+    train: DataSource = Field(description="A target that returns a torch `Dataset`, or a file source.")
+    val: DataSource | None = Field(None, description="The validation data, in the same forms.")
+    val_fraction: BelowOne = Field(0.0, description="The share held out of `train`, where there is no `val`.")
+    collate: Target | None = Field(None, description="`fn(samples) -> batch`. It sees one micro-batch.")
+    val_collate: Target | None = Field(None, description="The same for validation. Defaults to `collate`.")
+    shuffle: bool = Field(True, description="A new order each epoch. `false` keeps the dataset's order.")
+    drop_last: bool = Field(False, description="Leave out the short last batch of each epoch.")
+    loader_workers: AutoNatural = Field("auto", description="Loader processes for each worker.")
+    max_length: Count | None = Field(None, description="Text sources: the most tokens in one sample.")
+    chat_template: Text | None = Field(
+        None, description="Records of `messages`: a Jinja template to use in place of the tokenizer's."
+    )
+    train_on: Annotated[Literal["assistant", "all"], Folded] = Field(
+        "assistant", description="Whose tokens count in the loss, in chats and completions."
+    )
+
+    def _conflicts(self) -> Iterator[Conflict]:
+        if self.val is not None and self.val_fraction:
+            yield "val_fraction", "does nothing beside data.val; keep one"

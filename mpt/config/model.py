@@ -1,0 +1,62 @@
+"""The `model` section."""
+
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+from pydantic import Field
+
+from mpt.config.section import Conflict, Section
+from mpt.config.targets import Arguments, TargetName, is_target
+from mpt.config.values import BelowOne, Count, Folded, Globs, Positive, Text
+
+HF_ONLY = ("lora", "task", "revision", "trust_remote_code")
+
+
+def name_or_target(given: Any) -> Any:
+    """`model: cnn` and `model: net.py:Net` are short for a mapping of one key."""
+    if isinstance(given, str):
+        return {"target" if is_target(given) or given.endswith(".py") else "name": given}
+    return given
+
+
+class Lora(Section):
+    rank: Count = Field(8, description="The rank of each adapter.")
+    alpha: Positive = Field(16.0, description="An adapter's output is scaled by `alpha / rank`.")
+    dropout: BelowOne = Field(0.0, description="Dropout on an adapter's input.")
+    targets: Globs = Field(
+        default_factory=list, description="The modules to adapt. Empty leaves the choice to mpt."
+    )
+
+
+class ModelConfig(Section):
+    target: TargetName | None = Field(None, description="A callable that returns an `nn.Module`.")
+    name: Annotated[Literal["mlp", "cnn", "gpt"], Folded] | None = Field(
+        None, description="A built-in model, which sizes itself to the data."
+    )
+    hf: Text | None = Field(None, description="A Hugging Face model: a hub name or a folder.")
+    args: Arguments = Field(
+        default_factory=dict, description="Keyword arguments for the model, or for `from_pretrained`."
+    )
+    init_from: Path | None = Field(None, description="A safetensors file or an earlier run to start from.")
+    freeze: Globs = Field(default_factory=list, description="Globs over the parameters not to train.")
+    lora: Lora | None = Field(None, description="With `hf`: train low-rank adapters only.")
+    task: Annotated[Literal["auto", "causal-lm", "classification"], Folded] = Field(
+        "auto", description="With `hf`: what to train the model for."
+    )
+    revision: Text | None = Field(None, description="With `hf`: a branch, tag or commit on the hub.")
+    trust_remote_code: bool = Field(False, description="With `hf`: run Python code that the model ships.")
+
+    @classmethod
+    def _expand(cls, given: Any) -> Any:
+        return name_or_target(given)
+
+    def _conflicts(self) -> Iterator[Conflict]:
+        chosen = [key for key in ("target", "name", "hf") if getattr(self, key) is not None]
+        if not chosen:
+            yield "", "give one of target, name and hf"
+        if len(chosen) > 1:
+            yield chosen[-1], f"cannot be given with model.{chosen[0]}; keep one"
+        for key in HF_ONLY:
+            if self.hf is None and getattr(self, key) != ModelConfig.model_fields[key].default:
+                yield key, "does nothing without model.hf"

@@ -1,0 +1,56 @@
+"""`KEY=VALUE` overrides from the command line."""
+
+import copy
+from pathlib import Path
+from typing import Any
+
+from mpt.config.layers import lay_over
+from mpt.config.paths import anchored
+from mpt.config.reader import MAX_DEPTH, Key, Layer, read_value
+from mpt.errors import InputError
+
+
+def apply_override(under: Layer, override: str, folder: Path) -> Layer:
+    """`under` with one override laid over it. A number in the key picks an entry of a list."""
+    place = f'override "{override}"'
+    name, equals, text = override.partition("=")
+    key = tuple(int(part) if part.isdecimal() else part for part in name.strip().split("."))
+    if not equals or "" in key or len(key) > MAX_DEPTH:
+        raise InputError(f"{place}: expected KEY=VALUE, such as optimizer.lr=1e-3")
+    if key[0] == "base":
+        raise InputError(f"{place}: base can only be set in a file")
+    if not text.strip():
+        raise InputError(f"{place}: the value is missing; write null to unset a key")
+    over = _read(text, key, place)
+    over.places[key] = place
+    over.values = anchored(_nested(under.values, key, over.values, place), folder)
+    # A section keeps the place where a file wrote it, for the errors that are not this override's.
+    sections = {key[:end]: place for end in range(1, len(key)) if key[:end] not in under.places}
+    over.places |= sections
+    return lay_over(under, over)
+
+
+def _read(text: str, key: Key, place: str) -> Layer:
+    """Only lists, mappings and quotes are YAML. The shell has already unquoted `*.bias` and `run #2`."""
+    if text.lstrip().startswith(("[", "{", '"', "'")) and not text.startswith(("{%", "{{")):
+        return read_value(text, key, place)
+    try:
+        layer = read_value(text, key, place)
+    except InputError:
+        return Layer(text)
+    return Layer(text) if "#" in text or isinstance(layer.values, str | list | dict) else layer
+
+
+def _nested(old: Any, key: Key, value: Any, place: str) -> Any:
+    """`value` under `key`, inside a copy of any list on the way, since a list replaces the one below it."""
+    if not key:
+        return value
+    head, rest = key[0], key[1:]
+    if isinstance(head, str) or isinstance(old, dict):
+        return {head: _nested(old.get(head) if isinstance(old, dict) else None, rest, value, place)}
+    if not isinstance(old, list) or head >= len(old):
+        raise InputError(f"{place}: there is no list entry {head} to change; give the whole list")
+    entries = copy.deepcopy(old)
+    changed = _nested(old[head], rest, value, place)
+    entries[head] = lay_over(Layer({"entry": old[head]}), Layer({"entry": changed})).values["entry"]
+    return entries

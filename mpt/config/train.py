@@ -1,0 +1,77 @@
+"""The `train`, `checkpoint` and `log` sections."""
+
+from collections.abc import Iterator
+from typing import Annotated, Any, Literal
+
+from pydantic import Field
+
+from mpt.config.intervals import Interval, Seconds
+from mpt.config.section import Conflict, Section
+from mpt.config.values import AutoCount, AutoSwitch, Count, Folded, Positive, Text, expecting
+
+CompileMode = Annotated[
+    Literal["default", "reduce-overhead", "max-autotune", "max-autotune-no-cudagraphs"], Folded
+]
+Compile = Annotated[
+    bool | CompileMode,
+    expecting("true, false, default, reduce-overhead, max-autotune or max-autotune-no-cudagraphs"),
+]
+
+
+class TrainConfig(Section):
+    epochs: Count | None = Field(1, description="Passes over the training data.")
+    steps: Count | None = Field(None, description="In place of `epochs`: batches to train on.")
+    batch_size: Count = Field(64, description="Samples in one step, of all workers together.")
+    micro_batch_size: AutoCount = Field(
+        "auto", description="The most that one worker takes in one pass. The rest is accumulated."
+    )
+    min_micro_batch_size: AutoCount = Field(
+        "auto", description="The least in one pass: 2 with BatchNorm, otherwise 1."
+    )
+    eval_batch_size: AutoCount = Field("auto", description="Samples in one validation pass.")
+    eval_every: Interval | None = Field(
+        Interval.model_validate("epoch"), description="How often to validate. `null` is only at the end."
+    )
+    max_grad_norm: Positive | None = Field(None, description="Clip the combined gradient to this norm.")
+    clip_value: Positive | None = Field(None, description="Clip each gradient value to this size.")
+    max_time: Seconds | None = Field(None, description="Then write a checkpoint and exit with status 75.")
+    compile: Compile = Field(False, description="Use `torch.compile`: `true`, or one of its modes.")
+    channels_last: AutoSwitch = Field(
+        "auto", description="The memory layout of convolutions. `auto` uses it where it is safe and faster."
+    )
+
+    @classmethod
+    def _expand(cls, given: Any) -> Any:
+        if isinstance(given, dict) and given.get("steps") is not None:
+            return {"epochs": None, **given}
+        return given
+
+    def _conflicts(self) -> Iterator[Conflict]:
+        if self.epochs is not None and self.steps is not None:
+            yield "steps", "cannot be given with train.epochs; keep one"
+        if self.epochs is None and self.steps is None:
+            yield "epochs", "give train.epochs or train.steps"
+        if self.max_time == 0:
+            yield "max_time", "must be above 0; null is no limit"
+        for key in ("batch_size", "micro_batch_size"):
+            most = getattr(self, key)
+            if self.min_micro_batch_size != "auto" and most != "auto" and self.min_micro_batch_size > most:
+                yield "min_micro_batch_size", f"is above train.{key} ({most})"
+
+
+class Best(Section):
+    metric: Text = Field("val_loss", description="The validation metric that ranks checkpoints.")
+    mode: Annotated[Literal["min", "max"], Folded] = Field("min", description="Which end of it is best.")
+
+
+class CheckpointConfig(Section):
+    every: Interval | None = Field(
+        Interval.model_validate("10min"), description="How often to save. `null` is only at the end."
+    )
+    keep: Count = Field(2, description="How many of the newest checkpoints stay, beside the best.")
+    best: Best | None = Field(Best(), description="Keep the best checkpoint too. `null` turns that off.")
+
+
+class LogConfig(Section):
+    statistics: bool = Field(True, description="Show the loss scaler's statistics while training.")
+    tensorboard: bool = Field(False, description="Write TensorBoard files into the run folder.")
