@@ -5,6 +5,8 @@ import sys
 import typer
 
 from mpt.errors import MptError
+from mpt_cli.devices import devices
+from mpt_cli.parity import parity
 
 app = typer.Typer(
     help="Train PyTorch models in mixed precision, on devices that don't match.",
@@ -12,6 +14,8 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
 )
+app.command("devices")(devices)
+app.command("parity")(parity)
 
 
 def main() -> None:

@@ -59,13 +59,28 @@ def activate(device: torch.device, tf32: bool) -> None:
         torch.cuda.init()
     except (RuntimeError, torch.cuda.DeferredCudaCallError) as error:
         raise InitializationFailed(f"{device}: {error}\n`mpt devices` says which GPUs work.") from error
-    allow_tf32(tf32)
+    # Left alone, torch rounds fp32 convolutions to TF32, but not matmuls.
+    _set_tf32(matmul=tf32, cudnn=tf32)
 
 
-def allow_tf32(allowed: bool) -> None:
-    """Set matmul and cuDNN alike. Left alone, torch rounds fp32 convolutions to TF32 but not matmuls."""
-    torch.backends.cuda.matmul.allow_tf32 = allowed
-    torch.backends.cudnn.allow_tf32 = allowed
+@contextlib.contextmanager
+def tf32_allowed(allowed: bool) -> Iterator[None]:
+    before = (
+        torch.backends.cuda.matmul.fp32_precision == "tf32",
+        torch.backends.cudnn.conv.fp32_precision == "tf32",
+    )
+    _set_tf32(matmul=allowed, cudnn=allowed)
+    try:
+        yield
+    finally:
+        _set_tf32(*before)
+
+
+def _set_tf32(matmul: bool, cudnn: bool) -> None:
+    # These setters keep torch's two sets of switches in step. After setting `fp32_precision` alone, reading
+    # `allow_tf32` raises, and torch itself reads it in cudnn.flags() and when it compiles a convolution.
+    torch.backends.cuda.matmul.allow_tf32 = matmul
+    torch.backends.cudnn.allow_tf32 = cudnn
 
 
 def is_out_of_memory(error: BaseException) -> bool:

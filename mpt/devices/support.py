@@ -5,12 +5,12 @@ from collections.abc import Mapping, Sequence
 
 from mpt.devices.inventory import Build, ComputeCapability, Gpu, Inventory
 
-# The kernels in torch 2.13's official x86-64 wheels, from torch.cuda.PYTORCH_RELEASES_CODE_CC.
+# The official x86-64 wheels that torch 2.13 and 2.14 share, from torch.cuda.PYTORCH_RELEASES_CODE_CC.
 # Only advice comes from this table: whether a GPU is usable depends on the installed build's own list.
 OFFICIAL_BUILDS = {
     "12.6": ("sm_50", "sm_60", "sm_70", "sm_75", "sm_80", "sm_86", "sm_90"),
-    "12.9": ("sm_75", "sm_80", "sm_86", "sm_90", "sm_100", "sm_120"),
     "13.0": ("sm_75", "sm_80", "sm_86", "sm_90", "sm_100", "sm_120"),
+    "13.2": ("sm_75", "sm_80", "sm_86", "sm_90", "sm_100", "sm_120"),
 }
 INSTALL_PAGE = "https://pytorch.org/get-started/locally/"
 

@@ -1,0 +1,67 @@
+"""`mpt devices`."""
+
+import dataclasses
+import json
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+if TYPE_CHECKING:
+    from rich.console import Console
+
+    from mpt.devices.survey import DeviceReport, Survey
+
+_LABELS = {"tf32": "TF32", "multi_gpu": "several GPUs", "cuda_graphs": "CUDA graphs"}
+
+
+def devices(as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object.")] = False) -> None:
+    """Show the devices found, what each can do, and why any is unusable."""
+    from mpt.devices.discovery import discover
+    from mpt.devices.survey import survey
+
+    found = survey(discover(refresh=True))
+    if as_json:
+        print(json.dumps(dataclasses.asdict(found), indent=2))
+    else:
+        print_survey(found)
+
+
+def print_survey(found: "Survey") -> None:
+    from rich.console import Console
+
+    console = Console(markup=False, highlight=False, emoji=False)
+    build = found.torch
+    runtime = f"CUDA {build.cuda}" if build.cuda else f"ROCm {build.hip}" if build.hip else "CPU only"
+    driver = f", NVIDIA driver {found.driver}" if found.driver else ""
+    console.print(f"torch {build.version} ({runtime}){driver}\n")
+    for report in found.devices:
+        _print_device(console, report)
+    for line in found.advice:
+        console.print(line, soft_wrap=True)
+
+
+def _print_device(console: "Console", report: "DeviceReport") -> None:
+    from rich.padding import Padding
+    from rich.table import Table
+    from rich.text import Text
+
+    if report.threads:
+        detail = f"{report.threads} core{'s' if report.threads > 1 else ''}"
+    else:
+        detail = f"compute capability {report.compute_capability}"
+    memory = f"{report.memory_bytes / 2**30:.1f} GiB"
+    console.print(f"{report.device}  {report.name}, {detail}, {memory}", style="bold")
+    if report.problem:
+        console.print(f"  Unusable: {report.problem}\n", style="red", soft_wrap=True)
+        return
+
+    table = Table.grid(padding=(0, 2))
+    for name, capability in report.capabilities.items():
+        colour = {"no": "dim", "emulated": "yellow"}.get(capability.support, "green")
+        label = _LABELS.get(name, name.replace("_", " "))
+        table.add_row(label, Text(capability.support, style=colour), Text(capability.hint, style="dim"))
+    console.print(Padding.indent(table, 2))
+    speeds = ", ".join(f"{name} {rate:,.{int(rate < 100)}f}" for name, rate in report.matmul_gflops.items())
+    for line in (f"Matmul, in GFLOP/s: {speeds or 'not measured'}", *report.advice):
+        console.print(f"  {line}", soft_wrap=True)
+    console.print()

@@ -1,0 +1,42 @@
+"""Measured matmul speed."""
+
+import time
+
+import torch
+
+from mpt.devices.local import tf32_allowed
+
+DTYPES = {"fp32": torch.float32, "tf32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+_LONG_ENOUGH_SECONDS = 0.02
+_LARGEST = {"cpu": 2048, "cuda": 8192}
+_REPEATS = 3
+
+
+def matmul_gflops(device: torch.device, precision: str) -> float:
+    """The best rate over square matmuls of doubling size.
+
+    The size grows only while a product is quick: a CPU's software fp16 can be 100 times slower than its fp32.
+    """
+    best, size, seconds = 0.0, 64, 0.0
+    with tf32_allowed(precision == "tf32"):
+        while seconds < _LONG_ENOUGH_SECONDS and size <= _LARGEST[device.type]:
+            generator = torch.Generator(device).manual_seed(0)
+            matrix = torch.randn(size, size, device=device, dtype=DTYPES[precision], generator=generator)
+            product = matrix @ matrix  # the first call chooses and loads the kernel
+            seconds = min(_seconds(matrix, product) for _ in range(_REPEATS))
+            best = max(best, 2 * size**3 / seconds / 1e9)
+            size *= 2
+    return best
+
+
+def _seconds(matrix: torch.Tensor, product: torch.Tensor) -> float:
+    if not matrix.is_cuda:
+        started = time.perf_counter()
+        torch.mm(matrix, matrix, out=product)
+        return time.perf_counter() - started
+    stream = torch.cuda.current_stream(matrix.device)
+    start = stream.record_event(torch.cuda.Event(enable_timing=True))
+    torch.mm(matrix, matrix, out=product)
+    end = stream.record_event(torch.cuda.Event(enable_timing=True))
+    end.synchronize()
+    return start.elapsed_time(end) / 1000
