@@ -5,8 +5,10 @@ import sys
 import typer
 
 from mpt.errors import MptError
+from mpt_cli.check import check
 from mpt_cli.devices import devices
 from mpt_cli.parity import parity
+from mpt_cli.train import train
 
 app = typer.Typer(
     help="Train PyTorch models in mixed precision, on devices that don't match.",
@@ -14,6 +16,8 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
 )
+app.command("train")(train)
+app.command("check")(check)
 app.command("devices")(devices)
 app.command("parity")(parity)
 

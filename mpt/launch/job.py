@@ -27,7 +27,8 @@ class Job(BaseModel):
     checkpoint: Path | None = None  # verified; only the first host has it
     check: bool = False
     profile: bool = False
-    launched_at: float
+    launched_at: float  # of these workers
+    began_at: float | None = None  # of the command, so earlier after a restart; for `max_time`
 
 
 class Outcome(BaseModel):
@@ -36,3 +37,13 @@ class Outcome(BaseModel):
     reason: Literal["completed", "signal", "max_time", "diverged"]
     signal: int | None = None
     message: str = ""
+
+
+class Farewell(BaseModel):
+    """A worker's last word. One that was killed leaves none."""
+
+    kind: Literal["finished", "bad_input", "error", "peer_lost"]
+    time: float
+    outcome: Outcome | None = None
+    message: str = ""
+    traceback: str | None = None

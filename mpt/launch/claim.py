@@ -1,0 +1,153 @@
+"""Taking a run folder for a new run or a resume, or refusing to."""
+
+import contextlib
+import itertools
+import json
+import re
+import shlex
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from mpt.config import Config, load_config
+from mpt.config.compare import differences, portable
+from mpt.errors import InputError
+from mpt.launch.lock import locked
+from mpt.runs.events import Launched
+from mpt.runs.folder import RunFolder
+
+
+@dataclass(frozen=True)
+class Claim:
+    folder: RunFolder
+    lock: int
+    resumed: bool
+    created: list[Path]  # the folders made for it, innermost first
+
+
+@contextlib.contextmanager
+def claim_folder(path: Path | None, name: str, may_resume: bool) -> Iterator[Claim]:
+    """Lock `path`, or a new folder under `runs/`."""
+    with contextlib.ExitStack() as stack:
+        try:
+            folder, created = _make_folder(path.absolute()) if path else _make_new_folder(name)
+            if not holds_run(folder):
+                _refuse_strangers(folder)
+            lock = stack.enter_context(locked(folder))
+        except OSError as error:
+            raise InputError(
+                f"Cannot use {path or 'runs'} as a run folder: {error.strerror}. Choose another --run-dir."
+            ) from None
+        if holds_run(folder) and not may_resume:
+            raise InputError(
+                f"{folder.path} already holds a run, which is never overwritten. "
+                f"Choose another --run-dir, or go on with: {resume_command(folder)}"
+            )
+        resumed = holds_run(folder) and folder.config.exists()
+        if resumed:
+            _refuse_newer_format(folder)
+        yield Claim(folder, lock, resumed, created)
+
+
+def holds_run(folder: RunFolder) -> bool:
+    return folder.launcher_events.exists()
+
+
+def resume_command(folder: RunFolder) -> str:
+    near = folder.path.is_relative_to(Path.cwd())
+    return shlex.join(
+        ["mpt", "train", "--resume", str(folder.path.relative_to(Path.cwd()) if near else folder.path)]
+    )
+
+
+def saved_config(folder: RunFolder, overrides: list[str]) -> Config:
+    if not (holds_run(folder) and folder.config.exists()):
+        raise InputError(
+            f"{folder.path} holds no run to resume. Give the folder that holds config.yaml and events/. "
+            "With several hosts only node 0 has it; the others run the command that they began with."
+        )
+    _refuse_newer_format(folder)
+    return load_config(folder.config, overrides)
+
+
+def is_finished(folder: RunFolder, config: Config) -> bool:
+    """Whether the run completed and `config` asks for no more of it."""
+    ends = events_of(folder.launcher_events, "launched", "ended")
+    starts = events_of(folder.worker_events, "started")
+    if not ends or ends[-1].get("status") != "completed" or not starts:
+        return False
+    saved = load_config(folder.config)
+    if config.train.steps is not None:
+        more = config.train.steps > starts[-1]["total_steps"]
+    elif saved.train.epochs is not None:
+        more = (config.train.epochs or 0) > saved.train.epochs
+    else:
+        more = (config.train.epochs or 0) * (starts[-1]["steps_per_epoch"] or 0) > starts[-1]["total_steps"]
+    if more:
+        return False
+    keys = differences(portable(saved), portable(config))
+    if changed := [key for key in keys if key.startswith(("model.", "data.train", "data.val"))]:
+        raise InputError(
+            f"{folder.path} holds a finished run with another {' and '.join(changed)}. "
+            "To train this one, start a new run in another folder."
+        )
+    return True
+
+
+def events_of(path: Path, *kinds: str) -> list[dict[str, Any]]:
+    leads = tuple(f'{{"event":"{kind}"'.encode() for kind in kinds)
+    events = []
+    with contextlib.suppress(FileNotFoundError), path.open("rb") as file:
+        for line in file:
+            if line.startswith(leads):
+                with contextlib.suppress(ValueError):  # torn by a kill
+                    events.append(json.loads(line))
+    return events
+
+
+def owned_paths(folder: RunFolder) -> list[Path]:
+    """What a run writes, and would overwrite. A scheduler may have made logs/ already."""
+    return [
+        *(folder.config, folder.launcher_events.parent, folder.checkpoints),
+        *(folder.model, folder.ema, folder.frozen, folder.report, folder.report_html),
+    ]
+
+
+def _refuse_newer_format(folder: RunFolder) -> None:
+    written = max(
+        (event.get("format", 1) for event in events_of(folder.launcher_events, "launched")), default=1
+    )
+    if written > Launched.format:
+        raise InputError(
+            f"{folder.path} is in run format {written}, and this mpt knows up to {Launched.format}. "
+            "Upgrade mpt."
+        )
+
+
+def _refuse_strangers(folder: RunFolder) -> None:
+    if folder.lock.exists():  # another launcher may be filling it at this moment, and the lock will tell
+        return
+    if found := [path.name for path in owned_paths(folder) if path.exists()]:
+        raise InputError(
+            f"{folder.path} is not a run folder, but holds {', '.join(found)}, which a run would overwrite. "
+            "Choose another --run-dir."
+        )
+
+
+def _make_folder(path: Path) -> tuple[RunFolder, list[Path]]:
+    missing = [folder for folder in (path, *path.parents) if not folder.exists()]
+    path.mkdir(parents=True, exist_ok=True)
+    return RunFolder(path), missing
+
+
+def _make_new_folder(name: str) -> tuple[RunFolder, list[Path]]:
+    parent, created = _make_folder(Path("runs").absolute())
+    words = re.sub(r"[^\w.]+", "-", name).strip("-.")[:48] or "run"
+    stem = f"{time.strftime('%Y%m%d-%H%M%S')}-{words}"
+    paths = (parent.path / (f"{stem}-{number}" if number > 1 else stem) for number in itertools.count(1))
+    while True:
+        with contextlib.suppress(FileExistsError):
+            (path := next(paths)).mkdir()
+            return RunFolder(path), [path, *created]

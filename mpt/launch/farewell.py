@@ -1,0 +1,49 @@
+"""From the exception that ends a worker to what its launcher is told."""
+
+import re
+import sysconfig
+import time
+import traceback
+from pathlib import Path
+
+from mpt.errors import InputError, MptError, PeerLost
+from mpt.launch.job import Farewell
+
+_TRANSPORT_ERRORS = ("DistNetworkError", "DistStoreError")
+_GLOO_PEER = re.compile(r"gloo.*(closed by peer|reset by peer|broken pipe|connection refused)", re.I | re.S)
+
+
+def describe_failure(error: BaseException) -> Farewell:
+    now, text = time.time(), _printable(str(error))
+    if _is_transport_error(error):
+        return Farewell(kind="peer_lost", time=now, message=text.partition("\n")[0])
+    if isinstance(error, InputError):
+        return Farewell(kind="bad_input", time=now, message=text)
+    if isinstance(error, MptError):
+        return Farewell(kind="error", time=now, message=text)
+    summary = f"{type(error).__name__}: {text}" if text else type(error).__name__
+    return Farewell(kind="error", time=now, message=summary, traceback=_printable(_users_traceback(error)))
+
+
+def _is_transport_error(error: BaseException) -> bool:
+    """Users' own collectives, and joining the group, fail with torch's errors rather than `PeerLost`."""
+    return (
+        isinstance(error, PeerLost)
+        or type(error).__name__ in _TRANSPORT_ERRORS
+        or (isinstance(error, RuntimeError) and _GLOO_PEER.search(str(error)) is not None)
+    )
+
+
+def _users_traceback(error: BaseException) -> str:
+    """The traceback from the first line of users' code on; all of it where there is none."""
+    libraries = (str(Path(__file__).parents[1]), *map(sysconfig.get_path, ("stdlib", "purelib", "platlib")))
+    prefixes = ("<", *(f"{folder}/" for folder in libraries))
+    entry = error.__traceback__
+    while entry and entry.tb_frame.f_code.co_filename.startswith(prefixes):
+        entry = entry.tb_next
+    return "".join(traceback.format_exception(type(error), error, entry or error.__traceback__))
+
+
+def _printable(text: str) -> str:
+    """Undecodable file names hold lone surrogates, which JSON cannot."""
+    return text.encode(errors="backslashreplace").decode()

@@ -1,0 +1,150 @@
+"""The launcher's part of a run folder: config, launcher events, logs and reports."""
+
+import contextlib
+import os
+import shutil
+import time
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+from mpt.config import Config, dump_config
+from mpt.launch.claim import Claim, events_of, owned_paths
+from mpt.launch.provenance import describe_launch
+from mpt.launch.verdict import failed
+from mpt.runs.events import Ended, Event
+from mpt.runs.folder import RunFolder
+from mpt.runs.writer import EventWriter
+
+_REPORT_SECONDS = 60.0
+
+
+class Ledger:
+    """Until workers have trained, all that it and they wrote can be taken back."""
+
+    def __init__(self, claim: Claim, config: Config, warn: Callable[[str], None]) -> None:
+        self.folder = folder = claim.folder
+        self.training = False  # the current workers are past set-up
+        self.trained = False  # some workers of this launch have taken a step
+        self._claim, self._config, self._warn = claim, config, warn
+        self._logs = folder.log(0).parent
+        self._absent = [path for path in (*owned_paths(folder), self._logs) if not path.exists()]
+        self._sizes = {path: path.stat().st_size for path in self._appended_files()}
+        replaced = (folder.config, folder.report, folder.report_html)
+        self._contents = {path: path.read_bytes() for path in replaced if path.exists()}
+        self._offset = self._sizes.get(folder.worker_events, 0)
+        self._reported_at: float | None = None
+        self._warned = False
+        folder.launcher_events.parent.mkdir(exist_ok=True)
+        folder.launcher_events.touch()
+        self._logs.mkdir(exist_ok=True)
+        # A resume's config waits until workers accept it, or a kill could leave one that never resumes.
+        if not claim.resumed:
+            _replace(folder.config, dump_config(config).encode())
+
+    def begin(self, restart: int) -> None:
+        self.training = False
+        self.write(describe_launch(self._config, restart))
+
+    def write(self, event: Event) -> None:
+        self._try(lambda: _append(self.folder, event))
+
+    def follow(self, output: Sequence[tuple[int, str]]) -> None:
+        """Log workers' output, and keep up with their events."""
+        self._try(lambda: self._log(output))
+        kinds = self._new_event_kinds()
+        self.trained = self.trained or "steps" in kinds or "saved" in kinds
+        if "started" in kinds:
+            self.training = True
+            if self._claim.resumed:
+                self._try(lambda: _replace(self.folder.config, dump_config(self._config).encode()))
+        if self._reported_at is None or (
+            "saved" in kinds and time.monotonic() - self._reported_at > _REPORT_SECONDS
+        ):
+            self._report()
+
+    def end(self, ended: Ended) -> None:
+        self.write(ended)
+        self._report()
+
+    def take_back(self) -> None:
+        """Leave the folder as it was found, or not at all."""
+        if self._claim.created:
+            shutil.rmtree(self.folder.path, ignore_errors=True)
+            for parent in self._claim.created[1:]:
+                with contextlib.suppress(OSError):
+                    parent.rmdir()
+            return
+        for path in self._appended_files():
+            if path in self._sizes:
+                os.truncate(path, self._sizes[path])
+            else:
+                path.unlink()
+        for path, content in self._contents.items():
+            _replace(path, content)
+        for path in self._absent if self._claim.resumed else [*self._absent, self.folder.lock]:
+            if path.is_dir():
+                shutil.rmtree(path)
+            else:
+                path.unlink(missing_ok=True)
+
+    def _appended_files(self) -> list[Path]:
+        return [*self.folder.launcher_events.parent.glob("*.jsonl"), *self._logs.glob("rank*.log")]
+
+    def _log(self, output: Sequence[tuple[int, str]]) -> None:
+        for rank, text in output:
+            with self.folder.log(rank).open("a", encoding="utf-8", newline="") as file:
+                file.write(text)
+
+    def _new_event_kinds(self) -> set[str]:
+        kinds = set()
+        with contextlib.suppress(FileNotFoundError), self.folder.worker_events.open("rb") as file:
+            file.seek(self._offset)
+            while (line := file.readline()).endswith(b"\n"):
+                self._offset += len(line)
+                kinds.add(line[:32].removeprefix(b'{"event":"').partition(b'"')[0].decode(errors="replace"))
+        return kinds
+
+    def _report(self) -> None:
+        self._reported_at = time.monotonic()
+        self._try(lambda: _write_reports(self.folder))
+
+    def _try(self, write: Callable[[], None]) -> None:
+        """Failing to describe a run, on a full disk for instance, must not end it or hide why it ended."""
+        try:
+            write()
+        except Exception as error:
+            if not self._warned:
+                self._warn(f"warning: logs and reports in {self.folder.path} may be incomplete: {error}")
+            self._warned = True
+
+
+def close_abandoned(path: Path) -> None:
+    """Record the end of a run whose launcher was killed."""
+    folder = RunFolder(path)
+    events = events_of(folder.launcher_events, "launched", "ended")
+    if events and events[-1]["event"] == "launched":
+        _append(
+            folder, failed("The launcher was killed, so its workers were stopped without a last checkpoint.")
+        )
+    if events:
+        _write_reports(folder)
+
+
+def _write_reports(folder: RunFolder) -> None:
+    from mpt.runs.report import write_reports  # slow to import, so it waits until workers are starting
+
+    write_reports(folder)
+
+
+def _append(folder: RunFolder, event: Event) -> None:
+    with contextlib.closing(EventWriter(folder.launcher_events)) as writer:
+        writer.write(event)
+
+
+def _replace(path: Path, content: bytes) -> None:
+    draft = path.with_name(f".{path.name}.tmp")
+    with draft.open("wb") as file:
+        file.write(content)
+        file.flush()
+        os.fsync(file.fileno())
+    draft.replace(path)

@@ -1,0 +1,50 @@
+"""What started a run, and from which code."""
+
+import os
+import platform
+import socket
+import subprocess
+import sys
+from importlib import metadata
+from pathlib import Path
+
+from mpt.config import Config
+from mpt.runs.events import Launched
+
+
+def describe_launch(config: Config, restart: int) -> Launched:
+    commit, dirty = _git_state(config.workdir)
+    return Launched(
+        name=config.name,
+        host=socket.gethostname(),
+        pid=os.getpid(),
+        command=[Path(sys.argv[0]).name, *(word.encode(errors="replace").decode() for word in sys.argv[1:])],
+        restart=restart,
+        versions={
+            "python": platform.python_version(),
+            "mpt": version("mpt-train"),
+            "torch": version("torch"),
+        },
+        git_commit=commit,
+        git_dirty=dirty,
+    )
+
+
+def version(distribution: str) -> str:
+    try:
+        return metadata.version(distribution)
+    except metadata.PackageNotFoundError:
+        return "unknown"
+
+
+def _git_state(folder: Path) -> tuple[str | None, bool]:
+    command = ["git", "--no-optional-locks", "status", "--porcelain=v2", "--branch", "--untracked-files=no"]
+    try:
+        status = subprocess.run(
+            command, cwd=folder, stdin=subprocess.DEVNULL, capture_output=True, timeout=2, check=True
+        )
+    except (OSError, subprocess.SubprocessError):
+        return None, False
+    lines = status.stdout.decode(errors="replace").splitlines()
+    heads = [line.split()[-1] for line in lines if line.startswith("# branch.oid ") and "(" not in line]
+    return (heads[0] if heads else None), any(not line.startswith("#") for line in lines)

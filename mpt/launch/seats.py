@@ -1,0 +1,83 @@
+"""Which device, how many threads and which cores each worker of this host gets."""
+
+import os
+from collections.abc import Sequence
+
+from mpt.config import Config
+from mpt.devices.cores import core_budget, usable_cores
+from mpt.devices.discovery import discover
+from mpt.devices.selection import select_devices
+from mpt.launch.job import Seat
+
+# A GPU worker's threads only prepare batches, and more of them would take cores from CPU workers and loaders.
+_GPU_THREADS = 4
+
+
+def choose_devices(config: Config) -> tuple[list[str], list[str]]:
+    """The device of each worker, and warnings."""
+    workers = config.distributed.workers
+    requested = workers if isinstance(workers, str | int) else [worker.device for worker in workers]
+    if not isinstance(requested, str | int) and set(requested) == {"cpu"}:
+        return list(requested), []  # looking for GPUs can take seconds
+    return select_devices(requested, discover())
+
+
+def assign_seats(config: Config, neighbours: int = 0) -> list[Seat]:
+    """`neighbours` counts the run's workers that share these cores but belong to another launcher."""
+    devices, _ = choose_devices(config)
+    workers = config.distributed.workers
+    asked = [{}] * len(devices) if isinstance(workers, str | int) else [w.model_dump() for w in workers]
+    budget = core_budget() * len(devices) // (len(devices) + neighbours)
+    threads = divide_threads(devices, [_chosen(entry, "threads") for entry in asked], budget, _thread_limit())
+    pins = None
+    if set(devices) == {"cpu"} and not neighbours and config.data.loader_workers in ("auto", 0):
+        pins = pin_cores(threads, usable_cores()) if hasattr(os, "sched_setaffinity") else None
+    return [
+        Seat(
+            device=device,
+            threads=threads[index],
+            cores=pins[index] if pins else None,
+            precision=entry.get("precision") or config.precision.mode,
+            micro_batch_size=_chosen(entry, "micro_batch_size")
+            or _chosen(dict(config.train), "micro_batch_size"),
+            slowdown=entry.get("slowdown") or 1.0,
+        )
+        for index, (device, entry) in enumerate(zip(devices, asked, strict=True))
+    ]
+
+
+def divide_threads(
+    devices: Sequence[str], asked: Sequence[int | None], budget: int, limit: int | None = None
+) -> list[int]:
+    """Workers get what they ask for. The rest of the budget is shared equally, up to `limit` each."""
+    undecided = [device for device, count in zip(devices, asked, strict=True) if count is None]
+    on_cpu, spare = undecided.count("cpu"), budget - sum(count or 0 for count in asked)
+    on_gpu = len(undecided) - on_cpu
+    gpu_threads = 1 if on_cpu else min(_GPU_THREADS, spare // max(on_gpu, 1))
+    cpu_threads = (spare - on_gpu) // max(on_cpu, 1)
+    return [
+        count or max(1, min(cpu_threads if device == "cpu" else gpu_threads, limit or budget))
+        for device, count in zip(devices, asked, strict=True)
+    ]
+
+
+def pin_cores(threads: Sequence[int], cores: Sequence[int]) -> list[list[int]] | None:
+    """Cores of their own, but only for workers that fill the machine exactly.
+
+    With cores to spare, two runs would pile onto the same ones while others idle; with too few, workers
+    that share a core could not move to one that falls free.
+    """
+    if len(threads) < 2 or sum(threads) != len(cores):
+        return None
+    free = iter(cores)
+    return [[next(free) for _ in range(count)] for count in threads]
+
+
+def _chosen(settings: dict[str, object], key: str) -> int | None:
+    value = settings.get(key)
+    return value if isinstance(value, int) else None
+
+
+def _thread_limit() -> int | None:
+    value = os.environ.get("OMP_NUM_THREADS", "")
+    return int(value) if value.isdecimal() else None

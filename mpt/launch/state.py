@@ -1,0 +1,50 @@
+"""What a launcher knows of its workers at one moment. Other hosts send theirs to the first."""
+
+from typing import Protocol
+
+from pydantic import BaseModel
+
+from mpt.launch.job import Farewell
+from mpt.launch.pulse import Phase
+
+
+class WorkerState(BaseModel):
+    rank: int
+    world_size: int = 1
+    host: str | None = None  # set where there are several
+    beats: int = 0
+    phase: Phase = Phase.EXEMPT
+    at_prompt: bool = False  # of a debugger
+    suspended: bool = False
+    gone: bool = False
+    farewell: Farewell | None = None
+    exit_code: int | None = None
+    stack: str | None = None
+
+    @property
+    def name(self) -> str:
+        return f"rank {self.rank} on {self.host}" if self.host else f"rank {self.rank}"
+
+    @property
+    def ended(self) -> bool:
+        return self.gone or self.farewell is not None
+
+    @property
+    def failed(self) -> bool:
+        return self.gone if self.farewell is None else self.farewell.kind != "finished"
+
+
+class CrewState(BaseModel):
+    workers: list[WorkerState] = []  # none until torchrun has started them all
+    output: list[tuple[int, str]] = []  # by rank, since the last state
+    stop_signal: int = 0
+    failure: str | None = None  # not any one worker's: torchrun's, or the link's
+
+
+class Crew(Protocol):
+    """The workers of one host."""
+
+    def poll(self) -> CrewState: ...
+
+    def halt(self, stacks: bool = False) -> CrewState:
+        """Kill the workers, and return their state just before, with all that is known of any death."""

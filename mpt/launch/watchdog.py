@@ -1,0 +1,29 @@
+"""Telling a hang from slow work."""
+
+from collections.abc import Sequence
+
+from mpt.launch.pulse import Phase
+from mpt.launch.state import WorkerState
+
+# A longer gap between two looks means that the launcher itself was held up, or the whole job suspended.
+_LONGEST_GAP = 1.0
+
+
+class Watchdog:
+    def __init__(self, timeout: float) -> None:
+        self._timeout = timeout
+        self._beats: list[tuple[int, Phase]] = []
+        self._looked_at: float | None = None
+        self._quiet = 0.0
+
+    def is_hung(self, workers: Sequence[WorkerState], now: float) -> bool:
+        """Whether no worker has moved for the timeout, and none has an excuse."""
+        alive = [worker for worker in workers if not worker.ended]
+        beats = [(worker.beats, worker.phase) for worker in alive]
+        excused = not alive or any(worker.phase == Phase.EXEMPT or worker.at_prompt for worker in alive)
+        if excused or beats != self._beats or self._looked_at is None:
+            self._quiet = 0.0
+        else:
+            self._quiet += min(now - self._looked_at, _LONGEST_GAP)
+        self._beats, self._looked_at = beats, now
+        return self._quiet >= self._timeout

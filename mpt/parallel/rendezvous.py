@@ -1,0 +1,24 @@
+"""Joining the other workers."""
+
+from datetime import timedelta
+
+import torch.distributed as dist
+
+from mpt.launch.lifeline import Lifeline
+
+# The launcher's watchdog decides what a hang is. It can tell one from a download or a debugger; gloo cannot.
+COLLECTIVE_TIMEOUT = timedelta(days=7)
+
+
+def join(life: Lifeline) -> None:
+    """Make the default process group, on gloo. A lone worker has none."""
+    if life.world_size == 1:
+        return
+    # On one host a file stands in for torch's TCP store, which would listen on every interface.
+    one_host = life.world_size == len(life.job.seats)
+    store = dist.FileStore(str(life.job.scratch / "store"), life.world_size) if one_host else None
+    if store is not None:
+        store.set_timeout(COLLECTIVE_TIMEOUT)
+    dist.init_process_group(
+        "gloo", store=store, rank=life.rank, world_size=life.world_size, timeout=COLLECTIVE_TIMEOUT
+    )
