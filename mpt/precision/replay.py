@@ -1,0 +1,117 @@
+"""Running a training pass again without leaving a trace."""
+
+import random
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from typing import Any, Protocol
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from mpt.precision.emulation import HALVES
+from mpt.precision.gradients import has_non_finite
+from mpt.precision.mode import Precision
+
+Forward = Callable[[], Tensor]
+"""Seeds itself, runs the user's step on one micro-batch, and returns the mean loss."""
+
+
+class ReplayablePass(Protocol):
+    @property
+    def batch(self) -> Any: ...
+
+    @property
+    def indices(self) -> Any:
+        """The dataset index of each sample in the batch."""
+
+    def forward(self) -> Tensor: ...
+
+
+@contextmanager
+def preserved(model: nn.Module, device: torch.device) -> Iterator[None]:
+    """Put back random streams, buffers and `.grad` on exit. Inside, every `.grad` starts as None."""
+    gradients = [(parameter, parameter.grad) for parameter in model.parameters()]
+    buffers = [
+        (module, name, buffer, None if buffer is None else buffer.detach().clone())
+        for module in model.modules()
+        for name, buffer in module._buffers.items()
+    ]
+    python_stream, numpy_stream = random.getstate(), np.random.get_state()
+    model.zero_grad()
+    try:
+        with torch.random.fork_rng([device] if device.type == "cuda" else []):
+            yield
+    finally:
+        random.setstate(python_stream)
+        np.random.set_state(numpy_stream)
+        for parameter, gradient in gradients:
+            parameter.grad = gradient
+        for module, name, buffer, values in buffers:
+            module._buffers[name] = buffer
+            if buffer is not None and values is not None:
+                _refill(buffer, values)
+
+
+def _refill(buffer: Tensor, values: Tensor) -> None:
+    # Others may hold views of the buffer, so it keeps its memory wherever it can be written to.
+    if buffer.layout == torch.strided and buffer.shape == values.shape and 0 not in buffer.stride():
+        buffer.data.copy_(values)
+    else:
+        buffer.data = values
+
+
+@contextmanager
+def fp32_weights(model: nn.Module) -> Iterator[None]:
+    """Stand fp32 copies in for any half weights and buffers. Their gradients are dropped on exit."""
+    halves = [(each, each.data) for each in (*model.parameters(), *model.buffers()) if each.dtype in HALVES]
+    try:
+        for tensor, data in halves:
+            tensor.grad = None
+            tensor.data = data.float()
+        yield
+    finally:
+        for tensor, data in halves:
+            tensor.grad = None
+            tensor.data = data
+
+
+def _uncompiled() -> AbstractContextManager[Any]:
+    """Compiled code would skip hooks, or compile again for each precision tried."""
+    return torch.compiler.set_stance("force_eager") if "torch._dynamo" in sys.modules else nullcontext()
+
+
+@contextmanager
+def replaying(model: nn.Module, precision: Precision) -> Iterator[None]:
+    """Everything that a replay in this precision needs around it."""
+    with ExitStack() as stack:
+        stack.enter_context(preserved(model, precision.device))
+        stack.enter_context(_uncompiled())
+        if precision.name == "fp32":
+            stack.enter_context(fp32_weights(model))
+        yield
+
+
+def run_pass(
+    forward: Forward,
+    precision: Precision,
+    scale: float = 1.0,
+    watcher: AbstractContextManager[Any] | None = None,
+) -> Tensor:
+    """Forward and backward. Returns the loss. `watcher` is entered for each, above any emulation."""
+    watcher = watcher or nullcontext()
+    with torch.enable_grad():
+        with precision.forward(), watcher:
+            loss = forward()
+        if loss.requires_grad:
+            with precision.backward(), watcher:
+                (loss.float() * scale).backward()
+    return loss.detach()
+
+
+def stays_finite(model: nn.Module, forward: Forward, precision: Precision, scale: float = 1.0) -> bool:
+    """Replay a pass, and tell whether its loss and all its gradients are finite."""
+    with replaying(model, precision):
+        loss = run_pass(forward, precision, scale)
+        return not has_non_finite([loss, *(parameter.grad for parameter in model.parameters())])
