@@ -19,3 +19,12 @@ def pytest_runtest_setup(item):
 
         if not torch.cuda.is_available():
             pytest.skip("needs a CUDA GPU")
+
+
+@pytest.fixture(scope="session")
+def pool(private_cache):
+    from tests.support.pool import Pool
+
+    ranks = Pool()
+    yield ranks
+    ranks.close()

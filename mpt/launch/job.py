@@ -27,6 +27,7 @@ class Job(BaseModel):
     checkpoint: Path | None = None  # verified; only the first host has it
     check: bool = False
     profile: bool = False
+    keep: bool = True  # checkpoints and final weights; a benchmark has no use for them
     launched_at: float  # of these workers
     began_at: float | None = None  # of the command, so earlier after a restart; for `max_time`
 

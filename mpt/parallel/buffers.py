@@ -1,0 +1,61 @@
+"""The model's buffers that change as it trains, such as BatchNorm's running statistics."""
+
+from collections.abc import Collection
+
+import torch
+from torch import Tensor, nn
+
+
+def running_statistics(model: nn.Module) -> set[str]:
+    """The names of the buffers that norm layers are known to update."""
+    return {
+        name
+        for prefix, module in model.named_modules()
+        if getattr(module, "track_running_stats", False)
+        for name, _ in module.named_buffers(prefix, recurse=False)
+    }
+
+
+class LiveBuffers:
+    """Carries the named buffers to and from a flat fp32 tensor, and undoes a step's changes to them."""
+
+    def __init__(self, model: nn.Module, names: Collection[str]) -> None:
+        # Looked up at each use: a module may replace its buffer rather than update it.
+        places = (name.rpartition(".") for name in sorted(names))
+        self._places = [(model.get_submodule(owner)._buffers, leaf) for owner, _, leaf in places]
+        self._kept = [buffer.detach().clone() for buffer in self._current()]
+        self._sizes = [buffer.numel() for buffer in self._kept]
+        self.size = sum(self._sizes)
+        device = self._kept[0].device if self._kept else None
+        self._flat = torch.zeros(self.size, dtype=torch.float32, device=device)
+        self._views = [
+            part.view(b.shape) for part, b in zip(self._flat.split(self._sizes), self._kept, strict=True)
+        ]
+        self._whole = [v for v, b in zip(self._views, self._kept, strict=True) if not b.is_floating_point()]
+
+    def keep(self) -> None:
+        self._copy(self._kept, self._current())
+
+    def roll_back(self) -> None:
+        self._copy(self._current(), self._kept)
+
+    def read(self) -> Tensor:
+        """The buffers, in a flat tensor that the next call overwrites."""
+        self._copy(self._views, self._current())
+        return self._flat
+
+    def write(self, flat: Tensor, divisor: float = 1.0) -> None:
+        """Set the buffers to `flat / divisor`. Integer buffers get the nearest whole number."""
+        torch.div(flat, divisor, out=self._flat)
+        if self._whole:
+            torch._foreach_round_(self._whole)
+        self._copy(self._current(), self._views)
+
+    def _current(self) -> list[Tensor]:
+        return [buffer for buffers, leaf in self._places if (buffer := buffers[leaf]) is not None]
+
+    @staticmethod
+    def _copy(destinations: list[Tensor], sources: list[Tensor]) -> None:
+        if destinations:
+            with torch.no_grad():
+                torch._foreach_copy_(destinations, sources)

@@ -1,0 +1,117 @@
+"""Sums through torch.distributed: gloo or NCCL."""
+
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from mpt.parallel.group import Group, blaming_peers
+from mpt.parallel.link import Cargo, Link, Summed, sum_of_squares
+from mpt.parallel.post import Post
+
+BUCKET_ELEMENTS = 25 * 2**20 // 4  # DistributedDataParallel's 25 MiB
+
+
+@dataclass(frozen=True)
+class Bucket:
+    parameters: range
+    span: slice
+
+
+def cut_buckets(offsets: Sequence[int], positions: Sequence[int], elements: int) -> list[Bucket]:
+    """Runs of neighbouring parameters, in the order that a backward pass is likely to finish them.
+
+    `positions` gives each parameter's place in the model, where the last ones finish first.
+    """
+    buckets, first = [], 0
+    for last in range(1, len(offsets)):
+        if offsets[last] - offsets[first] >= elements or last == len(offsets) - 1:
+            buckets.append(Bucket(range(first, last), slice(offsets[first], offsets[last])))
+            first = last
+    return sorted(buckets, key=lambda bucket: -min(positions[index] for index in bucket.parameters))
+
+
+class CollectiveLink(Link):
+    """One all-reduce a sync, or with `buckets` several that start during the backward pass.
+
+    Buckets start in one order on every worker, whatever gradients each one has.
+    """
+
+    alone = False
+
+    def __init__(
+        self,
+        group: Group,
+        cargo: Cargo,
+        device: torch.device,
+        *,
+        backend: str = "gloo",
+        buckets: Sequence[Bucket] = (),
+        delay: float = 0.0,
+    ) -> None:
+        sizes = [cargo.payload, cargo.buffers, group.size * cargo.post]
+        self._all = torch.zeros(sum(sizes), dtype=torch.float32, device=device)
+        payload, buffers, posts = self._all.split(sizes)
+        super().__init__(payload, buffers)
+        self.name = backend
+        self._posts = posts.view(group.size, cargo.post)
+        self._rank, self._delay = group.rank, delay
+        self._handle: Any = group.handle
+        if backend == "nccl":
+            self._handle = dist.new_group(group.ranks, backend="nccl", use_local_synchronization=True)
+        self._buckets = list(buckets) if len(buckets) > 1 else []
+        self._bucket_of = {i: number for number, b in enumerate(self._buckets) for i in b.parameters}
+        self._rest = self._all[cargo.payload :] if self._buckets else self._all
+        self._eager = bool(self._buckets)
+        self._reset()
+
+    def arrived(self, index: int) -> None:
+        if not self._eager:
+            return
+        number = self._bucket_of[index]
+        if number < len(self._started):
+            # Reentrant checkpointing delivers a shared weight's gradient in parts. Never start early again.
+            self._spoiled, self._eager = True, False
+            return
+        self._missing[number].discard(index)
+        while len(self._started) < len(self._buckets) and not self._missing[len(self._started)]:
+            self._start_next()
+
+    def spoiled(self) -> bool:
+        return self._spoiled
+
+    def sum(self, post: Post, measured: Sequence[Tensor] | None) -> Summed:
+        self._posts.zero_()
+        post.write(self._posts[self._rank])
+        while len(self._started) < len(self._buckets):
+            self._start_next()
+        with blaming_peers():
+            for work in [*self._started, dist.all_reduce(self._rest, group=self._handle, async_op=True)]:
+                work.wait()
+        self._reset()
+        values = self._posts.view(-1)
+        if measured:
+            values = torch.cat([values, sum_of_squares(measured)[None]])
+        read = values.cpu().double().numpy()
+        if self._delay:
+            time.sleep(self._delay)
+        table = read[: self._posts.numel()].reshape(self._posts.shape)
+        return Summed(table, float(read[-1]) if measured else 0.0)
+
+    def close(self) -> None:
+        if self.name == "nccl":
+            dist.destroy_process_group(self._handle)
+
+    def _start_next(self) -> None:
+        span = self._buckets[len(self._started)].span
+        with blaming_peers():
+            self._started.append(dist.all_reduce(self.payload[span], group=self._handle, async_op=True))
+
+    def _reset(self) -> None:
+        self._started: list[Any] = []
+        self._missing = [set(bucket.parameters) for bucket in self._buckets]
+        self._spoiled = False

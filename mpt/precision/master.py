@@ -1,0 +1,153 @@
+"""fp32 master weights, and the hooks that fold gradients into them."""
+
+from collections.abc import Callable, Collection, Iterator
+from contextlib import contextmanager
+from functools import partial
+
+import torch
+from torch import Tensor, nn
+
+from mpt.precision.flat import FlatLayout, FlatStorage
+from mpt.precision.modules import fp32_parameters
+
+
+class MasterWeights:
+    """Keeps an fp32 master of each trainable parameter, and turns the model's own into `dtype`.
+
+    Give `parameters()` to the optimizer, and call `refresh()` after each step. Every gradient is
+    added to its master's and freed as soon as the backward pass produces it. Norm layers and
+    `fp32_modules` (globs over module names) stay in fp32; an fp32 parameter shares its master's memory.
+    """
+
+    def __init__(
+        self,
+        model: nn.Module,
+        dtype: torch.dtype = torch.float16,
+        *,
+        fp32_modules: Collection[str] = (),
+        storage: FlatStorage | None = None,
+    ) -> None:
+        trainable = {name: p for name, p in model.named_parameters() if p.requires_grad}
+        self.storage = storage or _private_storage(trainable)
+        layout = self.storage.layout
+        self._working = [trainable[name] for name in layout.names]
+        self._masters = [nn.Parameter(view) for view in layout.views(self.storage.weights)]
+        self._gradients = layout.views(self.storage.gradients)
+        kept = fp32_parameters(model, list(fp32_modules))
+        self._homes: list[Tensor] = []
+        self._halves: list[Tensor] = []
+        self._sources: list[Tensor] = []
+        for index, (name, working) in enumerate(zip(layout.names, self._working, strict=True)):
+            master = self._masters[index].detach().copy_(working.detach())
+            home = master if name in kept else master.to(dtype)
+            if home is not master:
+                self._halves.append(home)
+                self._sources.append(master)
+            working.grad = None
+            working.data = home
+            self._homes.append(home)
+            working.register_post_accumulate_grad_hook(partial(self._fold, index))
+        self._factor: float | Tensor = 1.0
+        self._adopt = False
+        self._on_fold: Callable[[int], None] | None = None
+        self._paused = False
+        self._extremes: list[Tensor] | None = None
+
+    def parameters(self) -> list[nn.Parameter]:
+        return list(self._masters)
+
+    def named_parameters(self) -> list[tuple[str, nn.Parameter]]:
+        return list(zip(self.storage.layout.names, self._masters, strict=True))
+
+    def refresh(self) -> None:
+        """Round the masters into the half working copies, to nearest even."""
+        if self._halves:
+            torch._foreach_copy_(self._halves, self._sources)
+
+    def zero_grad(self) -> None:
+        for master in self._masters:
+            master.grad = None
+
+    def gradients(self) -> list[Tensor | None]:
+        """Each master's gradient so far, None where nothing arrived."""
+        return [master.grad for master in self._masters]
+
+    def expect(
+        self, factor: float | Tensor, *, adopt: bool = False, on_fold: Callable[[int], None] | None = None
+    ) -> None:
+        """Set how the next backward pass is folded.
+
+        Its gradients are multiplied by `factor`; a tensor factor of 0 discards them, even NaN.
+        With `adopt` and a factor of 1, an fp32 gradient is kept where autograd put it, which saves
+        a copy but leaves the flat buffer stale. `on_fold` gets the index of each one that arrives.
+        """
+        self._factor, self._adopt, self._on_fold = factor, adopt, on_fold
+
+    def watch_peak(self) -> None:
+        """Have `take_peak` follow the gradients as they arrive, at the cost of one more read of each."""
+        self._extremes = []
+
+    def take_peak(self) -> Tensor | None:
+        """The largest magnitude of any gradient since the last call, before its factor."""
+        if not self._extremes:
+            return None
+        extremes, self._extremes = self._extremes, []
+        return torch.stack(extremes).abs().max()
+
+    @contextmanager
+    def paused(self) -> Iterator[None]:
+        """Leave gradients on the model's own parameters, as for a replay."""
+        self._paused = True
+        try:
+            yield
+        finally:
+            self._paused = False
+
+    @contextmanager
+    def swapped(self, weights: Tensor) -> Iterator[None]:
+        """Run the model on other flat fp32 weights. Nothing is written, so the masters may be shared."""
+        for working, view in zip(self._working, self.storage.layout.views(weights), strict=True):
+            working.data = view
+        try:
+            yield
+        finally:
+            for working, home in zip(self._working, self._homes, strict=True):
+                working.data = home
+
+    def _fold(self, index: int, working: Tensor) -> None:
+        gradient = working.grad
+        if self._paused or gradient is None:
+            return
+        working.grad = None
+        home = self._homes[index]
+        if working.data_ptr() != home.data_ptr():
+            # The model moved its weight, as an RNN's flatten_parameters() does, and would miss updates.
+            working.data = home.copy_(working.detach())
+        if gradient.is_sparse:
+            gradient = gradient.float().to_dense()
+        if self._extremes is not None and gradient.numel():
+            self._extremes += torch.aminmax(gradient)
+        factor = self._factor
+        if isinstance(factor, Tensor):
+            gradient, factor = torch.where(factor > 0, gradient.float() * factor, 0.0), 1.0
+        master, view = self._masters[index], self._gradients[index]
+        if master.grad is not None:
+            master.grad.add_(gradient, alpha=factor)
+        elif gradient.dtype != torch.float32:
+            # Widened first: a half gradient times its factor may leave the half range.
+            master.grad = view.copy_(gradient) if factor == 1 else view.copy_(gradient).mul_(factor)
+        elif self._adopt and factor == 1 and gradient.stride() == view.stride():
+            master.grad = gradient
+        else:
+            master.grad = torch.mul(gradient, factor, out=view)
+        if self._on_fold:
+            self._on_fold(index)
+
+
+def _private_storage(parameters: dict[str, nn.Parameter]) -> FlatStorage:
+    if not parameters:
+        raise ValueError("the model has no parameter that requires a gradient")
+    layout = FlatLayout(parameters)
+    device = next(iter(parameters.values())).device
+    weights, gradients = (torch.zeros(layout.size, dtype=torch.float32, device=device) for _ in range(2))
+    return FlatStorage(layout, weights, gradients)

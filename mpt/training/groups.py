@@ -1,0 +1,42 @@
+"""Sorting the trainable parameters into the optimizer's groups."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from torch import nn
+
+from mpt.config import Config
+from mpt.config.globs import select
+from mpt.errors import InputError
+
+
+@dataclass
+class ParameterGroup:
+    names: list[str]
+    options: dict[str, Any] = field(default_factory=dict)  # those that differ from the optimizer's
+    lr_scale: float = 1.0
+
+
+def group_parameters(config: Config, model: nn.Module) -> list[ParameterGroup]:
+    """The first matching rule wins. The parameters that match none come first, if there are any."""
+    left = {name: p for name, p in model.named_parameters() if p.requires_grad}
+    if not left:
+        raise InputError("model: no parameter is trainable; check model.freeze and requires_grad")
+    # A tied weight answers to each of its names.
+    aliases = dict(model.named_parameters(remove_duplicate=False))
+    groups = []
+    for number, rule in enumerate(config.optimizer.groups):
+        matched = {
+            id(aliases[n]) for n in select([rule.match], list(aliases), f"optimizer.groups[{number}].match")
+        }
+        names = [
+            name
+            for name, p in left.items()
+            if id(p) in matched
+            and (rule.min_ndim or 0) <= p.ndim
+            and (rule.max_ndim is None or p.ndim <= rule.max_ndim)
+        ]
+        for name in names:
+            del left[name]
+        groups.append(ParameterGroup(names, rule.options(), rule.lr_scale))
+    return [group for group in [ParameterGroup(list(left)), *groups] if group.names]

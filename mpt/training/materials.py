@@ -1,0 +1,169 @@
+"""What a worker builds before anything is measured: its data, and the model that all start from."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import nn
+from torch.nn.parameter import is_lazy
+
+from mpt.checkpoint.store import read_state
+from mpt.checkpoint.tensors import read_tensors, write_tensors
+from mpt.config import Config
+from mpt.data.build import Data, build_data
+from mpt.data.order import SampleOrder
+from mpt.devices.local import DeviceInfo, activate, describe
+from mpt.errors import InputError
+from mpt.launch.job import Job, Seat
+from mpt.launch.lifeline import Lifeline
+from mpt.models.build import BuiltModel, build_model
+from mpt.models.objective import Objective, build_objective
+from mpt.parallel.group import Group
+from mpt.runs.events import Note
+from mpt.runs.folder import RunFolder
+from mpt.training.identity import check_hosts, check_resume, identify
+from mpt.training.mail import Mail
+from mpt.training.passes import seed_generators
+from mpt.training.replica import frozen_weights, saved_tensors
+
+
+@dataclass(frozen=True)
+class Materials:
+    seat: Seat
+    device: torch.device
+    hardware: DeviceInfo
+    data: Data
+    built: BuiltModel
+    objective: Objective
+    order: SampleOrder
+    total_steps: int
+    min_batch_size: int
+    identity: dict[str, Any]
+    saved: dict[str, Any] | None  # the state of the checkpoint to resume
+
+    @property
+    def from_hub(self) -> bool:
+        """The frozen weights are fetched by revision, so they are neither saved nor sent."""
+        return self.built.pinned and self.built.adapter_only
+
+    @property
+    def origin(self) -> dict[str, Any]:
+        return {**self.built.origin, "adapter_only": self.built.adapter_only}
+
+
+def gather_materials(job: Job, group: Group, life: Lifeline, mail: Mail) -> Materials:
+    seat = job.seats[life.local_rank]
+    device = torch.device(seat.device)
+    torch.set_num_threads(seat.threads)
+    activate(device, job.config.precision.tf32)
+    saved = group.broadcast(read_state(job.checkpoint) if job.checkpoint and group.rank == 0 else None)
+    config = _pin_revision(job.config, saved)
+    with life.build_turn():
+        seed_generators(device, config.seed)
+        data = build_data(config)
+        # Exactly `torch.manual_seed(seed)` and then the constructor, as in a script of the user's own.
+        torch.manual_seed(config.seed)
+        built = build_model(config, data)
+        objective = build_objective(config, built, data)
+    mail.announce(*data.notes, *built.notes)
+    least = _min_batch_size(config, built.module)
+    order = _sample_order(config, data, least)
+    if any(map(is_lazy, built.module.parameters())):
+        with torch.no_grad():
+            objective.evaluate(built.module.eval(), data.train.fetch(order.batch(0)[:least], 0), least)
+    built.module.train()
+    mail.announce(*_widen(built.module))
+    identity = identify(job.config, data, built.module)
+    check_hosts(group.gather(identity))
+    total_steps = config.train.steps or (config.train.epochs or 1) * (order.steps_per_epoch or 0)
+    if saved:
+        mail.announce(*check_resume(saved, identity, total_steps))
+    materials = Materials(
+        seat, device, describe(device), data, built, objective, order, total_steps, least, identity, saved
+    )
+    _align_weights(job, group, materials)
+    return materials
+
+
+def has_batch_norm(model: nn.Module) -> bool:
+    return any(isinstance(module, nn.modules.batchnorm._BatchNorm) for module in model.modules())
+
+
+def _pin_revision(config: Config, saved: dict[str, Any] | None) -> Config:
+    revision = saved and config.model.hf and saved["model_origin"].get("revision")
+    if not revision:
+        return config
+    return config.model_copy(update={"model": config.model.model_copy(update={"revision": revision})})
+
+
+def _min_batch_size(config: Config, model: nn.Module) -> int:
+    given = config.train.min_micro_batch_size
+    return (2 if has_batch_norm(model) else 1) if given == "auto" else given
+
+
+def _sample_order(config: Config, data: Data, least: int) -> SampleOrder:
+    size, batch_size = data.train.size, config.train.batch_size
+    if size is None and config.train.steps is None:
+        raise InputError("data.train is a stream with no length, so it has no epochs: set train.steps")
+    if min(batch_size, size or batch_size) < least:
+        raise InputError(
+            f"train.batch_size: a batch would hold {min(batch_size, size or batch_size)} samples, and a pass "
+            f"needs {least} (train.min_micro_batch_size, which is 2 with BatchNorm). Use larger batches, or "
+            "set it to 1"
+        )
+    order = SampleOrder(
+        size,
+        batch_size,
+        seed=config.seed,
+        shuffle=config.data.shuffle,
+        drop_last=config.data.drop_last,
+        minimum=least,
+    )
+    if order.steps_per_epoch == 0:
+        raise InputError(
+            f"data.drop_last leaves nothing: data.train has {size} samples and train.batch_size is {batch_size}"
+        )
+    return order
+
+
+def _widen(model: nn.Module) -> list[Note]:
+    """Make the trainable weights fp32, as their masters will be."""
+    doubles = []
+    for name, parameter in model.named_parameters():
+        if parameter.is_complex() and parameter.requires_grad:
+            raise InputError(
+                f"model: {name} is complex, and master weights are fp32. Keep it as torch.view_as_real(...), "
+                "and call torch.view_as_complex on it in forward"
+            )
+        if parameter.requires_grad and parameter.dtype != torch.float32:
+            doubles += [name] if parameter.dtype == torch.float64 else []
+            parameter.data = parameter.data.float()
+    for buffer in model.buffers():
+        if buffer.dtype in (torch.float16, torch.bfloat16):
+            buffer.data = buffer.data.float()
+    message = f"{len(doubles)} float64 weights, such as {doubles[:1]}, are trained in fp32, the widest that mpt has."
+    return [Note(severity="warning", code="float64", message=message)] if doubles else []
+
+
+def _align_weights(job: Job, group: Group, materials: Materials) -> None:
+    """Give every worker rank 0's weights: its fresh ones, or those of the checkpoint."""
+    module, folder = materials.built.module, RunFolder(job.run_dir)
+    frozen = frozen_weights(module)
+    tensors = saved_tensors(module)
+    if group.rank == 0 and job.checkpoint:
+        stored = read_tensors(job.checkpoint / "model.safetensors")
+        if frozen and not materials.from_hub:
+            if not folder.frozen.exists():
+                raise InputError(
+                    f"{folder.frozen} is missing, and holds this run's frozen weights; restore it"
+                )
+            stored |= read_tensors(folder.frozen)
+        for name, tensor in stored.items():
+            tensors[name].detach().copy_(tensor)
+    elif group.rank == 0 and job.keep and not job.check:
+        materials.built.save_assets(job.run_dir)
+        if frozen and not materials.from_hub:
+            write_tensors(folder.frozen, {name: tensor.detach() for name, tensor in frozen.items()})
+    unique = {id(t): t for name, t in tensors.items() if not (materials.from_hub and name in frozen)}
+    for tensor in unique.values():
+        group.overwrite(tensor)

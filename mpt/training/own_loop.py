@@ -1,0 +1,93 @@
+"""El Che for a training loop of the user's own, under torchrun."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import nn
+
+from mpt.balance import BatchSplitter
+from mpt.config.distributed import ElCheConfig
+from mpt.data.order import SampleOrder
+from mpt.parallel.averaging import Averager
+from mpt.parallel.buffers import LiveBuffers, running_statistics
+from mpt.parallel.collective import CollectiveLink
+from mpt.parallel.group import Group
+from mpt.parallel.link import Cargo
+from mpt.parallel.post import Post
+from mpt.precision.flat import FlatLayout
+from mpt.training.clock import clock_for
+from mpt.training.columns import Column
+from mpt.training.planners import WindowPlanner
+from mpt.training.window_rule import WindowRule
+
+_WIDTH = Column.WORK + 1
+
+
+class ElCheLoop:
+    """Deals batches to each worker by its speed, and averages the weights after every window.
+
+    Use it in place of DistributedDataParallel and DistributedSampler, after `init_process_group`
+    and once the model is on its device with fp32 weights. `options` are the config's `el_che` keys,
+    less `average` and `overlap`. Every worker starts from rank 0's weights.
+    """
+
+    def __init__(self, model: nn.Module, *, seed: int = 0, **options: Any) -> None:
+        if unsupported := {"average", "overlap"} & set(options):
+            raise ValueError(f"{', '.join(sorted(unsupported))}: only `mpt train` offers this")
+        config = ElCheConfig(**{"local_batch": "whole", **options, "overlap": False})
+        self.step = 0  # batches that all workers together have done before the current one: for a schedule
+        self._seed, self._group = seed, Group()
+        if self._group.size == 1:
+            return
+        parameters = {name: p for name, p in model.named_parameters() if p.requires_grad}
+        if any(p.dtype != torch.float32 for p in parameters.values()):
+            raise ValueError("ElCheLoop needs fp32 weights; use autocast for half precision")
+        layout, device = FlatLayout(parameters), next(iter(parameters.values())).device
+        weights = torch.zeros(layout.size, dtype=torch.float32, device=device)
+        for parameter, view in zip(parameters.values(), layout.views(weights), strict=True):
+            parameter.data = view.copy_(parameter.detach())
+        for tensor in model.state_dict().values():
+            staged = tensor.contiguous()
+            torch.distributed.broadcast(staged, src=0)
+            tensor.copy_(staged)
+        buffers = LiveBuffers(model, running_statistics(model))
+        link = CollectiveLink(self._group, Cargo(layout.size, buffers.size, _WIDTH), device)
+        self._averager = Averager(link, weights, buffers, Column.WORK)
+        self._least = 2 if buffers.size else 1
+        self._rule = WindowRule(config, self._group.size, can_hide=False)
+        self._splitter = BatchSplitter(self._group.size, minimum=self._least, speed_hint=self._rule.hint)
+        self._clock = clock_for(device)
+
+    def batches(self, size: int, batch_size: int, epoch: int, *, shuffle: bool = True) -> Iterator[list[int]]:
+        """This worker's sample indices for each of its steps in one epoch over `size` samples.
+
+        Every worker must run it to the end, where all hold the same weights.
+        """
+        alone = self._group.size == 1
+        least = 1 if alone else self._least
+        order = SampleOrder(
+            size, batch_size, seed=self._seed, shuffle=shuffle, drop_last=False, minimum=least
+        )
+        start, stop = (number * (order.steps_per_epoch or 0) for number in (epoch, epoch + 1))
+        if alone:
+            for self.step in range(start, stop):
+                yield order.batch(self.step).tolist()
+            return
+        group, clock = self._group, self._clock
+        busy = slice(Column.COMPUTE, Column.COMPUTE + 1)
+        planner = WindowPlanner(order, self._splitter, group.rank, group.size, busy, rule=self._rule)
+        clock.restart()
+        while start < stop:
+            window, post = planner.plan(start, stop), Post(_WIDTH)
+            for task in window.tasks:
+                self.step = task.step
+                yield task.indices.tolist()
+                post.row[[Column.UNITS, Column.WORK, Column.BATCHES]] += task.units, task.units, 1
+            clock.lap(Column.COMPUTE)
+            clock.resolve()
+            clock.tell(post)
+            post.row[Column.DRIFT] = self._averager.drift
+            planner.report(self._averager.average(post))
+            clock.lap(Column.LINK)
+            start = window.stop

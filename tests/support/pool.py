@@ -1,0 +1,175 @@
+"""Standing gloo ranks that run real training jobs without the cost of a launch."""
+
+import contextlib
+import json
+import multiprocessing.connection
+import os
+import signal
+import tempfile
+import time
+import traceback
+from dataclasses import dataclass
+from datetime import timedelta
+from pathlib import Path
+
+from mpt.checkpoint.store import newest_whole
+from mpt.config import dump_config, parse_config
+from mpt.errors import MptError
+from mpt.launch.job import Job, Outcome, Seat
+from mpt.runs.folder import RunFolder
+
+RANKS = 3
+TIMEOUT = 300
+
+
+class StandInLife:
+    """The launcher's side of a worker, less the signals: it asks to stop after so many posts."""
+
+    def __init__(self, rank, stop_after):
+        self.rank = self.local_rank = rank
+        self._posts, self._stop_after = 0, stop_after
+
+    @property
+    def stop_signal(self):
+        return signal.SIGINT if self._stop_after is not None and self._posts + 1 >= self._stop_after else 0
+
+    def take_save_request(self):
+        self._posts += 1
+        return False
+
+    def build_turn(self):
+        return contextlib.nullcontext()
+
+    def beat(self, phase):
+        pass
+
+
+@dataclass
+class Finished:
+    folder: Path
+    outcome: Outcome
+
+    def events(self, kind):
+        lines = RunFolder(self.folder).worker_events.read_text().splitlines()
+        return [event for event in map(json.loads, lines) if event["event"] == kind]
+
+    def series(self, name):
+        return [value for event in self.events("steps") for value in event[name]]
+
+    @property
+    def progress(self):
+        return self.events("progress")[-1]
+
+    @property
+    def metrics(self):
+        return self.events("validated")[-1]["metrics"]
+
+    def notes(self, code=None):
+        return [note for note in self.events("note") if code in (None, note["code"])]
+
+    def weights(self):
+        from safetensors.torch import load_file
+
+        return load_file(RunFolder(self.folder).model)
+
+
+def _train(group, job, stop_after):
+    from mpt.training.run import train
+
+    os.chdir(job.config.workdir)
+    return train(job, group, StandInLife(group.rank, stop_after))
+
+
+def _serve(rank, store, pipe):
+    import torch.distributed as dist
+
+    from mpt.parallel.group import Group
+
+    os.environ.update(GLOO_SOCKET_IFNAME="lo", RANK=str(rank), LOCAL_RANK=str(rank))
+    dist.init_process_group(
+        "gloo", init_method=f"file://{store}", rank=rank, world_size=RANKS, timeout=timedelta(seconds=TIMEOUT)
+    )
+    groups = {size: Group(list(range(size))) for size in range(1, RANKS + 1)}
+    with contextlib.suppress(EOFError):
+        while True:
+            size, function, arguments = pipe.recv()
+            os.environ["WORLD_SIZE"] = str(size)
+            try:
+                pipe.send((True, function(groups[size], *arguments)))
+            except MptError as error:
+                pipe.send((False, error))
+            except Exception:
+                pipe.send((False, RuntimeError(f"on rank {rank}:\n{traceback.format_exc()}")))
+
+
+class Pool:
+    """`train` takes a config as a dict, and runs it on as many ranks as it has workers, three at most."""
+
+    def __init__(self):
+        self._processes, self._pipes = [], []
+        self._scratch = tempfile.TemporaryDirectory()
+
+    def train(self, mapping, run_dir, *, workdir=None, resume=False, stop_after=None, **job_fields):
+        """With `stop_after`, the run is interrupted at that round."""
+        run_dir = Path(run_dir)
+        run_dir.mkdir(parents=True, exist_ok=True)
+        config = parse_config(mapping, Path(workdir or run_dir.parent))
+        folder = RunFolder(run_dir)
+        folder.config.write_text(dump_config(config))
+        job = Job(
+            config=config,
+            seats=_seats(config),
+            run_dir=run_dir,
+            scratch=Path(self._scratch.name),
+            checkpoint=newest_whole(folder.checkpoints)[0] if resume else None,
+            launched_at=time.time(),
+            **job_fields,
+        )
+        return Finished(run_dir, self.call(len(job.seats), _train, job, stop_after)[0])
+
+    def call(self, size, function, *arguments):
+        """`function(group, *arguments)` on each of `size` ranks. It must be importable from tests.support."""
+        if not self._processes:
+            self._start()
+        waiting, results = self._pipes[:size], {}
+        for pipe in waiting:
+            pipe.send((size, function, arguments))
+        errors = []
+        while waiting and (ready := multiprocessing.connection.wait(waiting, 1 if errors else TIMEOUT)):
+            for pipe in ready:
+                waiting.remove(pipe)
+                succeeded, value = pipe.recv()
+                results[self._pipes.index(pipe)] = value
+                errors += [] if succeeded else [value]
+        if waiting:
+            self.close()
+            errors.append(TimeoutError("a rank did not finish"))
+        if errors:
+            raise errors[0]
+        return [results[rank] for rank in range(size)]
+
+    def close(self):
+        for process in self._processes:
+            process.kill()
+            process.join()
+        self._processes, self._pipes = [], []
+
+    def _start(self):
+        context = multiprocessing.get_context("forkserver")
+        context.set_forkserver_preload(["mpt.training.run"])
+        store = Path(tempfile.mkdtemp(dir=self._scratch.name)) / "store"
+        for rank in range(RANKS):
+            ours, theirs = context.Pipe()
+            self._processes.append(context.Process(target=_serve, args=(rank, store, theirs)))
+            self._processes[-1].start()
+            self._pipes.append(ours)
+            theirs.close()
+
+
+def _seats(config):
+    workers, micro = config.distributed.workers, config.train.micro_batch_size
+    common = {"device": "cpu", "threads": 1, "precision": config.precision.mode}
+    common["micro_batch_size"] = None if micro == "auto" else micro
+    if not isinstance(workers, list):
+        return [Seat(**common)] * (1 if workers == "auto" else workers)
+    return [Seat(**{**common, **worker.model_dump(exclude_none=True)}) for worker in workers]

@@ -1,0 +1,142 @@
+"""Stopping and resuming, on the same workers and on others."""
+
+import pytest
+import torch
+
+from mpt.errors import InputError
+from mpt.training.optimizer import OptimizerState
+from mpt.training.state import blend
+from tests.support import toys
+from tests.support.oracle import assert_weights, job, plain_loop, recorded, recording, seeded, toy
+
+
+@pytest.mark.parametrize("stop_after", [5, 7], ids=["at-an-epochs-end", "in-mid-epoch"])
+@pytest.mark.parametrize("optimizer", [{"name": "adamw"}, toy("rmsprop")])
+@pytest.mark.parametrize("workers", [1, 2])
+def test_a_resumed_run_is_the_uninterrupted_one(pool, tmp_path, workers, optimizer, stop_after):
+    config = job(
+        model={**toy("mlp", dropout=0.3, norm=True, width=300), "freeze": ["4.bias"]},
+        data={"shuffle": True, "val": toy("points", seed=1)},
+        optimizer=optimizer,
+        schedule={"name": "cosine", "warmup": 2},
+        ema={"decay": 0.9},
+        precision={"mode": "fp16", "scaler": {"growth_interval": 2}},
+        distributed={"workers": workers},
+    )
+    whole = pool.train(config, tmp_path / "whole")
+    stopped = pool.train(config, tmp_path / "run", stop_after=stop_after)
+    assert (stopped.outcome.reason, stopped.progress["step"]) == ("signal", stop_after)
+    resumed = pool.train(config, tmp_path / "run", resume=True)
+    assert_weights(resumed.weights(), whole.weights(), 0)
+    for name in "step", "loss", "lr", "scale":
+        assert resumed.series(name) == whole.series(name)
+    assert [e["metrics"] for e in resumed.events("validated")] == [
+        e["metrics"] for e in whole.events("validated")
+    ]
+    for name in "samples", "skipped_steps", "scaler":
+        assert resumed.progress[name] == whole.progress[name]
+
+
+def test_other_workers_and_policies_reach_the_plain_loops_weights(pool, tmp_path):
+    for number, distributed in enumerate(
+        [{"workers": 3}, {"workers": 1}, {"workers": 2, "policy": "balanced"}]
+    ):
+        config = job(model=toy("Branching"), distributed=distributed)
+        run = pool.train(config, tmp_path / "run", resume=number > 0, stop_after=3 if number < 2 else None)
+    model = seeded(toys.Branching)
+    plain_loop(model, toys.points())
+    assert_weights(run.weights(), model)
+    assert sum(worker["samples"] for worker in run.progress["workers"]) == 100
+
+
+def test_no_sample_is_repeated_or_skipped_across_policies(pool, tmp_path):
+    def el_che(workers, **keys):
+        return {"workers": workers, "policy": "el-che", "el_che": {"anchor": 2, "max_anchor": 2, **keys}}
+
+    legs = [
+        el_che(2, overlap=True),
+        el_che(3, local_batch="whole"),
+        {"workers": 2},
+        el_che(2, average="gradients"),
+    ]
+    for number, distributed in enumerate(legs):
+        config = job(recording(tmp_path, 200), train={"epochs": 1, "batch_size": 8}, distributed=distributed)
+        run = pool.train(config, tmp_path / "run", resume=number > 0, stop_after=2 if number < 3 else None)
+        assert run.outcome.reason == ("signal" if number < 3 else "completed")
+    assert sorted(index for own in recorded(tmp_path) for indices, *_ in own for index in indices) == [
+        *range(200)
+    ]
+
+
+def test_local_steps_resume_each_with_its_own_optimizer(pool, tmp_path):
+    el_che = {"local_batch": "whole", "anchor": 1, "max_anchor": 1}
+    # Two batches an epoch, one for each worker unless it is over three times as slow: timing decides nothing.
+    config = job(
+        model=toy("Sleeper", pace=[0.002, 0.002]),
+        data={"train": toy("points", size=24)},
+        train={"epochs": 4},
+        distributed={"policy": "el-che", "el_che": el_che},
+    )
+    whole = pool.train(config, tmp_path / "whole")
+    pool.train(config, tmp_path / "run", stop_after=2)
+    assert_weights(pool.train(config, tmp_path / "run", resume=True).weights(), whole.weights(), 0)
+
+
+def test_moments_are_blended_by_work():
+    states = [
+        OptimizerState({"w.exp_avg": torch.full((2,), value)}, {"steps": value}) for value in (1.0, 5.0)
+    ]
+    blended = blend(states, [10, 30])
+    assert (blended.tensors["w.exp_avg"].tolist(), blended.values) == ([4, 4], {"steps": 5})
+
+
+@pytest.mark.parametrize("loaders", [0, 1])
+def test_a_stream_goes_on_where_it_stopped(pool, tmp_path, loaders):
+    config = job(
+        recording(tmp_path), data={"train": toy("Stream"), "loader_workers": loaders}, train={"steps": 8}
+    )
+    pool.train(config, tmp_path / "run", stop_after=3)
+    pool.train(config, tmp_path / "run", resume=True)
+    assert sorted(index for own in recorded(tmp_path) for indices, *_ in own for index in indices) == [
+        *range(96)
+    ]
+
+
+@pytest.mark.parametrize(
+    ("change", "named"),
+    [
+        ({"model": toy("mlp", width=41)}, r"model.0.weight: \[40, 8\] in the checkpoint, \[41, 8\] now"),
+        ({"data": {"train": toy("points", size=51)}}, "train samples: 50 in the checkpoint, 51 now"),
+        ({"train": {"batch_size": 10}}, "train.batch_size: 12"),
+        ({"optimizer": {"name": "adam"}}, "optimizer.name: sgd"),
+        ({"train": {"steps": 2}}, "at step 3, past the 2 steps"),
+    ],
+)
+def test_a_changed_job_is_refused_by_name(pool, tmp_path, change, named):
+    stopped = pool.train(job(), tmp_path / "run", stop_after=3)
+    with pytest.raises(InputError, match=named):
+        pool.train(job(change), tmp_path / "run", resume=True)
+    assert len(stopped.events("started")) == 1
+
+
+@pytest.mark.parametrize(("schedule", "warned"), [("cosine", True), ("constant", False)])
+def test_more_epochs_warn_if_the_rate_jumps(pool, tmp_path, schedule, warned):
+    pool.train(job(schedule={"name": schedule}), tmp_path / "run")
+    run = pool.train(job(schedule={"name": schedule}, train={"epochs": 4}), tmp_path / "run", resume=True)
+    assert run.series("step") == list(range(1, 21))
+    assert bool(run.notes("lr-jump")) == warned
+
+
+def test_checkpoints_come_by_steps_and_the_best_is_kept(pool, tmp_path):
+    config = job(
+        data={"val": toy("points", seed=1)},
+        train={"eval_every": 1},
+        checkpoint={"every": 4, "keep": 1, "best": {"metric": "val_loss", "mode": "max"}},
+    )
+    run = pool.train(config, tmp_path / "run")
+    worst = max(run.events("validated"), key=lambda event: event["metrics"]["val_loss"])["step"]
+    assert {4, 8, 10} <= {event["step"] for event in run.events("saved")}
+    assert sorted(int(path.name.split("-")[1]) for path in (run.folder / "checkpoints").glob("step-*")) == [
+        worst,
+        10,
+    ]
