@@ -9,8 +9,8 @@ _BLOCKS = "▁▂▃▄▅▆▇█"
 _BRAILLE_DOTS = np.array([[0x01, 0x08], [0x02, 0x10], [0x04, 0x20], [0x40, 0x80]])
 
 
-def sparkline(x: np.ndarray, y: np.ndarray, width: int, low: float | None = None) -> str:
-    """The mean of each stretch of x, from `low` (the least, by default) to the greatest."""
+def sparkline(x: np.ndarray, y: np.ndarray, width: int, bounds: tuple[float, float] | None = None) -> str:
+    """The mean of each stretch of x, between `bounds`: by default, the least and the greatest."""
     if not len(x):
         return ""
     width = min(width, len(x))
@@ -18,9 +18,9 @@ def sparkline(x: np.ndarray, y: np.ndarray, width: int, low: float | None = None
     counts = np.bincount(column, minlength=width)
     filled = np.flatnonzero(counts)
     means = np.interp(np.arange(width), filled, np.bincount(column, y)[filled] / counts[filled])
-    low = means.min() if low is None else low
-    span = means.max() - low
-    levels = np.rint((means - low) / span * 7) if span > 1e-9 * abs(low) else np.full(width, 3)
+    low, high = bounds or (means.min(), means.max())
+    span = high - low
+    levels = np.rint((means - low) / span * 7).clip(0, 7) if span > 1e-9 * abs(low) else np.full(width, 3)
     return "".join(_BLOCKS[int(level)] for level in levels)
 
 

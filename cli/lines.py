@@ -26,7 +26,8 @@ def _started(run: Run, started: Started) -> Iterator[str]:
     yield f"{run.name}: {phrases.parameters(started)}; {phrases.data(started)}"
     yield f"{units.plural(started.total_steps, 'step')}; {phrases.batch(started)}; {phrases.setup(started)}"
     for plan in started.workers:
-        yield f"rank {plan.rank}: {plan.device}, {phrases.precision(plan)}, {units.plural(plan.threads, 'thread')}"
+        threads = units.plural(plan.threads, "thread")
+        yield f"rank {plan.rank}: {plan.device}, {phrases.precision(plan)}, {threads}"
     if simulated := phrases.simulated(started):
         yield f"simulated: {simulated}"
     if started.resumed_from:

@@ -7,7 +7,10 @@ import typer
 from mpt.errors import MptError
 from mpt_cli.check import check
 from mpt_cli.devices import devices
+from mpt_cli.export import export
+from mpt_cli.inspect_run import inspect_run
 from mpt_cli.parity import parity
+from mpt_cli.schema import schema
 from mpt_cli.train import train
 
 app = typer.Typer(
@@ -18,8 +21,11 @@ app = typer.Typer(
 )
 app.command("train")(train)
 app.command("check")(check)
+app.command("inspect-run")(inspect_run)
 app.command("devices")(devices)
 app.command("parity")(parity)
+app.command("export")(export)
+app.command("schema")(schema)
 
 
 def main() -> None:

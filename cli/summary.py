@@ -10,7 +10,6 @@ from mpt.runs.finding import Finding
 from mpt.runs.findings import find_all
 from mpt.runs.folder import RunFolder
 from mpt.runs.load import REPORT_ROWS, load_run
-from mpt.runs.report import worker_totals
 from mpt.runs.run import Run
 from mpt_cli.terminal import STATUS_STYLES, facts, findings_list, make_console, printable, show, table, text
 
@@ -55,22 +54,17 @@ def _results(run: Run) -> Iterator[tuple[str, str]]:
             "validation",
             phrases.metrics(last.metrics) + ("" if last.step == run.step else f" at step {last.step:,}"),
         )
-    yield (
-        "speed",
-        f"{phrases.speed(progress.samples, progress.tokens, progress.train_seconds)}; {phrases.setup(started)}",
-    )
+    speed = phrases.speed(progress.samples, progress.tokens, progress.train_seconds)
+    yield "speed", f"{speed}; {phrases.setup(started)}"
     yield "gain", run.gain.message if run.gain else ""
     yield "el-che", phrases.window(progress)
     if run.setting("log.statistics", True):
-        own = {f"scale {worker.rank}": worker.scaler for worker in progress.workers if worker.scaler}
-        for label, scaler in (own or {"loss scale": progress.scaler or {}}).items():
-            if scaler:
-                yield label, f"{units.number(scaler.get('loss_scale'))}; {phrases.scaler_counts(scaler)}"
+        yield from phrases.scalers(progress)
     yield "simulated", phrases.simulated(started)
 
 
 def workers(run: Run) -> RenderableType:
-    totals = worker_totals(run)
+    totals = run.workers
     samples = sum(worker.samples for worker in totals) or 1
     rows = [
         [

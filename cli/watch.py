@@ -49,9 +49,6 @@ class RunView:
 
     def __enter__(self) -> Self:
         self._catch_up()
-        if self._live:
-            with self._output():
-                self._live.start()
         return self
 
     def __exit__(self, *_: object) -> None:
@@ -87,6 +84,13 @@ class RunView:
             self._above.append(Text.from_ansi(text))
         else:
             self._write(_ESCAPE_CODE.sub("", text))
+
+    def pause(self) -> None:
+        """Leave the terminal to someone else, such as a debugger, until the next `refresh`."""
+        if self._live:
+            self._draw(self._live)
+            with self._output():
+                self._live.stop()
 
     def _catch_up(self) -> None:
         """Earlier launches were shown when they ran. Only this one's notes are news."""
@@ -134,6 +138,7 @@ class RunView:
         above, self._above = self._above, []
         width, height = self._console.size
         with self._output():
+            live.start()
             live.update(dashboard(self.run, width, height, time.time()), refresh=True)
             if above:
                 self._console.print(Text("\n").join(above), soft_wrap=True)

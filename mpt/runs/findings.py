@@ -3,15 +3,37 @@
 from collections.abc import Iterator
 
 from mpt.runs.finding import Finding
+from mpt.runs.loss_findings import loss_spikes, worsening_validation
+from mpt.runs.precision_findings import overflows, with_cost
 from mpt.runs.run import Run
+from mpt.runs.speed_findings import speed_findings
+from mpt.runs.trend_findings import growing_memory, slowed_workers
 
+_RULES = (
+    speed_findings,
+    slowed_workers,
+    growing_memory,
+    overflows,
+    loss_spikes,
+    worsening_validation,
+)
 _SEVERITIES = ("error", "warning", "info")
 
 
 def find_all(run: Run) -> list[Finding]:
-    findings = [*_ending(run), *map(Finding.of, run.notes)]
+    findings = [*_ending(run), *(with_cost(run, Finding.of(note)) for note in run.notes)]
+    said = {note.code for note in run.notes}
+    findings += [finding for rule in _RULES for finding in rule(run) if finding.code not in said]
     findings += [Finding("warning", "unreadable", gap) for gap in run.gaps]
-    return sorted(findings, key=lambda each: (_SEVERITIES.index(each.severity), -(each.cost_seconds or 0)))
+    return sorted(findings, key=_rank)
+
+
+def _rank(finding: Finding) -> tuple[int, float]:
+    """What harms the result has no cost in seconds, and comes before what only costs time."""
+    cost = finding.cost_seconds
+    if cost is None:
+        cost = 0.0 if finding.severity == "info" else float("inf")
+    return _SEVERITIES.index(finding.severity), -cost
 
 
 def _ending(run: Run) -> Iterator[Finding]:

@@ -8,7 +8,7 @@ from pathlib import Path
 import yaml
 
 from mpt.errors import InputError
-from mpt.runs.events import Event, Launched
+from mpt.runs.events import Event, Started
 from mpt.runs.folder import RunFolder
 from mpt.runs.reader import EventReader
 from mpt.runs.run import Run
@@ -41,9 +41,11 @@ class RunFollower:
         # Asked first: a launcher that is already gone has written all that it ever will.
         run.alive = _is_held(run.folder.lock)
         launcher_events = list(self._launcher.read())
-        if not run.config or any(isinstance(event, Launched) for event in launcher_events):
+        if not run.config:
             run.config = _read_config(run.folder.config)
         for event in self._workers.read():
+            if isinstance(event, Started):  # a resume's config is written once the workers accept it
+                run.config = _read_config(run.folder.config)
             run.apply(event)
             yield event
         for event in launcher_events:

@@ -92,6 +92,16 @@ def scaler_counts(scaler: Mapping[str, float]) -> str:
     )
 
 
+def scalers(progress: Progress) -> list[tuple[str, str]]:
+    """The state of the one scaler, or of each worker's own, with a label."""
+    own = {f"scale {worker.rank}": worker.scaler for worker in progress.workers if worker.scaler}
+    return [
+        (label, f"{units.number(scaler.get('loss_scale'))}; {scaler_counts(scaler)}")
+        for label, scaler in (own or {"loss scale": progress.scaler or {}}).items()
+        if scaler
+    ]
+
+
 def steps_to_growth(run: Run, scaler: Mapping[str, float]) -> int | None:
     """None where the scale cannot grow."""
     interval = run.started.growth_interval if run.started else None
@@ -131,7 +141,7 @@ def provenance(run: Run) -> list[tuple[str, str]]:
 
 
 def resume_command(run: Run) -> str | None:
-    """The command that goes on with a run that stopped early and has a checkpoint."""
-    if run.status in ("running", "completed") or not run.saves:
+    """The command that goes on with a run that was interrupted, or failed after a checkpoint."""
+    if run.status in ("running", "completed") or not (run.saves or run.status == "interrupted"):
         return None
     return shlex.join(["mpt", "train", "--resume", str(run.folder.path)])

@@ -1,16 +1,18 @@
 """A run's report.json, and writing both reports."""
 
 import os
+from collections.abc import Sequence
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
 from pydantic_core import to_json
 
-from mpt.runs import timing
+from mpt.runs import compare, timing
 from mpt.runs.events import WorkerTotals
 from mpt.runs.findings import find_all
 from mpt.runs.folder import RunFolder
+from mpt.runs.html import run_page
 from mpt.runs.load import REPORT_ROWS, load_run
 from mpt.runs.reader import FORMAT
 from mpt.runs.run import Run
@@ -23,6 +25,7 @@ def write_reports(folder: RunFolder) -> None:
     """Write report.json and report.html from the run's events."""
     run = load_run(folder.path, REPORT_ROWS)
     replace_file(folder.report, strict_json(build_report(run)) + "\n")
+    replace_file(folder.report_html, run_page(run))
 
 
 def replace_file(path: Path, text: str) -> None:
@@ -67,7 +70,7 @@ def build_report(run: Run) -> dict[str, Any]:
         "wall_seconds": timing.wall_seconds(progress) if progress else 0.0,
         "samples_per_second": samples / seconds if seconds else 0.0,
         "tokens_per_second": tokens / seconds if tokens and seconds else None,
-        "final": final_metrics(run),
+        "final": run.final_metrics,
         "best": {"step": best.step, **best.metrics} if best else None,
         "scaler": _scaler(progress.scaler) if progress else None,
         "el_che": (
@@ -87,7 +90,7 @@ def build_report(run: Run) -> dict[str, Any]:
             "channels_last": started.channels_last,
             "origin": started.model_origin,
         },
-        "workers": [_worker(run, totals) for totals in worker_totals(run)],
+        "workers": [_worker(run, totals) for totals in run.workers],
         "ranges": [asdict(sample) for _, sample in sorted(run.ranges.items())],
         "launches": run.launches,
         "versions": launched.versions if launched else {},
@@ -100,21 +103,14 @@ def build_report(run: Run) -> dict[str, Any]:
     }
 
 
-def final_metrics(run: Run) -> dict[str, float | None]:
-    validated = run.validations[-1].metrics if run.validations else {}
+def build_comparison(runs: Sequence[Run]) -> dict[str, Any]:
+    race = compare.race(runs)
     return {
-        "train_loss": run.train_loss,
-        "val_loss": None,
-        "val_accuracy": None,
-        "val_perplexity": None,
-    } | validated
-
-
-def worker_totals(run: Run) -> list[WorkerTotals]:
-    """Each worker that trains now, and each that left at a resume with work to its name."""
-    totals = {plan.rank: WorkerTotals(rank=plan.rank) for plan in run.started.workers} if run.started else {}
-    totals |= {worker.rank: worker for worker in run.progress.workers} if run.progress else {}
-    return [totals[rank] for rank in sorted(totals) if rank in run.plans]
+        "format": FORMAT,
+        "runs": [{"folder": str(run.folder.path)} | build_report(run) for run in runs],
+        "config_differences": compare.config_differences(runs),
+        "time_to_loss": asdict(race) if race else None,
+    }
 
 
 def _worker(run: Run, totals: WorkerTotals) -> dict[str, Any]:
@@ -125,7 +121,7 @@ def _worker(run: Run, totals: WorkerTotals) -> dict[str, Any]:
         "share": totals.samples / progress.samples if progress and progress.samples else 0.0,
         "scaler": _scaler(totals.scaler),
         "active": bool(run.started and totals.rank < len(run.started.workers)),
-        "seconds": timing.breakdown(progress, totals) if progress else dict.fromkeys(timing.PARTS, 0.0),
+        "seconds": timing.breakdown(progress, totals) if progress else dict.fromkeys(timing.PART_NAMES, 0.0),
     }
 
 

@@ -19,6 +19,7 @@ from mpt.runs.events import (
     Steps,
     Validated,
     WorkerPlan,
+    WorkerTotals,
 )
 from mpt.runs.folder import RunFolder
 from mpt.runs.series import Series
@@ -85,6 +86,21 @@ class Run:
     def train_loss(self) -> float | None:
         """The mean over the last twentieth of the steps, and at most the last 100."""
         return self.series.recent("loss", min(100, max(1, len(self.series) // 20)))
+
+    @property
+    def final_metrics(self) -> dict[str, float | None]:
+        validated = self.validations[-1].metrics if self.validations else {}
+        usual = dict.fromkeys(("val_loss", "val_accuracy", "val_perplexity"))
+        return {"train_loss": self.train_loss} | usual | validated
+
+    @property
+    def workers(self) -> list[WorkerTotals]:
+        """Each worker that trains now, and each that left at a resume with work to its name."""
+        totals = (
+            {plan.rank: WorkerTotals(rank=plan.rank) for plan in self.started.workers} if self.started else {}
+        )
+        totals |= {worker.rank: worker for worker in self.progress.workers} if self.progress else {}
+        return [totals[rank] for rank in sorted(totals) if rank in self.plans]
 
     def setting(self, key: str, default: Any = None) -> Any:
         """A config value by its dotted key."""

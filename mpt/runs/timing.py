@@ -8,7 +8,17 @@ from mpt.runs.events import Progress, WorkerTotals
 from mpt.runs.run import Run
 
 LOOP_PARTS = ("data", "compute", "optimizer", "wait", "sync")
-PARTS = ("startup", *LOOP_PARTS, "other", "validation", "checkpoint")
+PART_NAMES = {
+    "startup": "start-up",
+    "data": "data",
+    "compute": "compute",
+    "optimizer": "optimizer",
+    "wait": "wait",
+    "sync": "sync",
+    "other": "other",
+    "validation": "validation",
+    "checkpoint": "checkpoints",
+}
 
 
 def wall_seconds(progress: Progress) -> float:

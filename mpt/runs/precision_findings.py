@@ -1,0 +1,80 @@
+"""Rules about fp16 over a whole run. The workers' own diagnosis of single steps arrives as notes."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import replace
+
+import numpy as np
+
+from mpt.runs import units
+from mpt.runs.finding import Finding
+from mpt.runs.run import Run
+from mpt.runs.timing import typical_pace
+
+_FREQUENT = 0.05
+
+
+def with_cost(run: Run, finding: Finding) -> Finding:
+    """A slow precision is noted at start-up, before it is known how much time it takes."""
+    pace = typical_pace(run) if finding.code == "slow-precision" else None
+    if pace is None or finding.rank not in pace.workers:
+        return finding
+    plan = run.plans[finding.rank]
+    timed = plan.pass_seconds
+    if not timed.get(plan.precision, 0) > timed.get("fp32", math.inf):
+        return finding
+    lost = pace.workers[plan.rank].compute * (1 - timed["fp32"] / timed[plan.precision])
+    return replace(finding, cost_seconds=lost * run.step)
+
+
+def overflows(run: Run) -> Iterator[Finding]:
+    progress, series = run.progress, run.series
+    if progress is None or not progress.scaler or not progress.skipped_steps or not len(series):
+        return
+    skipped, scales, steps = series["skipped"], series["scale"], series["step"]
+    floor = run.setting("precision.scaler.min_scale", 1)
+    fixed = run.setting("precision.scaler.strategy") == "fixed"
+    at_floor = (scales[1:] <= floor) & (scales[:-1] <= floor) & (skipped[1:] > 0)
+    if not fixed and at_floor.sum() >= 3:
+        step = int(steps[1:][at_floor][0])
+        message = (
+            f"From step {step:,}, steps overflow with the loss scale at its floor of {units.number(floor)}."
+        )
+        fix = "precision.scaler.min_scale=1" if floor > 1 else _set_precision(run, "bf16")
+        yield Finding("warning", "scale-at-floor", message, fix, step=step)
+        return
+    clean = np.flatnonzero(skipped == 0)
+    settling = 0 if fixed else int(skipped[: clean[0] if len(clean) else None].sum())
+    lost = progress.skipped_steps - settling
+    share = lost / max(1, progress.scaler.get("total_steps", run.step))
+    if lost < 8 or share < _FREQUENT:
+        return
+    interval = (run.started.growth_interval if run.started else None) or 2000
+    if fixed:
+        why, fix = "The fixed scale is too high for these gradients", "precision.scaler.strategy=dynamic"
+    elif progress.scaler.get("num_scale_increases", 0) >= lost / 2 and interval < 2000:
+        why = f"The scale grows back into overflow after every {units.plural(interval, 'clean step')}"
+        fix = "precision.scaler.growth_interval=2000"
+    else:
+        why, fix = "The gradients vary by more than fp16 can hold", _set_precision(run, "bf16")
+    message = (
+        f"{lost:,} steps ({share:.0%}) overflowed and were skipped, so their samples taught nothing. {why}."
+    )
+    cost = share * progress.train_seconds
+    yield Finding("warning", "frequent-overflows", message, fix, cost_seconds=cost, evidence={"share": share})
+
+
+def _set_precision(run: Run, precision: str) -> str:
+    """A worker's own precision outranks precision.mode, so such a list has to be given anew."""
+    workers = run.setting("distributed.workers")
+    if not isinstance(workers, list) or all(worker.get("precision") is None for worker in workers):
+        return f"precision.mode={precision}"
+    entries = (
+        ", ".join(
+            f'{key}: "{value}"' if key == "device" else f"{key}: {value}"
+            for key, value in (worker | {"precision": precision}).items()
+            if value is not None
+        )
+        for worker in workers
+    )
+    return "distributed.workers='[{" + "}, {".join(entries) + "}]'"
