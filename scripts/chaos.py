@@ -1,0 +1,224 @@
+#!/usr/bin/env python
+"""Kill a random worker or the launcher at a random moment, resume, and check that nothing was lost.
+
+A round is one SIGKILL. One run takes several, so that a round costs about one launch. Under ddp a run
+must end with the uninterrupted run's weights, bit for bit. Under every policy each sample must be trained
+once an epoch, and no process may be left. The seed fixes the victims and the steps; the instant within a
+step is the machine's.
+"""
+
+import argparse
+import contextlib
+import itertools
+import json
+import os
+import random
+import shutil
+import subprocess
+import sys
+import tempfile
+import time
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import psutil
+from safetensors.numpy import load_file
+
+POLICIES = ("ddp", "balanced", "el-che")
+SAMPLES, BATCH, EPOCHS = 480, 12, 3
+STEPS = SAMPLES // BATCH * EPOCHS
+PATIENCE = 300.0
+MARK = "MPT_CHAOS_FOLDER"
+
+# `visits` has one entry a sample, and its gradient is -1/BATCH for each visit. With plain SGD at a rate of
+# BATCH * 3**epoch it ends as a number in base 3, whose digits are the sample's visits in each epoch.
+JOB = f"""\
+import time
+
+import torch
+from torch import nn
+
+
+class Net(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.body = nn.Sequential(nn.Linear(4, 16), nn.Tanh(), nn.Dropout(0.2), nn.Linear(16, 1))
+        self.visits = nn.Parameter(torch.zeros({SAMPLES}))
+
+
+def samples():
+    inputs = torch.randn({SAMPLES}, 4, generator=torch.Generator().manual_seed(0))
+    return torch.utils.data.TensorDataset(inputs, torch.arange({SAMPLES}))
+
+
+def step(model, batch):
+    inputs, indices = batch
+    time.sleep(0.001 * len(indices))
+    return (model.body(inputs) - inputs[:, :1].sin()).square().mean() - model.visits[indices].mean()
+
+
+def schedule(step, total_steps):
+    return 3.0 ** (step // {SAMPLES // BATCH})
+"""
+CONFIG = f"""\
+model: {{target: "job.py:Net"}}
+data: {{train: "job.py:samples", loader_workers: 0}}
+step: job.py:step
+optimizer:
+  name: sgd
+  lr: 0.003
+  groups: [{{match: visits, lr_scale: {BATCH / 0.003}}}, {{match: "body.*", momentum: 0.5}}]
+schedule: {{target: "job.py:schedule"}}
+train: {{epochs: {EPOCHS}, batch_size: {BATCH}}}
+precision: {{mode: fp32}}
+distributed: {{workers: [cpu, {{device: cpu, slowdown: 1.5}}], el_che: {{local_batch: share}}}}
+checkpoint: {{every: 4}}
+"""
+
+
+class Fault(Exception):
+    pass
+
+
+@dataclass(frozen=True)
+class Kill:
+    victim: str  # "launcher", or a rank
+    step: int  # once a checkpoint has reached it
+    delay: float
+
+    @classmethod
+    def draw(cls, rng: random.Random) -> "Kill":
+        victim = rng.choice(["launcher", "0", "1"])
+        if rng.random() < 0.2:
+            return cls(victim, 0, rng.uniform(0, 3))  # during start-up
+        return cls(victim, rng.randrange(1, STEPS - 8), rng.uniform(0, 0.04))
+
+
+class Run:
+    def __init__(self, project: Path, name: str, policy: str) -> None:
+        self._project, self._policy = project, policy
+        self._folder, self._log = project / name, project / f"{name}.log"
+
+    def suffer(self, kill: Kill) -> bool:
+        """Start or resume, and strike. False if the run finished first."""
+        launcher, began, deadline = self._start(), self._saved_step(), time.monotonic() + PATIENCE
+        victim = None
+        while launcher.poll() is None:
+            if time.monotonic() > deadline:
+                raise Fault(f"no progress; see {self._log}")
+            victim = victim or self._find(kill.victim, launcher)
+            if victim and (kill.step == 0 or self._saved_step() >= max(kill.step, began + 1)):
+                break
+            time.sleep(0.005 if victim else 0.05)
+        time.sleep(kill.delay)
+        if victim and launcher.poll() is None:
+            with contextlib.suppress(psutil.NoSuchProcess):
+                victim.kill()
+        return self._wait(launcher, allowed=(0, -9 if kill.victim == "launcher" else 1)) != 0
+
+    def finish(self) -> dict[str, np.ndarray]:
+        self._wait(self._start(), allowed=(0,))
+        report = json.loads((self._folder / "report.json").read_text())
+        counted = report["status"], report["steps"], report["samples"]
+        if counted != ("completed", STEPS, SAMPLES * EPOCHS):
+            raise Fault(f"{self._folder} reports {counted}")
+        weights = load_file(self._folder / "model.safetensors")
+        once = sum(3**epoch for epoch in range(EPOCHS))
+        if wrong := np.flatnonzero(~(np.abs(weights["visits"] - once) < 0.5)).tolist():
+            raise Fault(f"{self._folder}: samples {wrong} were not trained once an epoch")
+        return weights
+
+    def _start(self) -> subprocess.Popen[bytes]:
+        mpt = Path(sys.executable).with_name("mpt")
+        command = [mpt, "train", "chaos.yaml", f"distributed.policy={self._policy}", "--auto-resume"]
+        with self._log.open("ab") as log:
+            return subprocess.Popen(
+                [*command, "--run-dir", self._folder],
+                cwd=self._project,
+                env=os.environ | {MARK: str(self._project), "OMP_NUM_THREADS": "1"},
+                stdin=subprocess.DEVNULL,
+                stdout=log,
+                stderr=log,
+            )
+
+    def _wait(self, launcher: subprocess.Popen[bytes], allowed: tuple[int, ...]) -> int:
+        if (status := launcher.wait(PATIENCE)) not in allowed:
+            raise Fault(f"exit status {status}; see {self._log}")
+        deadline = time.monotonic() + (10 if status < 0 else 0)
+        while left := processes_of(self._project):
+            if time.monotonic() > deadline:
+                raise Fault(f"processes left behind: {list(left)}")
+            time.sleep(0.05)
+        return status
+
+    def _find(self, victim: str, launcher: subprocess.Popen[bytes]) -> psutil.Process | None:
+        if victim == "launcher":
+            return psutil.Process(launcher.pid)
+        ranked = [
+            p for p, environment in processes_of(self._project).items() if environment.get("RANK") == victim
+        ]
+        return min(ranked, key=psutil.Process.create_time, default=None)
+
+    def _saved_step(self) -> int:
+        names = self._folder.glob("checkpoints/[0-9]*-step-*[0-9]")
+        return max((int(path.name.rpartition("-")[2]) for path in names), default=0)
+
+
+def processes_of(project: Path) -> dict[psutil.Process, dict[str, str]]:
+    found = {}
+    for process in psutil.process_iter():
+        with contextlib.suppress(psutil.Error):
+            if (environment := process.environ()).get(MARK) == str(project):
+                found[process] = environment
+    return found
+
+
+def torment(project: Path, rounds: int, per_run: int, policies: list[str], rng: random.Random) -> None:
+    (project / "job.py").write_text(JOB)
+    (project / "chaos.yaml").write_text(CONFIG)
+    reference = Run(project, "reference", "ddp").finish() if "ddp" in policies else {}
+    done = 0
+    for number, policy in enumerate(itertools.cycle(policies), 1):
+        run = Run(project, f"run-{number}", policy)
+        kills = [Kill.draw(rng) for _ in range(min(per_run, rounds - done))]
+        for kill in sorted(kills, key=lambda kill: kill.step or rng.randrange(STEPS)):
+            if not run.suffer(kill):
+                break
+            done += 1
+            who = "the launcher" if kill.victim == "launcher" else f"rank {kill.victim}"
+            when = f"past step {kill.step}" if kill.step else f"{kill.delay:.1f} s into its start"
+            print(f"round {done}: {policy}, killed {who} {when}", flush=True)
+        weights = run.finish()
+        if policy == "ddp" and any(not np.array_equal(weights[name], reference[name]) for name in reference):
+            raise Fault(f"run-{number} did not end with the uninterrupted run's weights")
+        print(f"run {number}: intact", flush=True)
+        if done >= rounds:
+            print(f"{done} kills in {number} run(s), and nothing lost")
+            return
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--rounds", type=int, default=50)
+    parser.add_argument("--kills-per-run", type=int, default=5)
+    parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--policy", choices=POLICIES, help="default: each in turn")
+    options = parser.parse_args()
+    if min(options.rounds, options.kills_per_run) < 1:
+        parser.error("--rounds and --kills-per-run must be 1 or more")
+    project = Path(tempfile.mkdtemp(prefix="chaos-"))
+    policies = [options.policy] if options.policy else list(POLICIES)
+    try:
+        torment(project, options.rounds, options.kills_per_run, policies, random.Random(options.seed))
+    except Fault as fault:
+        sys.exit(f"FAILED: {fault}\nThe runs are kept in {project}")
+    finally:
+        for process in processes_of(project):
+            with contextlib.suppress(psutil.Error):
+                process.kill()
+    shutil.rmtree(project)
+
+
+if __name__ == "__main__":
+    main()

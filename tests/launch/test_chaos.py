@@ -1,0 +1,18 @@
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+SCRIPT = Path(__file__).parents[2] / "scripts" / "chaos.py"
+
+
+@pytest.mark.parametrize(
+    "policy",
+    ["ddp", pytest.param("balanced", marks=pytest.mark.long), pytest.param("el-che", marks=pytest.mark.long)],
+)
+def test_random_kills_change_nothing(policy):
+    command = [sys.executable, SCRIPT, "--rounds", "2", "--policy", policy]
+    result = subprocess.run(command, capture_output=True, text=True, timeout=900)
+    assert result.returncode == 0, result.stdout + result.stderr
+    assert "2 kills" in result.stdout
