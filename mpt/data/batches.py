@@ -1,0 +1,60 @@
+"""Batches: tensors nested in tuples, lists and mappings."""
+
+import dataclasses
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+IGNORE = -100  # the target that cross_entropy passes over
+
+
+def map_tensors(function: Callable[[Tensor], Tensor], batch: Any) -> Any:
+    """The same structure, with `function` applied to each tensor. Anything else is passed through."""
+    if isinstance(batch, Tensor):
+        return function(batch)
+    if isinstance(batch, Mapping):
+        mapped = {key: map_tensors(function, value) for key, value in batch.items()}
+        try:
+            return type(batch)(mapped)  # type: ignore[call-arg]
+        except TypeError:
+            return mapped
+    if isinstance(batch, torch.nn.utils.rnn.PackedSequence):
+        # Its batch_sizes must stay on the CPU.
+        moved = {name: map_tensors(function, getattr(batch, name)) for name in batch._fields}
+        return batch._replace(**moved | {"batch_sizes": batch.batch_sizes})
+    if isinstance(batch, tuple | list):
+        items = [map_tensors(function, item) for item in batch]
+        return type(batch)(*items) if hasattr(batch, "_fields") else type(batch)(items)
+    if dataclasses.is_dataclass(batch) and not isinstance(batch, type):
+        names = [field.name for field in dataclasses.fields(batch) if field.init]
+        return dataclasses.replace(batch, **{n: map_tensors(function, getattr(batch, n)) for n in names})
+    return batch
+
+
+def leaves(batch: Any) -> Iterator[Any]:
+    if isinstance(batch, Mapping):
+        batch = list(batch.values())
+    if isinstance(batch, tuple | list):
+        for item in batch:
+            yield from leaves(item)
+    else:
+        yield batch
+
+
+def to_device(batch: Any, device: torch.device) -> Any:
+    if device.type == "cpu":
+        return batch
+    return map_tensors(lambda tensor: tensor.to(device, non_blocking=True), batch)
+
+
+def outline(value: Any) -> str:
+    """A few words on what a batch or a sample is, for messages."""
+    if isinstance(value, Tensor):
+        return f"a {str(value.dtype).removeprefix('torch.')} tensor of shape {tuple(value.shape)}"
+    if isinstance(value, Mapping):
+        return f"a mapping with the keys {', '.join(map(str, value))}"
+    if isinstance(value, tuple | list):
+        return f"a {type(value).__name__} of {len(value)}"
+    return "None" if value is None else f"a value of type {type(value).__name__}"

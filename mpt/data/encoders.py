@@ -1,0 +1,109 @@
+"""From text to tokens: bytes for mpt's own and users' models, a Hugging Face model's tokenizer otherwise."""
+
+import hashlib
+from typing import Any, NamedTuple, Protocol
+
+import numpy as np
+
+from mpt.data.chat import render_chat
+from mpt.data.records import BadRecord, Example, Message, Span
+
+
+class Encoded(NamedTuple):
+    tokens: np.ndarray
+    counted: np.ndarray | None  # for each token, whether the loss counts it; None: all
+
+
+class Encoder(Protocol):
+    vocabulary: int
+    end_id: int | None  # closes a document
+    pad_id: int
+
+    def identity(self) -> object:
+        """All that the tokens depend on."""
+
+    def encode(self, examples: list[Example], special: bool, limit: int | None = None) -> list[Encoded]:
+        """With `special`, the model's own markers are added. A cut to `limit` tokens keeps them."""
+
+    def render(self, messages: list[Message]) -> Example: ...
+
+
+class ByteEncoder:
+    vocabulary = 256
+    end_id: int | None = 0
+    pad_id = 0
+
+    def identity(self) -> object:
+        return "bytes"
+
+    def encode(self, examples: list[Example], special: bool, limit: int | None = None) -> list[Encoded]:
+        encoded = []
+        for example in examples:
+            tokens = np.frombuffer(example.text.encode(), np.uint8)[:limit]
+            counted = None
+            if example.counted is not None:
+                counted = np.zeros(len(tokens), bool)
+                for span in example.counted:
+                    start, end = (len(example.text[:at].encode()) for at in span)
+                    counted[start:end] = True
+            encoded.append(Encoded(tokens, counted))
+        return encoded
+
+    def render(self, messages: list[Message]) -> Example:
+        raise BadRecord("records of messages need a chat template, and so a tokenizer. Use model.hf")
+
+
+class TokenizerEncoder:
+    def __init__(self, tokenizer: Any, pad_id: int) -> None:
+        self.tokenizer = tokenizer
+        self.vocabulary = len(tokenizer)
+        self.end_id: int | None = tokenizer.eos_token_id
+        self.pad_id = pad_id
+
+    def identity(self) -> object:
+        tokenizer = self.tokenizer
+        rules = ""
+        if tokenizer.is_fast:
+            # The backend remembers the last call's truncation, which is no part of what it is.
+            tokenizer.backend_tokenizer.no_truncation()
+            rules = tokenizer.backend_tokenizer.to_str()
+        rules = rules or repr(sorted(tokenizer.get_vocab().items()))
+        hashed = hashlib.sha256(rules.encode()).hexdigest()
+        return [type(tokenizer).__name__, hashed, tokenizer.chat_template, tokenizer.special_tokens_map]
+
+    def encode(self, examples: list[Example], special: bool, limit: int | None = None) -> list[Encoded]:
+        masked = examples[0].counted is not None
+        if masked and not self.tokenizer.is_fast:
+            raise BadRecord("this tokenizer cannot say where its tokens lie. Set data.train_on: all")
+        output = self.tokenizer(
+            [example.text for example in examples],
+            add_special_tokens=special,
+            truncation=limit is not None,
+            max_length=limit,
+            return_offsets_mapping=masked,
+            return_attention_mask=False,
+            return_token_type_ids=False,
+            verbose=False,
+        )
+        return [
+            Encoded(
+                np.array(ids, np.int64),
+                _overlapping(output["offset_mapping"][row], example.counted or []) if masked else None,
+            )
+            for row, (example, ids) in enumerate(zip(examples, output["input_ids"], strict=True))
+        ]
+
+    def render(self, messages: list[Message]) -> Example:
+        if self.tokenizer.chat_template is None:
+            raise BadRecord(
+                "this model's tokenizer has no chat template for messages. Set data.chat_template"
+            )
+        return render_chat(self.tokenizer, messages)
+
+
+def _overlapping(offsets: list[Span], spans: list[Span]) -> np.ndarray:
+    starts, ends = np.array(offsets, np.int64).reshape(-1, 2).T
+    counted = np.zeros(len(starts), bool)
+    for start, end in spans:
+        counted |= (ends > start) & (starts < end)
+    return counted

@@ -1,0 +1,85 @@
+"""Batches on their way from a source to a device."""
+
+import atexit
+import itertools
+import math
+from collections import deque
+from concurrent.futures import Future
+from typing import Any
+
+import numpy as np
+import torch
+
+from mpt.data.batches import map_tensors
+from mpt.data.loader import Loader
+from mpt.data.source import Source
+
+BATCHES_AHEAD = 2  # for each loader process
+MAX_LOADERS = 8
+HANDOVER_SECONDS = 1e-3  # about what it costs to pass a batch between processes
+
+
+class Feed:
+    """First in, first out: `push` asks for a batch, and `pop` returns the oldest one, on the device."""
+
+    def __init__(self, source: Source, device: torch.device, workers: int) -> None:
+        self._source = source
+        self._device = device
+        self._stream = torch.cuda.Stream(device) if device.type == "cuda" else None
+        if source.size is None:
+            workers = min(workers, 1)  # each loader of a stream would have to read all of it
+        self._loaders = [Loader(source, device if self._stream else None) for _ in range(workers)]
+        self._turns = itertools.cycle(self._loaders)
+        self._asked: deque[tuple[np.ndarray, int]] = deque()
+        self._loading: deque[Future[Any]] = deque()
+        self.prefetches = workers > 0
+        if self.prefetches:
+            # At exit, multiprocessing would wait for ever on processes that ignore its SIGTERM.
+            atexit.register(self.close)
+
+    def push(self, indices: np.ndarray, epoch: int) -> None:
+        self._asked.append((indices, epoch))
+        self._load_ahead()
+
+    def pop(self) -> Any:
+        if self.prefetches:
+            oldest = self._loading.popleft()
+            self._load_ahead()
+            batch = oldest.result()
+        else:
+            batch = self._source.fetch(*self._asked.popleft())
+        return self._move(batch)
+
+    def close(self) -> None:
+        atexit.unregister(self.close)
+        while self._loaders:
+            self._loaders.pop().close()
+
+    def _load_ahead(self) -> None:
+        while self._asked and len(self._loading) < BATCHES_AHEAD * len(self._loaders):
+            self._loading.append(next(self._turns).submit(*self._asked.popleft()))
+
+    def _move(self, batch: Any) -> Any:
+        if self._stream is None:
+            return batch if self._device.type == "cpu" else map_tensors(lambda t: t.to(self._device), batch)
+        compute = torch.cuda.current_stream(self._device)
+
+        def copy(tensor: torch.Tensor) -> torch.Tensor:
+            moved = (tensor.pin_memory() if tensor.is_cpu else tensor).to(self._device, non_blocking=True)
+            moved.record_stream(compute)
+            return moved
+
+        with torch.cuda.stream(self._stream):
+            batch = map_tensors(copy, batch)
+        compute.wait_stream(self._stream)
+        return batch
+
+
+def choose_loader_workers(source: Source, fetch_seconds: float, step_seconds: float, spare_cores: int) -> int:
+    """Enough loader processes to hide the fetch behind the step, where that gains anything."""
+    if source.in_memory or spare_cores < 1 or fetch_seconds < max(HANDOVER_SECONDS, 0.05 * step_seconds):
+        return 0
+    if source.size is None:
+        return 1
+    needed = math.ceil(1.25 * fetch_seconds / max(step_seconds, HANDOVER_SECONDS))
+    return min(needed, spare_cores, MAX_LOADERS)

@@ -1,0 +1,78 @@
+"""Class labels: whole numbers are class indices as they stand, and words are numbered in sorted order."""
+
+import re
+import unicodedata
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from mpt.errors import InputError
+from mpt.runs.events import Note
+
+WHOLE_NUMBER = re.compile(r"[+-]?[0-9]{1,18}(\.0*)?")
+NUMBER = re.compile(r"[+-]?([0-9]+\.?[0-9]*|\.[0-9]+)(e[+-]?[0-9]+)?|nan|-?inf")
+
+
+def label_name(value: object) -> str:
+    """One spelling for each label, so that 3, 3.0 and "3" are one class."""
+    if isinstance(value, bool | np.bool_):
+        return str(value).lower()
+    text = value.decode(errors="replace") if isinstance(value, bytes) else str(value)
+    name = unicodedata.normalize("NFC", text.strip())
+    return str(int(name.partition(".")[0])) if WHOLE_NUMBER.fullmatch(name) else name
+
+
+@dataclass(frozen=True)
+class Classes:
+    names: list[str]  # by class index
+    unused: list[str]
+
+    @classmethod
+    def of(cls, places: Mapping[str, str], samples: int, known: Sequence[str] = ()) -> "Classes":
+        """From the training labels, each with the place where it first appears.
+
+        `known` is the order of a pretrained head, which is kept if it has the same names.
+        """
+        if not all(NUMBER.fullmatch(name) for name in places):
+            order = {name.lower(): index for index, name in enumerate(known)}
+            same = set(order) == {name.lower() for name in places}
+            return cls(sorted(places, key=lambda name: (order[name.lower()] if same else 0, name)), [])
+        for name, place in places.items():
+            if not name.isdigit() or int(name) >= max(samples, 1000):
+                raise InputError(
+                    f"{place}: the label {name} is out of range for a class. Number the classes from 0, "
+                    "or name them with words. To predict a quantity, set loss: mse."
+                )
+        names = [str(index) for index in range(max(map(int, places)) + 1)]
+        return cls(names, [name for name in names if name not in places])
+
+    def indices(self, places: Mapping[str, str]) -> np.ndarray:
+        """The class index of each label of `places`, in its order."""
+        index = {name: position for position, name in enumerate(self.names)}
+        for name, place in places.items():
+            if name not in index:
+                raise InputError(
+                    f'{place}: the label "{name}" is not among the {len(index)} classes of the training '
+                    f"data ({_listed(self.names)})."
+                )
+        return np.array([index[name] for name in places], np.int64)
+
+    def notes(self) -> list[Note]:
+        notes = []
+        if self.unused:
+            message = (
+                f"The labels run to {self.names[-1]}, which makes {len(self.names)} classes, "
+                f"but no training sample has {_listed(self.unused)}. Classes are numbered from 0."
+            )
+            notes.append(Note(severity="warning", code="unused-classes", message=message))
+        if len({name.lower() for name in self.names}) < len(self.names):
+            message = (
+                f"Some labels differ only in case, and count as separate classes: {_listed(self.names)}."
+            )
+            notes.append(Note(severity="warning", code="label-case", message=message))
+        return notes
+
+
+def _listed(names: Sequence[str]) -> str:
+    return ", ".join(names[:12]) + (", ..." if len(names) > 12 else "")

@@ -1,0 +1,91 @@
+"""One loader process, and the thread that talks to it."""
+
+import contextlib
+import os
+import pickle
+import signal
+import sys
+import threading
+import time
+import traceback
+from concurrent.futures import Future, ThreadPoolExecutor
+from multiprocessing.connection import Connection
+from typing import Any
+
+import numpy as np
+import torch
+import torch.multiprocessing
+
+from mpt.data.batches import map_tensors
+from mpt.data.source import Source
+from mpt.errors import MptError
+
+
+class Loader:
+    def __init__(self, source: Source, pin_for: torch.device | None) -> None:
+        # Forking shares the dataset's memory and needs no pickling, but is safe only on Linux.
+        context: Any = torch.multiprocessing.get_context("fork" if sys.platform == "linux" else "spawn")
+        self._connection, theirs = context.Pipe()
+        self.process = context.Process(target=_serve, args=(source, theirs, os.getpid()), daemon=True)
+        self.process.start()
+        theirs.close()
+        self._pin_for = pin_for
+        self._thread = ThreadPoolExecutor(1, thread_name_prefix="mpt-loader")
+
+    def submit(self, indices: np.ndarray, epoch: int) -> Future[Any]:
+        return self._thread.submit(self._fetch, indices, epoch)
+
+    def close(self) -> None:
+        self._thread.shutdown(wait=False, cancel_futures=True)
+        with contextlib.suppress(OSError):
+            self._connection.send(None)
+        self.process.join(0.5)
+        self.process.kill()
+        self.process.join()
+
+    def _fetch(self, indices: np.ndarray, epoch: int) -> Any:
+        try:
+            self._connection.send((indices, epoch))
+            batch, error = self._connection.recv()
+        except (EOFError, OSError):
+            self.process.join(1)
+            raise MptError(
+                f"a loader process died (exit code {self.process.exitcode}), perhaps for lack of memory. "
+                "data.loader_workers=0 loads in the worker itself."
+            ) from None
+        if error is not None:
+            raise error
+        if self._pin_for is None:
+            return batch
+        with torch.cuda.device(self._pin_for):
+            return map_tensors(torch.Tensor.pin_memory, batch)
+
+
+def _serve(source: Source, connection: Connection, parent: int) -> None:
+    # These reach the whole process group, and the worker still needs batches on its way to a checkpoint.
+    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1):
+        signal.signal(number, signal.SIG_IGN)
+    threading.Thread(target=_die_with, args=(parent,), daemon=True).start()
+    torch.set_num_threads(1)
+    with contextlib.suppress(EOFError, ConnectionError):
+        while (request := connection.recv()) is not None:
+            try:
+                _send(connection, source.fetch(*request))
+            except MptError as error:
+                connection.send((None, error))
+            except Exception:
+                connection.send((None, MptError(f"loading a batch failed:\n{traceback.format_exc()}")))
+
+
+def _send(connection: Connection, batch: Any) -> None:
+    try:
+        connection.send((batch, None))
+    except RuntimeError:
+        # Tensors travel through shared memory, of which a container may have too little.
+        connection.send_bytes(pickle.dumps((batch, None)))
+
+
+def _die_with(parent: int) -> None:
+    while os.getppid() == parent:
+        time.sleep(0.2)
+    os._exit(1)

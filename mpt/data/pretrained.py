@@ -1,0 +1,108 @@
+"""A Hugging Face model's config and tokenizer, at one fixed revision. Data and model both need them."""
+
+import contextlib
+import importlib.util
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from mpt.errors import InputError, MptError
+
+
+def require_extra(package: str, needed_by: str) -> None:
+    if importlib.util.find_spec(package) is None:
+        raise InputError(f'{needed_by} needs {package}, which is missing: pip install "mpt-train[hf]"')
+
+
+@dataclass(frozen=True)
+class Pretrained:
+    name: str
+    revision: str | None  # the hub's commit; None for a folder
+    trust_remote_code: bool
+
+    @classmethod
+    def find(cls, name: str, revision: str | None, trust_remote_code: bool) -> "Pretrained":
+        require_extra("transformers", "model.hf")
+        if Path(name).is_dir():
+            if revision is not None:
+                raise InputError(f"model.revision picks a version on the hub, but {name} is a folder.")
+            if not (Path(name) / "config.json").is_file():
+                raise InputError(f"model.hf: {name} has no config.json. Give a folder from save_pretrained.")
+            return cls(name, None, trust_remote_code)
+        return cls(name, _commit_of(name, revision), trust_remote_code)
+
+    @property
+    def options(self) -> dict[str, Any]:
+        """For every `from_pretrained`. Left unset, trust_remote_code would ask on the terminal."""
+        return {"revision": self.revision, "trust_remote_code": self.trust_remote_code}
+
+    @cached_property
+    def config(self) -> Any:
+        from transformers import AutoConfig
+
+        with self.loading("config"):
+            return AutoConfig.from_pretrained(self.name, **self.options)
+
+    @cached_property
+    def tokenizer(self) -> Any:
+        from transformers import AutoTokenizer
+
+        with self.loading("tokenizer"):
+            tokenizer = AutoTokenizer.from_pretrained(self.name, **self.options)
+            # Without its files a tokenizer still loads, knowing nothing but its special tokens.
+            if len(tokenizer) <= len(set(tokenizer.all_special_ids)):
+                raise ValueError("it has no vocabulary. Save the tokenizer beside the model")
+        if tokenizer.pad_token is None and tokenizer.eos_token is not None:
+            tokenizer.pad_token = tokenizer.eos_token
+        return tokenizer
+
+    @cached_property
+    def pad_id(self) -> int:
+        """The config's own, since a classifier finds the last real token by it."""
+        own = getattr(self.config, "pad_token_id", None)
+        if own is not None and own >= 0:
+            return own
+        with contextlib.suppress(InputError):
+            return self.tokenizer.pad_token_id or 0
+        return 0
+
+    @contextlib.contextmanager
+    def loading(self, part: str) -> Iterator[None]:
+        try:
+            yield
+        except (MptError, MemoryError):
+            raise
+        except Exception as error:
+            if "trust_remote_code" in str(error):
+                raise InputError(
+                    f"model.hf: {self.name} comes with Python code of its own. "
+                    "Read that code, then set model.trust_remote_code: true to run it."
+                ) from None
+            reason = str(error).strip().partition("\n")[0] or type(error).__name__
+            raise InputError(f"model.hf: cannot load the {part} of {self.name}: {reason}") from None
+
+
+def _commit_of(name: str, revision: str | None) -> str:
+    from huggingface_hub import constants, errors, hf_hub_download
+
+    try:
+        return Path(hf_hub_download(name, "config.json", revision=revision)).parent.name
+    except errors.HFValidationError:
+        problem = "is neither a folder nor a hub name such as distilbert/distilgpt2."
+    except errors.GatedRepoError:
+        problem = "is gated. Ask for access on its page, then run `hf auth login`."
+    except errors.RevisionNotFoundError:
+        problem = f"has no revision {revision}. Check model.revision."
+    except errors.RepositoryNotFoundError:
+        problem = "is not a folder, and the hub has no such model. If it is private, run `hf auth login`."
+    except Exception as error:
+        if isinstance(error, errors.HfHubHTTPError):
+            problem = f"has no config.json that the hub will give (HTTP {error.response.status_code})."
+        else:
+            problem = (
+                f"is not a folder and is not cached, and the hub at {constants.ENDPOINT} cannot be reached "
+                f"({type(error).__name__}). Check the network and HF_HUB_OFFLINE, or give a local folder."
+            )
+    raise InputError(f"model.hf: {name} {problem}")

@@ -1,0 +1,160 @@
+"""Tokens on disk: written once, then memory-mapped by every worker and every later run."""
+
+import contextlib
+import dataclasses
+import json
+import os
+import shutil
+import zlib
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import cached_property
+from pathlib import Path
+
+import numpy as np
+from filelock import FileLock
+
+from mpt import cache
+from mpt.errors import MptError
+
+FORMAT = 1
+
+
+@dataclass
+class Tally:
+    """How many records something happened to, and the first one's file and line."""
+
+    count: int = 0
+    first: str = ""
+
+    def add(self, place: str) -> None:
+        self.count += 1
+        self.first = self.first or place
+
+
+@dataclass
+class Summary:
+    dtype: str
+    kind: str = "text"
+    tokens: int = 0
+    samples: int = 0
+    checksum: int = 0
+    labels: dict[str, str] = field(default_factory=dict)  # each one's first place, in order of appearance
+    tallies: dict[str, Tally] = field(default_factory=dict)
+
+
+class TokenWriter:
+    """Appends to the flat files of one cache entry."""
+
+    def __init__(self, folder: Path, vocabulary: int, stack: contextlib.ExitStack) -> None:
+        self.summary = Summary(dtype=np.min_scalar_type(vocabulary - 1).name)
+        self._files = {
+            name: stack.enter_context((folder / name).open("wb"))
+            for name in ("tokens", "counted", "ends", "labels")
+        }
+        self._label_ids: dict[str, int] = {}
+
+    def extend(self, tokens: np.ndarray, counted: np.ndarray | None = None) -> None:
+        self._write("tokens", tokens.astype(self.summary.dtype).tobytes())
+        if counted is not None:
+            self._write("counted", counted.tobytes())
+        self.summary.tokens += len(tokens)
+
+    def end_sample(self, label: str | None = None, place: str = "") -> None:
+        self._write("ends", np.int64(self.summary.tokens).tobytes())
+        if label is not None:
+            self.summary.labels.setdefault(label, place)
+            self._write("labels", np.int64(self._label_ids.setdefault(label, len(self._label_ids))).tobytes())
+        self.summary.samples += 1
+
+    def tally(self, what: str, place: str) -> None:
+        self.summary.tallies.setdefault(what, Tally()).add(place)
+
+    def sync(self) -> None:
+        for file in self._files.values():
+            file.flush()
+            os.fsync(file.fileno())
+
+    def _write(self, name: str, content: bytes) -> None:
+        self._files[name].write(content)
+        self.summary.checksum = zlib.crc32(content, self.summary.checksum)
+
+
+class Tokens:
+    """One cache entry. It pickles as its path, so a spawned loader maps the same pages."""
+
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        fields = json.loads((folder / "summary.json").read_bytes())
+        tallies = {what: Tally(**tally) for what, tally in fields.pop("tallies").items()}
+        self.summary = Summary(**fields, tallies=tallies)
+
+    def __reduce__(self) -> tuple[type["Tokens"], tuple[Path]]:
+        return Tokens, (self.folder,)
+
+    @cached_property
+    def tokens(self) -> np.ndarray:
+        return self._map("tokens", self.summary.dtype)
+
+    @cached_property
+    def counted(self) -> np.ndarray:
+        """Empty where every token counts."""
+        return self._map("counted", "bool")
+
+    @cached_property
+    def ends(self) -> np.ndarray:
+        return self._map("ends", "int64")
+
+    @cached_property
+    def labels(self) -> np.ndarray:
+        """Positions in `summary.labels`."""
+        return self._map("labels", "int64")
+
+    def is_whole(self) -> bool:
+        tokens, samples = self.summary.tokens, self.summary.samples
+        return (
+            (len(self.tokens), len(self.ends)) == (tokens, samples)
+            and len(self.counted) in (0, tokens)
+            and len(self.labels) == (samples if self.summary.labels else 0)
+        )
+
+    def _map(self, name: str, dtype: str) -> np.ndarray:
+        file = self.folder / name
+        return np.asarray(np.memmap(file, dtype, "r")) if file.stat().st_size else np.empty(0, dtype)
+
+
+def cached_tokens(
+    files: list[Path], settings: object, vocabulary: int, write: Callable[[TokenWriter], None]
+) -> Tokens:
+    """The entry for these files and settings. If there is none, one process makes it and the rest wait."""
+    stats = [(str(file), file.stat()) for file in files]
+    stamps = [(name, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns) for name, stat in stats]
+    folder = cache.cache_dir("tokens") / cache.digest([FORMAT, stamps, settings])
+    try:
+        folder.parent.mkdir(parents=True, exist_ok=True)
+        with FileLock(folder.with_suffix(".lock")):
+            with contextlib.suppress(OSError, ValueError, TypeError, KeyError):
+                if (found := Tokens(folder)).is_whole():
+                    return found
+            _make(folder, vocabulary, write)
+            return Tokens(folder)
+    except OSError as error:
+        raise MptError(
+            f"cannot write tokens to {folder.parent}: {error.strerror or error}. "
+            "Free some space, or point MPT_CACHE_DIR at another folder."
+        ) from None
+
+
+def _make(folder: Path, vocabulary: int, write: Callable[[TokenWriter], None]) -> None:
+    shutil.rmtree(folder, ignore_errors=True)
+    folder.mkdir()
+    try:
+        with contextlib.ExitStack() as stack:
+            writer = TokenWriter(folder, vocabulary, stack)
+            write(writer)
+            writer.sync()
+        # Written last: an entry without it is one whose writer was killed.
+        (folder / "summary.json").write_text(json.dumps(dataclasses.asdict(writer.summary)))
+    except BaseException:
+        shutil.rmtree(folder, ignore_errors=True)
+        raise

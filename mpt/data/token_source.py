@@ -1,0 +1,65 @@
+"""Batches of cached tokens, padded on the right to their longest sample."""
+
+from typing import Any
+
+import numpy as np
+import torch
+
+from mpt import cache
+from mpt.data.batches import IGNORE
+from mpt.data.source import Source
+from mpt.data.token_cache import Tokens
+
+
+class TokenSource(Source):
+    """One sample for each record, or with `window`, all tokens joined and cut to that length.
+
+    With `named`, a batch is Hugging Face's mapping, whose labels the model shifts. Otherwise it is
+    (input, target), where a language model's target is the input one token later.
+    """
+
+    in_memory = True
+
+    def __init__(
+        self, store: Tokens, *, pad_id: int, named: bool, window: int | None, classes: np.ndarray | None
+    ) -> None:
+        self.store = store
+        self.pad_id = pad_id
+        self.named = named
+        self.classes = classes  # the class index of each of the store's labels
+        self.shift = int(not named and classes is None)
+        self.tokens_per_sample = window
+        if window is None:
+            self.lengths = np.diff(store.ends, prepend=0).astype(np.int32) - self.shift
+            self.size = len(self.lengths)
+        else:
+            self.size = -(-(store.summary.tokens - 1) // window)
+
+    def fetch(self, indices: np.ndarray, epoch: int) -> Any:
+        starts, ends = self._bounds(indices.astype(np.int64))
+        positions = starts[:, None] + np.arange((ends - starts).max())
+        real = positions < ends[:, None]
+        positions = np.where(real, positions, 0)
+        tokens = self.store.tokens[positions].astype(np.int64)
+        if self.classes is not None:
+            labels = self.classes[self.store.labels[indices]]
+        else:
+            counted = real & self.store.counted[positions] if len(self.store.counted) else real
+            labels = np.where(counted, tokens, IGNORE)
+        inputs = np.where(real, tokens, self.pad_id)
+        if self.named:
+            arrays = {"input_ids": inputs, "attention_mask": real.astype(np.int64), "labels": labels}
+            return {name: torch.from_numpy(array) for name, array in arrays.items()}
+        if self.shift:
+            inputs, labels = inputs[:, :-1].copy(), labels[:, 1:].copy()
+        return [torch.from_numpy(inputs), torch.from_numpy(labels)]
+
+    def digest(self) -> str:
+        summary = self.store.summary
+        return cache.digest([summary.checksum, summary.tokens, list(summary.labels), self.tokens_per_sample])
+
+    def _bounds(self, indices: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        if self.tokens_per_sample is None:
+            return np.where(indices > 0, self.store.ends[indices - 1], 0), self.store.ends[indices]
+        starts = indices * self.tokens_per_sample
+        return starts, np.minimum(starts + self.tokens_per_sample + self.shift, self.store.summary.tokens)

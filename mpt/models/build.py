@@ -1,0 +1,86 @@
+"""From the config's `model` section to a module on the CPU."""
+
+import json
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from torch import nn
+
+from mpt.config import Config, Target
+from mpt.config.globs import select
+from mpt.config.targets import call_target
+from mpt.data.batches import outline
+from mpt.data.build import Data
+from mpt.data.seeding import seed_like_a_script
+from mpt.errors import InputError
+from mpt.models.builtin import build_builtin
+from mpt.models.hf import ASSETS, ORIGIN, load_hf
+from mpt.models.init_from import start_from
+from mpt.runs.events import Note
+
+
+@dataclass
+class BuiltModel:
+    module: nn.Module
+    origin: dict[str, Any] = field(default_factory=dict)
+    pinned: bool = False  # its frozen weights can be had again from the hub
+    adapter_only: bool = False  # model.safetensors holds the trainable weights alone
+    notes: list[Note] = field(default_factory=list)
+    assets: list[Any] = field(default_factory=list)  # each has save_pretrained
+
+    def save_assets(self, run_dir: Path) -> None:
+        """What an export needs beside the weights."""
+        for asset in self.assets:
+            asset.save_pretrained(str(run_dir / ASSETS))
+        if self.assets:
+            (run_dir / ASSETS / ORIGIN).write_text(json.dumps(self.origin, indent=2))
+
+
+def build_model(config: Config, data: Data) -> BuiltModel:
+    settings = config.model
+    seed_like_a_script(config.seed)
+    if data.pretrained is not None:
+        hf = load_hf(config, data, data.pretrained)
+        built = BuiltModel(hf.module, hf.origin, hf.pinned, settings.lora is not None, hf.notes, hf.assets)
+    elif settings.target is not None:
+        built = BuiltModel(call_target(Target(target=settings.target, args=settings.args), "model"))
+    else:
+        built = BuiltModel(build_builtin(config, data))
+    _refuse_unsupported(built.module)
+    _freeze(built.module, settings.freeze)
+    if built.adapter_only and settings.freeze:
+        built.pinned = False  # an adapter that is frozen is not on the hub
+    if settings.init_from is not None:
+        loaded, notes = start_from(built.module, settings.init_from, built.adapter_only)
+        built.notes += notes
+        trainable = {n for n, p in built.module.named_parameters(remove_duplicate=False) if p.requires_grad}
+        built.pinned &= loaded <= trainable | {name for name, _ in built.module.named_buffers()}
+    return built
+
+
+def _refuse_unsupported(module: Any) -> None:
+    if not isinstance(module, nn.Module):
+        raise InputError(f"model: the target must return an nn.Module, but it returned {outline(module)}.")
+    for name, child in module.named_modules():
+        if isinstance(child, nn.SyncBatchNorm):
+            raise InputError(
+                f'model: "{name}" is a SyncBatchNorm, which needs every worker in every pass, and mpt\'s '
+                "workers take different numbers of passes. Use BatchNorm or GroupNorm."
+            )
+        if isinstance(child, nn.DataParallel | nn.parallel.DistributedDataParallel):
+            raise InputError(
+                f"model: return the module without {type(child).__name__}. mpt spreads the work."
+            )
+    for name, parameter in module.named_parameters():
+        if nn.parameter.is_lazy(parameter):
+            raise InputError(f'model: "{name}" has no shape yet. Call the model once before you return it.')
+
+
+def _freeze(module: nn.Module, globs: list[str]) -> None:
+    parameters = dict(module.named_parameters(remove_duplicate=False))
+    for name in select(globs, parameters, "model.freeze"):
+        parameters[name].requires_grad_(False)
+    if not any(parameter.requires_grad for parameter in parameters.values()):
+        reason = "every parameter is frozen" if parameters else "it has no parameters"
+        raise InputError(f"model: there is nothing to train: {reason}.")

@@ -1,0 +1,56 @@
+"""Starting from saved weights."""
+
+from pathlib import Path
+
+from torch import Tensor, nn
+
+from mpt.errors import InputError
+from mpt.runs.events import Note
+
+WRAPPER_PREFIXES = ("module.", "_orig_mod.")  # left by DistributedDataParallel and torch.compile
+
+
+def start_from(module: nn.Module, path: Path, adapter_only: bool) -> tuple[set[str], list[Note]]:
+    """Load what fits by name and shape, so that a new head is allowed. Returns the names loaded."""
+    from mpt.checkpoint.weights import load_weights
+
+    if not path.exists():
+        raise InputError(f"model.init_from: there is no {path}.")
+    own = module.state_dict(keep_vars=True)
+    saved = {_unwrapped(name, own): tensor for name, tensor in load_weights(path).items()}
+    fitting = {
+        name: tensor for name, tensor in saved.items() if name in own and own[name].shape == tensor.shape
+    }
+    if not fitting:
+        raise InputError(
+            f"model.init_from: nothing in {path} fits the model by name and shape. "
+            f"It has {_listed(list(saved))}; the model has {_listed(list(own))}."
+        )
+    module.load_state_dict(fitting, strict=False)
+    loaded = {id(own[name]) for name in fitting}  # a tied weight may be saved under any one of its names
+    fresh = [n for n, t in own.items() if id(t) not in loaded and (t.requires_grad or not adapter_only)]
+    remarks = {
+        "have another shape, and start fresh": [name for name in fresh if name in saved],
+        "are missing, and start fresh": [name for name in fresh if name not in saved],
+        "have no place in the model": [name for name in saved if name not in own],
+    }
+    notes = [
+        Note(
+            severity="warning",
+            code="init-from",
+            message=f"model.init_from: these tensors of {path.name} {remark}: {_listed(names)}.",
+        )
+        for remark, names in remarks.items()
+        if names
+    ]
+    return set(fitting), notes
+
+
+def _unwrapped(name: str, own: dict[str, Tensor]) -> str:
+    while name not in own and name.startswith(WRAPPER_PREFIXES):
+        name = name.partition(".")[2]
+    return name
+
+
+def _listed(names: list[str]) -> str:
+    return ", ".join(names[:6]) + (f" and {len(names) - 6} more" if len(names) > 6 else "")
