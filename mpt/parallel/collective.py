@@ -12,6 +12,7 @@ from torch import Tensor
 from mpt.parallel.group import Group, blaming_peers
 from mpt.parallel.link import Cargo, Link, Summed, sum_of_squares
 from mpt.parallel.post import Post
+from mpt.parallel.rendezvous import COLLECTIVE_TIMEOUT
 
 BUCKET_ELEMENTS = 25 * 2**20 // 4  # DistributedDataParallel's 25 MiB
 
@@ -62,7 +63,9 @@ class CollectiveLink(Link):
         self._rank, self._delay = group.rank, delay
         self._handle: Any = group.handle
         if backend == "nccl":
-            self._handle = dist.new_group(group.ranks, backend="nccl", use_local_synchronization=True)
+            self._handle = dist.new_group(
+                group.ranks, backend="nccl", timeout=COLLECTIVE_TIMEOUT, use_local_synchronization=True
+            )
         self._buckets = list(buckets) if len(buckets) > 1 else []
         self._bucket_of = {i: number for number, b in enumerate(self._buckets) for i in b.parameters}
         self._rest = self._all[cargo.payload :] if self._buckets else self._all

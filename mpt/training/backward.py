@@ -129,8 +129,8 @@ def shrunk_note(rank: int, failed: int, smaller: int) -> Note:
         severity="warning",
         code="out-of-memory",
         rank=rank,
-        message=f"Rank {rank} ran out of memory on {failed} samples in one pass, and now takes {smaller} at a "
-        "time. The batch is the same. Set that worker's micro_batch_size to start there.",
+        message=f"Rank {rank} ran out of memory on {failed} samples in one pass, and now takes {smaller} "
+        "at a time. The batch is the same. Set that worker's micro_batch_size to start there.",
     )
 
 

@@ -20,7 +20,8 @@ def check_fit(job: Job, materials: Materials, rank: int) -> None:
     if needed > materials.hardware.memory_bytes:
         raise InputError(
             f"the model cannot fit rank {rank} ({materials.seat.device}, "
-            f"{materials.hardware.memory_bytes / GIB:.1f} GiB): its weights, gradients and optimizer state need "
-            f"{needed / GIB:.1f} GiB before any batch. Train fewer weights (model.lora, model.freeze), name a "
-            "half precision.mode so that frozen weights take half the room, or leave this worker out"
+            f"{materials.hardware.memory_bytes / GIB:.1f} GiB): its weights, gradients and optimizer "
+            f"state need {needed / GIB:.1f} GiB before any batch. Train fewer weights (model.lora, "
+            "model.freeze), name a half precision.mode so that frozen weights take half the room, or leave "
+            "this worker out"
         )

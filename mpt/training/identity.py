@@ -79,7 +79,8 @@ def check_resume(saved: Mapping[str, Any], identity: Mapping[str, Any], total_st
 
 def _listed(found: Mapping[str, tuple[Any, Any]], first: str, second: str) -> str:
     lines = [
-        f"  {key.removeprefix('config.')}: {'absent' if a is None else a} {first}, {'absent' if b is None else b} {second}"
+        f"  {key.removeprefix('config.')}: {'absent' if a is None else a} {first}, "
+        f"{'absent' if b is None else b} {second}"
         for key, (a, b) in found.items()
     ]
     more = [f"  and {len(lines) - _MOST_SHOWN} more"] if len(lines) > _MOST_SHOWN else []

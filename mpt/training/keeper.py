@@ -24,9 +24,11 @@ class Keeper:
         self._saver: Saver | None = None
         self._missed_metric = False
         if self._keeping and trainer.group.rank == 0:
-            metric, mode = (self._best.metric, self._best.mode) if self._best else (None, "min")
+            metric = self._best.metric if self._best else None
             keep, on_saved = job.config.checkpoint.keep, trainer.stepper.mail.send
-            self._saver = Saver(self._folder.checkpoints, keep, mode, on_saved, metric)
+            self._saver = Saver(
+                self._folder.checkpoints, keep, self._best.mode if self._best else "min", on_saved, metric
+            )
 
     def check(self) -> None:
         """Raise if a write has failed."""

@@ -31,9 +31,8 @@ class Totals:
     startup_seconds: float = 0.0
     validation_seconds: float = 0.0
     checkpoint_seconds: float = 0.0
-    workers: list[list[float]] = field(
-        default_factory=list
-    )  # samples; data, compute, optimizer, wait, sync seconds
+    # By rank: its samples, then its seconds of data, compute, optimizer, wait and sync.
+    workers: list[list[float]] = field(default_factory=list)
 
 
 class Ledger:
@@ -63,7 +62,7 @@ class Ledger:
         self._noted.append((synced, self.totals.train_seconds))
 
     def add_seconds(self, seconds: np.ndarray) -> None:
-        """Take rows of the time columns, by round and rank. The last to arrive at a sync waited for nobody."""
+        """Take the time columns, by round and rank. The last to arrive at a sync waited for nobody."""
         link = seconds[..., -1:]
         sync = np.broadcast_to(link.min(axis=1, keepdims=True), link.shape)
         self._add(1, np.concatenate([seconds[..., :-1], link - sync, sync], axis=2).sum(axis=0))

@@ -90,7 +90,8 @@ class Loop:
         self.pauses.keeper.check()
 
     def _start_clocks(self) -> None:
-        self._life.beat(Phase.WORKING)
+        compiling = self._trainer.job.config.train.compile and not self._mark
+        self._life.beat(Phase.EXEMPT if compiling else Phase.WORKING)
         self._clock.restart()
         self._mark = time.perf_counter()
 

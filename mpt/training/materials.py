@@ -5,7 +5,6 @@ from typing import Any
 
 import torch
 from torch import nn
-from torch.nn.parameter import is_lazy
 
 from mpt.checkpoint.store import read_state
 from mpt.checkpoint.tensors import read_tensors, write_tensors
@@ -30,6 +29,7 @@ from mpt.training.replica import frozen_weights, saved_tensors
 @dataclass(frozen=True)
 class Materials:
     seat: Seat
+    precision_key: str  # the override that sets this worker's precision
     device: torch.device
     hardware: DeviceInfo
     data: Data
@@ -68,9 +68,6 @@ def gather_materials(job: Job, group: Group, life: Lifeline, mail: Mail) -> Mate
     mail.announce(*data.notes, *built.notes)
     least = _min_batch_size(config, built.module)
     order = _sample_order(config, data, least)
-    if any(map(is_lazy, built.module.parameters())):
-        with torch.no_grad():
-            objective.evaluate(built.module.eval(), data.train.fetch(order.batch(0)[:least], 0), least)
     built.module.train()
     mail.announce(*_widen(built.module))
     identity = identify(job.config, data, built.module)
@@ -79,10 +76,27 @@ def gather_materials(job: Job, group: Group, life: Lifeline, mail: Mail) -> Mate
     if saved:
         mail.announce(*check_resume(saved, identity, total_steps))
     materials = Materials(
-        seat, device, describe(device), data, built, objective, order, total_steps, least, identity, saved
+        seat,
+        _precision_key(config, life.local_rank),
+        device,
+        describe(device),
+        data,
+        built,
+        objective,
+        order,
+        total_steps,
+        least,
+        identity,
+        saved,
     )
     _align_weights(job, group, materials)
     return materials
+
+
+def _precision_key(config: Config, local_rank: int) -> str:
+    workers = config.distributed.workers
+    own = isinstance(workers, list) and workers[local_rank].precision is not None
+    return f"distributed.workers.{local_rank}.precision" if own else "precision.mode"
 
 
 def has_batch_norm(model: nn.Module) -> bool:
@@ -107,9 +121,9 @@ def _sample_order(config: Config, data: Data, least: int) -> SampleOrder:
         raise InputError("data.train is a stream with no length, so it has no epochs: set train.steps")
     if min(batch_size, size or batch_size) < least:
         raise InputError(
-            f"train.batch_size: a batch would hold {min(batch_size, size or batch_size)} samples, and a pass "
-            f"needs {least} (train.min_micro_batch_size, which is 2 with BatchNorm). Use larger batches, or "
-            "set it to 1"
+            f"train.batch_size: a batch would hold {min(batch_size, size or batch_size)} samples, and a "
+            f"pass needs {least} (train.min_micro_batch_size, which is 2 with BatchNorm). Use larger "
+            "batches, or set it to 1"
         )
     order = SampleOrder(
         size,
@@ -121,27 +135,27 @@ def _sample_order(config: Config, data: Data, least: int) -> SampleOrder:
     )
     if order.steps_per_epoch == 0:
         raise InputError(
-            f"data.drop_last leaves nothing: data.train has {size} samples and train.batch_size is {batch_size}"
+            f"data.drop_last leaves nothing: there are {size} samples, and train.batch_size is {batch_size}"
         )
     return order
 
 
 def _widen(model: nn.Module) -> list[Note]:
     """Make the trainable weights fp32, as their masters will be."""
-    doubles = []
+    doubles = 0
     for name, parameter in model.named_parameters():
         if parameter.is_complex() and parameter.requires_grad:
             raise InputError(
-                f"model: {name} is complex, and master weights are fp32. Keep it as torch.view_as_real(...), "
-                "and call torch.view_as_complex on it in forward"
+                f"model: {name} is complex, and master weights are fp32. Keep it as "
+                "torch.view_as_real(...), and call torch.view_as_complex on it in forward"
             )
         if parameter.requires_grad and parameter.dtype != torch.float32:
-            doubles += [name] if parameter.dtype == torch.float64 else []
+            doubles += parameter.dtype == torch.float64
             parameter.data = parameter.data.float()
     for buffer in model.buffers():
         if buffer.dtype in (torch.float16, torch.bfloat16):
             buffer.data = buffer.data.float()
-    message = f"{len(doubles)} float64 weights, such as {doubles[:1]}, are trained in fp32, the widest that mpt has."
+    message = f"{doubles} float64 weights are trained in fp32, the widest precision that mpt has."
     return [Note(severity="warning", code="float64", message=message)] if doubles else []
 
 

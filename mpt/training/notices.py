@@ -17,8 +17,8 @@ def opening_notes(trainer: Trainer) -> list[Note]:
     divided = workers > 1 or any(result.plan.micro_batch_size for result in trainer.results)
     if divided and has_batch_norm(trainer.materials.built.module):
         said["batch-norm"] = (
-            "BatchNorm sees only a worker's share of each batch (one pass of it), so the result is not exactly "
-            "one device's. Its running statistics are combined by work done."
+            "BatchNorm sees only a worker's share of each batch (one pass of it), so the result is not "
+            "exactly one device's. Its running statistics are combined by work done."
         )
     if divided and trainer.job.check:
         said["coupled-samples"] = (
@@ -89,8 +89,8 @@ class Notices:
         if not self._local and samples >= 2 * self._warned_batch:
             self._warned_batch = samples
             message = (
-                f"average: gradients takes one optimizer step a window: the effective batch is {samples} samples, "
-                f"where train.batch_size is {self._batch_size}. The learning rate is not adjusted for that."
+                f"average: gradients takes one optimizer step a window: the effective batch is {samples} "
+                f"samples, where train.batch_size is {self._batch_size}. The learning rate is not adjusted."
             )
             fix = "distributed.el_che.average=weights"
             self._mail.announce(

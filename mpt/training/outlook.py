@@ -35,6 +35,11 @@ class Outlook:
         self._told = len(plans) == 1
         self._restart()
 
+    def _restart(self) -> None:
+        self._rounds = self._batches = self._step = 0
+        self._seconds = 0.0
+        self._table = np.zeros((len(self._plans), Column.MEMORY))
+
     def watch(self, synced: Synced, seconds: float) -> list[Gain]:
         """`seconds` is the wall time since the last call."""
         if self._told:
@@ -66,11 +71,6 @@ class Outlook:
         message = f"{len(self._plans)} workers: about {ratio:.2f}× rank {best} alone"
         fix = self._faster(alone, best) if ratio < 1 else None
         return [Gain(step=self._step, ratio=ratio, alone_rank=best, message=message, fix=fix)]
-
-    def _restart(self) -> None:
-        self._rounds = self._batches = self._step = 0
-        self._seconds = 0.0
-        self._table = np.zeros((len(self._plans), Column.MEMORY))
 
     def _seconds_alone(self) -> np.ndarray:
         """What the measured batches would have taken each worker on its own."""

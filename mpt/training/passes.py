@@ -78,4 +78,6 @@ class Pass:
         return self.run(copy.deepcopy(self.batch))
 
     def forward(self) -> Tensor:
-        return self.replay().loss
+        output = self.replay()
+        # Training discards a loss of weight 0, even a NaN, so it must not be diagnosed either.
+        return output.loss if output.weight else output.loss.new_zeros(())

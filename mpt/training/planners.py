@@ -1,4 +1,4 @@
-"""Who trains on what. Every worker runs its own planner on the same numbers, so they agree without talking."""
+"""Who trains on what. Each worker runs a planner on the same numbers, so they agree without talking."""
 
 from collections.abc import Sequence
 from typing import Any, Protocol

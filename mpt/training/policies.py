@@ -71,7 +71,7 @@ class Lockstep:
 
 
 class LocalSteps:
-    """Each worker steps on its own batches, with its own optimizer and scaler. Weights are averaged by work."""
+    """Each worker steps alone, with its own optimizer and scaler. Weights are averaged by work."""
 
     own_state = True
 

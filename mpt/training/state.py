@@ -91,7 +91,7 @@ def restore(trainer: Trainer, saved: dict[str, Any]) -> None:
 
     before, now = saved["lr"], _last_lr(trainer, saved["step"])
     if abs(now - before) > LR_JUMP * max(now, before):
-        message = f"The learning rate jumps from {before:.3g} to {now:.3g} at this resume: its schedule has changed."
+        message = f"The learning rate jumps from {before:.3g} to {now:.3g} at this resume."
         stepper.mail.announce(Note(severity="warning", code="lr-jump", message=message, step=saved["step"]))
 
 

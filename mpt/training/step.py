@@ -123,7 +123,9 @@ class Stepper:
             for gradient in gradients or [link.payload[link.span]]:
                 if gradient is not None:
                     gradient.clamp_(-train.clip_value * divisor, train.clip_value * divisor)
-        self.optimizer.step(Update(table[:, USED:].any(axis=0), multiplier, divisor, link.span, gradients))
+        self.optimizer.step(
+            Update(table[:, USED:].max(axis=0) > 0, multiplier, divisor, link.span, gradients)
+        )
         self.clock.work(Column.OPTIMIZER)
         if not link.alone:
             self.life.beat(Phase.WAITING)

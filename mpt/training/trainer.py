@@ -91,7 +91,7 @@ def assemble(job: Job, group: Group, life: Lifeline, materials: Materials, mail:
             masters.watch_peak()
     clock, optimizer = clock_for(device, materials.seat.slowdown), _optimizer(config, groups, masters, links)
     accumulator = Accumulator(replica, feed, links.gradients, clock, mail)
-    doctor = Doctor(model, trial.precision, config.precision, group.rank)
+    doctor = Doctor(model, trial.precision, config.precision, group.rank, materials.precision_key)
     stepper = Stepper(
         config, replica, accumulator, links.gradients, optimizer, scaler, doctor, clock, mail, life
     )
@@ -125,6 +125,8 @@ def _master_weights(
     dtype = precision.dtype if section.cast_model else torch.float32
     masters = MasterWeights(forward.model, dtype, fp32_modules=section.fp32_modules, storage=storage)
     if mode := config.train.compile:
+        # Inductor's disk cache cannot see fp32_ops.
+        torch.compiler.config.cache_key_tag += repr(precision)
         forward.model.compile(mode=None if mode is True else mode)
     return masters
 

@@ -115,7 +115,13 @@ class Trial:
             trials = compare_precisions(self._model, sample.forward, device, config.precision)
             self._mail.send(Compared(rank=rank, trials=trials))
         choice = choose_precision(
-            self._earlier or self._requested, self._model, sample.forward, device, config.precision, key
+            self._earlier or self._requested,
+            self._model,
+            sample.forward,
+            device,
+            config.precision,
+            key,
+            self._materials.precision_key,
         )
         self.precision = choice.precision
         self._cast_frozen(self.precision.name)

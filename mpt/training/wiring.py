@@ -86,7 +86,8 @@ class Wiring:
         hint = config.distributed.el_che.speed_hint if self.policy == "el-che" else None
         if hint and hint.slow_rank >= workers:
             raise InputError(
-                f"distributed.el_che.speed_hint.slow_rank is {hint.slow_rank}, and the ranks are 0 to {workers - 1}"
+                f"distributed.el_che.speed_hint.slow_rank is {hint.slow_rank}, "
+                f"and the ranks are 0 to {workers - 1}"
             )
         sizes = COMPILED_SIZES * workers
         return BatchSplitter(

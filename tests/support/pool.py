@@ -109,14 +109,18 @@ class Pool:
         self._processes, self._pipes = [], []
         self._scratch = tempfile.TemporaryDirectory()
 
-    def train(self, mapping, run_dir, *, workdir=None, resume=False, stop_after=None, **job_fields):
+    def train(self, mapping, run_dir, *, stop_after=None, **options):
         """With `stop_after`, the run is interrupted at that round."""
+        job = self.job(mapping, run_dir, **options)
+        return Finished(job.run_dir, self.call(len(job.seats), _train, job, stop_after)[0])
+
+    def job(self, mapping, run_dir, *, workdir=None, resume=False, **job_fields):
         run_dir = Path(run_dir)
         run_dir.mkdir(parents=True, exist_ok=True)
         config = parse_config(mapping, Path(workdir or run_dir.parent))
         folder = RunFolder(run_dir)
         folder.config.write_text(dump_config(config))
-        job = Job(
+        return Job(
             config=config,
             seats=_seats(config),
             run_dir=run_dir,
@@ -125,7 +129,6 @@ class Pool:
             launched_at=time.time(),
             **job_fields,
         )
-        return Finished(run_dir, self.call(len(job.seats), _train, job, stop_after)[0])
 
     def call(self, size, function, *arguments):
         """`function(group, *arguments)` on each of `size` ranks. It must be importable from tests.support."""

@@ -7,6 +7,7 @@ from pathlib import Path
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 from torch.utils.data import Dataset, IterableDataset, TensorDataset
 
 
@@ -131,7 +132,7 @@ def recording_step(model, batch, folder):
     loss = F.cross_entropy(model(batch["inputs"]), batch["label"])
     line = repr((batch["index"].tolist(), batch["noise"].tolist(), torch.rand(()).item()))
     with open(Path(folder) / f"passes{rank()}.txt", "a") as file:
-        print(int(_is_flat(model)), line, file=file)
+        print(int(model.training and _is_flat(model)), line, file=file)
     return loss
 
 
@@ -184,3 +185,33 @@ def halving(step, total_steps):
 
 def draw(model, folder, step):
     (folder / "weight.txt").write_text(f"{model.training} {next(model.parameters()).sum().item()}")
+
+
+class Reentrant(nn.Module):
+    """One layer under two reentrant checkpoints, so that its gradient arrives in two parts."""
+
+    def __init__(self):
+        super().__init__()
+        self.first, self.twice = nn.Linear(8, 3), nn.Linear(3, 3)
+
+    def forward(self, inputs):
+        hidden = self.first(inputs)
+        for _ in range(2):
+            hidden = checkpoint(self.twice, hidden.tanh(), use_reentrant=True)
+        return hidden
+
+
+class Moving(nn.Module):
+    """Moves a weight to new memory in each pass, as an RNN's flatten_parameters() does on a GPU."""
+
+    def __init__(self):
+        super().__init__()
+        self.inner = mlp()
+
+    def forward(self, inputs):
+        self.inner[0].weight.data = self.inner[0].weight.data.clone()
+        return self.inner(inputs)
+
+
+def lazy():
+    return nn.Sequential(nn.LazyLinear(5), nn.LazyBatchNorm1d(), nn.Linear(5, 3))

@@ -25,13 +25,20 @@ def el_che(workers=2, **keys):
     return {"distributed": {"policy": "el-che", "workers": workers, "el_che": keys}}
 
 
+SIZE = 110
+
+
+def one_epoch(folder):
+    config = recording(folder, SIZE)
+    config["data"]["shuffle"] = False
+    return {**config, "train": {"epochs": 1, "eval_every": 5}}
+
+
 def windows_of(run, folder):
     """For each window, each rank's list of batches, as the workers recorded them."""
-    order = [index for batch in in_order() for index in batch]
     passes, windows, done = [[indices for indices, *_ in own] for own in recorded(folder)], [], 0
     for stop in run.series("step"):
-        count = sum(map(len, in_order()[:stop])) - done
-        wanted, window = set(order[done : done + count]), []
+        wanted, window = set(range(12 * done, min(SIZE, 12 * stop))), []
         for own in passes:
             window.append([])
             while own and set(own[0]) <= wanted:
@@ -39,7 +46,7 @@ def windows_of(run, folder):
                 window[-1].append(own.pop(0))
         assert not wanted
         windows.append(window)
-        done += count
+        done = stop
     return windows
 
 
@@ -53,7 +60,7 @@ def simulate(windows, late=(), clip=None):
                 step = clip and (
                     lambda *_, own=replica: torch.nn.utils.clip_grad_norm_(own.parameters(), clip)
                 )
-                plain_loop(replica, toys.points(), batches, optimizer, before_step=step)
+                plain_loop(replica, toys.points(SIZE), batches, optimizer, before_step=step)
         states = [replica.state_dict() for replica in replicas]
         if pending:
             for state, sent in zip(states, pending[1], strict=True):
@@ -80,9 +87,9 @@ UNEQUAL = [{"device": "cpu", "micro_batch_size": 100}, {"device": "cpu", "slowdo
 def test_averaged_weights_equal_a_simulation(pool, tmp_path, workers, clip, local_batch, shared_memory):
     keys = el_che(UNEQUAL[:workers], local_batch=local_batch, anchor=2, max_anchor=2)
     config = job(
-        recording(tmp_path),
+        one_epoch(tmp_path),
         keys,
-        data={"shuffle": False, "val": toy("Numbered")},
+        data={"val": toy("Numbered")},
         train={"max_grad_norm": clip},
         distributed={"shared_memory": shared_memory},
     )
@@ -98,12 +105,10 @@ def test_averaged_weights_equal_a_simulation(pool, tmp_path, workers, clip, loca
 @pytest.mark.parametrize("shared_memory", [True, False])
 def test_late_averages_equal_a_simulation(pool, tmp_path, shared_memory):
     keys = el_che(anchor=1, max_anchor=1, overlap=True)
-    config = job(
-        recording(tmp_path), keys, data={"shuffle": False}, distributed={"shared_memory": shared_memory}
-    )
+    config = job(one_epoch(tmp_path), keys, distributed={"shared_memory": shared_memory})
     run = pool.train(config, tmp_path / "run")
     windows = windows_of(run, tmp_path)
-    # An epoch's end waits for the sync in flight, then averages at once, by the last window's work.
+    # A validation waits for the sync in flight, then averages at once, by the last window's work.
     model = simulate_with_settling(windows, settle_after={4, 9})
     assert_weights(run.weights(), model)
     assert run.notes("overlap")

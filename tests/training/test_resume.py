@@ -3,6 +3,7 @@
 import pytest
 import torch
 
+from mpt.checkpoint.store import read_state
 from mpt.errors import InputError
 from mpt.training.optimizer import OptimizerState
 from mpt.training.state import blend
@@ -136,7 +137,7 @@ def test_checkpoints_come_by_steps_and_the_best_is_kept(pool, tmp_path):
     run = pool.train(config, tmp_path / "run")
     worst = max(run.events("validated"), key=lambda event: event["metrics"]["val_loss"])["step"]
     assert {4, 8, 10} <= {event["step"] for event in run.events("saved")}
-    assert sorted(int(path.name.split("-")[1]) for path in (run.folder / "checkpoints").glob("step-*")) == [
+    assert sorted(read_state(path)["step"] for path in (run.folder / "checkpoints").iterdir()) == [
         worst,
         10,
     ]

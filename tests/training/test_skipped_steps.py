@@ -45,7 +45,7 @@ def test_a_nan_batch_moves_nothing_and_training_goes_on(pool, tmp_path, mode, wo
             distributed={"workers": workers},
         )
         run = pool.train(config, tmp_path / f"{steps}")
-        (checkpoint,) = (run.folder / "checkpoints").glob("step-*")
+        (checkpoint,) = (run.folder / "checkpoints").iterdir()
         return run, run.weights() | load_file(checkpoint / "optimizer.safetensors")
 
     (_, before), (skipped, after), (went_on, later) = state(2), state(3), state(4)
@@ -98,7 +98,7 @@ def test_one_ranks_overflow_is_everybodys(pool, tmp_path, shared_memory):
     )
     run = pool.train(config, tmp_path / "run")
     assert_weights(run.weights(), seeded(toys.mlp), 0)
-    (checkpoint,) = (run.folder / "checkpoints").glob("step-*")
+    (checkpoint,) = (run.folder / "checkpoints").iterdir()
     workers = json.loads((checkpoint / "state.json").read_text())["workers"]
     assert [worker["scaler"]["scale"] for worker in workers] == [8192, 8192]
 

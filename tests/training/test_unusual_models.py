@@ -1,0 +1,35 @@
+import json
+
+import pytest
+
+from mpt.errors import InputError
+from tests.support import toys
+from tests.support.oracle import assert_weights, job, plain_loop, seeded, toy
+
+
+@pytest.mark.parametrize("workers", [1, 2])
+def test_a_model_that_moves_its_weights_still_gets_its_updates(pool, tmp_path, workers):
+    run = pool.train(job(model=toy("Moving"), distributed={"workers": workers}), tmp_path / "run")
+    model = seeded(toys.Moving)
+    plain_loop(model, toys.points())
+    assert_weights(run.weights(), model)
+
+
+def test_a_module_with_no_shape_yet_is_refused(pool, tmp_path):
+    with pytest.raises(InputError, match="Call the model once"):
+        pool.train(job(model=toy("lazy")), tmp_path / "run")
+
+
+@pytest.mark.long
+def test_a_compiled_model_keeps_its_names_and_its_maths(pool, tmp_path):
+    config = job(train={"compile": True, "batch_size": 32}, distributed={"policy": "balanced"})
+    model = seeded(toys.mlp)
+    plain_loop(model, toys.points(), [range(32), range(32, 50)] * 2)
+    assert_weights(pool.train(config, tmp_path / "run").weights(), model)
+
+
+def test_profile_writes_a_trace_for_each_worker(pool, tmp_path):
+    run = pool.train(job(), tmp_path / "run", profile=True)
+    for rank in 0, 1:
+        trace = json.loads((run.folder / "profile" / f"rank{rank}.json").read_text())
+        assert any(event.get("name") == "aten::addmm" for event in trace["traceEvents"])
