@@ -8,6 +8,7 @@ from mpt.errors import MptError
 from mpt_cli.check import check
 from mpt_cli.devices import devices
 from mpt_cli.export import export
+from mpt_cli.init import init
 from mpt_cli.inspect_run import inspect_run
 from mpt_cli.parity import parity
 from mpt_cli.schema import schema
@@ -25,6 +26,7 @@ app.command("inspect-run")(inspect_run)
 app.command("devices")(devices)
 app.command("parity")(parity)
 app.command("export")(export)
+app.command("init")(init)
 app.command("schema")(schema)
 
 

@@ -72,15 +72,12 @@ def _refuse_unsupported(module: Any) -> None:
             raise InputError(
                 f"model: return the module without {type(child).__name__}. mpt spreads the work."
             )
-    for name, parameter in module.named_parameters():
-        if nn.parameter.is_lazy(parameter):
-            raise InputError(f'model: "{name}" has no shape yet. Call the model once before you return it.')
 
 
 def _freeze(module: nn.Module, globs: list[str]) -> None:
     parameters = dict(module.named_parameters(remove_duplicate=False))
     for name in select(globs, parameters, "model.freeze"):
-        parameters[name].requires_grad_(False)
+        parameters[name].requires_grad = False
     if not any(parameter.requires_grad for parameter in parameters.values()):
         reason = "every parameter is frozen" if parameters else "it has no parameters"
         raise InputError(f"model: there is nothing to train: {reason}.")

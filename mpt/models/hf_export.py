@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from mpt.checkpoint.export import cast_weights
 from mpt.checkpoint.tensors import read_tensors
 from mpt.data.pretrained import Pretrained, require_extra
 from mpt.errors import InputError
@@ -33,6 +34,8 @@ def export_pretrained(
         model = _restore(RunFolder(run_dir), origin, weights)
         if merge:
             model = model.merge_and_unload()
+        if dtype == torch.float16:
+            cast_weights(model.state_dict(), dtype)  # refuses values that fp16 cannot hold
         adapter = origin["lora"] and not merge
         options = {"save_embedding_layers": False} if adapter else {}
         model.to(dtype or torch.float32).save_pretrained(str(out), **options)

@@ -4,6 +4,7 @@ from pathlib import Path
 
 from torch import Tensor, nn
 
+from mpt.checkpoint.weights import load_weights
 from mpt.errors import InputError
 from mpt.runs.events import Note
 
@@ -12,11 +13,13 @@ WRAPPER_PREFIXES = ("module.", "_orig_mod.")  # left by DistributedDataParallel 
 
 def start_from(module: nn.Module, path: Path, adapter_only: bool) -> tuple[set[str], list[Note]]:
     """Load what fits by name and shape, so that a new head is allowed. Returns the names loaded."""
-    from mpt.checkpoint.weights import load_weights
-
     if not path.exists():
         raise InputError(f"model.init_from: there is no {path}.")
     own = module.state_dict(keep_vars=True)
+    if any(map(nn.parameter.is_lazy, own.values())):
+        raise InputError(
+            "model.init_from needs every shape known. Call a lazy model once before returning it."
+        )
     saved = {_unwrapped(name, own): tensor for name, tensor in load_weights(path).items()}
     fitting = {
         name: tensor for name, tensor in saved.items() if name in own and own[name].shape == tensor.shape
