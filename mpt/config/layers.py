@@ -22,7 +22,10 @@ _ALTERNATIVES: dict[Key, tuple[str, ...]] = {
 
 def lay_over(under: Layer, over: Layer) -> Layer:
     values = _merge(under.values, over.values, (), over.blank)
-    return Layer(values, under.places | over.places, problems=under.problems + over.problems)
+    # Nothing is left of the places under a key that now has a short form, such as `model: cnn`.
+    replaced = over.places.keys() - {key[:-1] for key in over.places} - over.blank
+    places = {key: place for key, place in under.places.items() if key[:-1] not in replaced}
+    return Layer(values, places | over.places, problems=under.problems + over.problems)
 
 
 def _merge(old: Any, new: Any, key: Key, blank: set[Key]) -> Any:

@@ -6,8 +6,9 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field
 
+from mpt.config.arguments import Arguments
 from mpt.config.section import Conflict, Section
-from mpt.config.targets import Arguments, TargetName, is_target
+from mpt.config.targets import TargetName, is_target
 from mpt.config.values import BelowOne, Count, Folded, Globs, Positive, Text
 
 HF_ONLY = ("lora", "task", "revision", "trust_remote_code")

@@ -5,10 +5,11 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field
 
+from mpt.config.arguments import Arguments
 from mpt.config.intervals import Interval
 from mpt.config.model import name_or_target
 from mpt.config.section import Conflict, Section
-from mpt.config.targets import Arguments, TargetName
+from mpt.config.targets import TargetName
 from mpt.config.values import BelowOne, Count, Folded, Fraction, Natural, NonNegative, Text, UpToOne
 
 _ADAM = {"betas": (0.9, 0.999), "eps": 1e-8, "amsgrad": False, "maximize": False}

@@ -1,12 +1,13 @@
 """`KEY=VALUE` overrides from the command line."""
 
 import copy
+import re
 from pathlib import Path
 from typing import Any
 
 from mpt.config.layers import lay_over
 from mpt.config.paths import anchored
-from mpt.config.reader import MAX_DEPTH, Key, Layer, read_value
+from mpt.config.reader import MAX_DEPTH, Key, Layer, read_value, value_under
 from mpt.errors import InputError
 
 
@@ -21,7 +22,7 @@ def apply_override(under: Layer, override: str, folder: Path) -> Layer:
         raise InputError(f"{place}: base can only be set in a file")
     if not text.strip():
         raise InputError(f"{place}: the value is missing; write null to unset a key")
-    over = _read(text, key, place)
+    over = _read(text.strip(), key, place)
     over.places[key] = place
     over.values = anchored(_nested(under.values, key, over.values, place), folder)
     # A section keeps the place where a file wrote it, for the errors that are not this override's.
@@ -32,13 +33,11 @@ def apply_override(under: Layer, override: str, folder: Path) -> Layer:
 
 def _read(text: str, key: Key, place: str) -> Layer:
     """Only lists, mappings and quotes are YAML. The shell has already unquoted `*.bias` and `run #2`."""
-    if text.lstrip().startswith(("[", "{", '"', "'")) and not text.startswith(("{%", "{{")):
-        return read_value(text, key, place)
-    try:
-        layer = read_value(text, key, place)
-    except InputError:
-        return Layer(text)
-    return Layer(text) if "#" in text or isinstance(layer.values, str | list | dict) else layer
+    if not re.fullmatch(r"""\[.*]|\{(?![{%]).*}|".*"|'.*'""", text, re.DOTALL):
+        return Layer(value_under(key, text))
+    if not re.search("[\"']", text):
+        text = re.sub(r"([\[,:]\s*)(\*[^\s,\]}]*)", r"\1'\2'", text)
+    return read_value(text, key, place)
 
 
 def _nested(old: Any, key: Key, value: Any, place: str) -> Any:
@@ -51,6 +50,9 @@ def _nested(old: Any, key: Key, value: Any, place: str) -> Any:
     if not isinstance(old, list) or head >= len(old):
         raise InputError(f"{place}: there is no list entry {head} to change; give the whole list")
     entries = copy.deepcopy(old)
-    changed = _nested(old[head], rest, value, place)
-    entries[head] = lay_over(Layer({"entry": old[head]}), Layer({"entry": changed})).values["entry"]
+    entry = (
+        {"device": old[head]} if rest and isinstance(old[head], str) else old[head]
+    )  # a worker's short form
+    changed = _nested(entry, rest, value, place)
+    entries[head] = lay_over(Layer({"entry": entry}), Layer({"entry": changed})).values["entry"]
     return entries

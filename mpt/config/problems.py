@@ -20,6 +20,12 @@ def sections_in(annotation: Any) -> list[type[BaseModel]]:
     return [section for argument in get_args(annotation) for section in sections_in(argument)]
 
 
+def sections(root: type[BaseModel] = Config) -> list[type[BaseModel]]:
+    """`root` and every model under it, once each."""
+    inner = [section for field in root.model_fields.values() for section in sections_in(field.annotation)]
+    return list(dict.fromkeys([root, *(found for section in inner for found in sections(section))]))
+
+
 def known_keys(section: type[BaseModel] = Config, prefix: Key = ()) -> Iterator[Key]:
     """Every key of the config. Those of a list's entries come directly under the list's."""
     for name, field in section.model_fields.items():

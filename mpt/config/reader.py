@@ -25,6 +25,7 @@ _TEXT_KEYS = {"name", "base", "workdir", "path", "revision", "init_from", "hf"}
 _GLOB_KEYS = {"freeze", "fp32_modules", "gradient_checkpointing", "match", "targets"}
 _CONSTANTS = {"": None, "~": None, "null": None, "true": True, "false": False}
 _DIGITS = r"[0-9]+(?:_[0-9]+)*"
+_MERGE = object()  # the key `<<`, unless it is quoted
 _STANDARD_TAG = "tag:yaml.org,2002:"
 
 
@@ -57,6 +58,15 @@ def read_file(path: Path) -> Layer:
 def read_value(text: str, key: Key, place: str) -> Layer:
     """The value of an override, which is to go under `key`."""
     return _Reader(text, place, numbered=False).read(key)
+
+
+def value_under(key: Key, text: str) -> Any:
+    """What unquoted text means as the value of `key`."""
+    value = plain_value(text)
+    if value is None or "args" in key:
+        return value
+    name = key[-2] if len(key) > 1 and isinstance(key[-1], int) else next(reversed(key), None)
+    return text if name in _TEXT_KEYS or (name in _GLOB_KEYS and not isinstance(value, bool)) else value
 
 
 def plain_value(text: str) -> Any:
@@ -149,11 +159,9 @@ class _Reader:
     def _scalar(self, event: Any, key: Key) -> Any:
         if event.style or event.tag:
             return event.value
-        if not event.value:
+        if key and not event.value:
             self._layer.blank.add(key)
-        value = plain_value(event.value)
-        wants_text = "args" not in key and (_TEXT_KEYS | _GLOB_KEYS).intersection(key[-2:])
-        return event.value if wants_text and type(value) in (int, float) else value
+        return value_under(key, event.value)
 
     def _list(self, key: Key) -> list[Any]:
         items: list[Any] = []
@@ -169,16 +177,20 @@ class _Reader:
                 raise self._refusal(event, "a key must be plain text")
             is_data = "args" in key[:-1] and not event.style
             name = plain_value(event.value) if is_data else event.value
+            if event.value == "<<" and not event.style:
+                name = _MERGE
             place = self._place(event.start_mark.line)
             if name in own:
                 first = self._layer.places[*key, name]
-                self._layer.problems.append(f'{place}: duplicate key "{name}", first given at {first}')
+                self._layer.problems.append(f'{place}: duplicate key "{event.value}", first given at {first}')
             self._layer.places[*key, name] = place
             own[name] = self._value(next(self._events), (*key, name))
-        merged = own.pop("<<", [])
+        merged = own.pop(_MERGE, [])
         for other in merged if isinstance(merged, list) else [merged]:
             if not isinstance(other, dict):
-                raise InputError(f"{self._layer.places[*key, '<<']}: `<<` takes a mapping, or a list of them")
+                raise InputError(
+                    f"{self._layer.places[*key, _MERGE]}: `<<` takes a mapping, or a list of them"
+                )
             own = other | own
         return own
 

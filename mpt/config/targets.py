@@ -15,6 +15,7 @@ from typing import Annotated, Any
 
 from pydantic import AfterValidator, Field
 
+from mpt.config.arguments import Arguments
 from mpt.config.section import Section, did_you_mean
 from mpt.errors import InputError, MptError
 
@@ -32,7 +33,6 @@ def _check_form(text: str) -> str:
 
 
 TargetName = Annotated[str, AfterValidator(_check_form)]
-Arguments = dict[str, Any]
 
 
 class Target(Section):

@@ -2,7 +2,14 @@
 
 from typing import Annotated, Any, Literal
 
-from pydantic import BeforeValidator, Field, ValidationError, ValidatorFunctionWrapHandler, WrapValidator
+from pydantic import (
+    BeforeValidator,
+    Field,
+    ValidationError,
+    ValidatorFunctionWrapHandler,
+    WithJsonSchema,
+    WrapValidator,
+)
 
 
 def expecting(what: str) -> WrapValidator:
@@ -56,6 +63,6 @@ AutoCount = Annotated[Auto | Count, expecting("auto or a whole number from 1")]
 AutoNatural = Annotated[Auto | Natural, expecting("auto or a whole number from 0")]
 AutoSwitch = Annotated[Auto | bool, expecting("auto, true or false")]
 
-Text = Annotated[str, Field(min_length=1)]
-Globs = Annotated[list[Text], BeforeValidator(_listed, json_schema_input_type=str | list[str])]
+Text = Annotated[str, Field(min_length=1), WithJsonSchema({"type": ["string", "number"]})]
+Globs = Annotated[list[Text], BeforeValidator(_listed, json_schema_input_type=Text | list[Text])]
 PrecisionMode = Annotated[Literal["auto", "fp32", "bf16", "fp16"], Folded]

@@ -1,0 +1,67 @@
+"""`mpt export`."""
+
+import enum
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+
+class Dtype(enum.StrEnum):
+    fp32 = "fp32"
+    bf16 = "bf16"
+    fp16 = "fp16"
+
+
+class Format(enum.StrEnum):
+    safetensors = "safetensors"
+    state_dict = "state-dict"
+
+
+def export(
+    run_dir: Annotated[Path, typer.Argument(metavar="DIR", help="A run folder.")],
+    out: Annotated[
+        Path,
+        typer.Argument(
+            metavar="OUT", help="A .safetensors or .pt file, or a folder for a Hugging Face model."
+        ),
+    ],
+    checkpoint: Annotated[
+        str, typer.Option(metavar="WHICH", help="final, best, latest, or a checkpoint's name or step.")
+    ] = "final",
+    dtype: Annotated[
+        Dtype, typer.Option(case_sensitive=False, help="Of floating-point tensors.")
+    ] = Dtype.fp32,
+    file_format: Annotated[
+        Format | None,
+        typer.Option("--format", case_sensitive=False, help="By default, what OUT's suffix says."),
+    ] = None,
+    ema: Annotated[bool, typer.Option("--ema", help="Take the moving average of the weights.")] = False,
+    merge: Annotated[bool, typer.Option("--merge", help="Fold a LoRA adapter into its base model.")] = False,
+    force: Annotated[bool, typer.Option("--force", help="Replace the file OUT if it exists.")] = False,
+) -> None:
+    """Write a run's weights for use without mpt."""
+    from mpt.checkpoint.destination import choose_format, refuse_overwrite
+    from mpt.config import load_config
+    from mpt.errors import InputError
+    from mpt.runs.folder import RunFolder
+
+    run = RunFolder(run_dir)
+    if not run.config.is_file():
+        raise InputError(f"{run_dir} is not a run folder: it has no {run.config.name}")
+    chosen = choose_format(out, file_format, load_config(run.config).model, merge)
+    refuse_overwrite(run, out, chosen, force)
+    if checkpoint == "final" and not run.model.is_file():
+        raise InputError(f"{run_dir} has no final weights, as it has not finished; try --checkpoint latest")
+
+    from mpt.checkpoint.export import DTYPES, cast_weights, write_weights
+    from mpt.checkpoint.weights import load_weights
+
+    weights = load_weights(run_dir, checkpoint, ema)
+    if chosen == "pretrained":
+        from mpt.models.hf_export import export_pretrained
+
+        export_pretrained(run_dir, weights, out, DTYPES[dtype], merge)
+    else:
+        write_weights(out, cast_weights(weights, DTYPES[dtype]), chosen)
+    print(f"Wrote {out}: {dtype} {'EMA ' if ema else ''}weights from checkpoint {checkpoint}.")

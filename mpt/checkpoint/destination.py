@@ -1,0 +1,42 @@
+"""What an export writes, and whether it may. No torch, so that a refusal comes at once."""
+
+from pathlib import Path
+
+from mpt.config import ModelConfig
+from mpt.errors import InputError
+from mpt.runs.folder import RunFolder
+
+_FORMATS = {".safetensors": "safetensors", ".pt": "state-dict", ".pth": "state-dict", ".bin": "state-dict"}
+
+
+def choose_format(out: Path, requested: str | None, model: ModelConfig, merge: bool) -> str:
+    """`safetensors`, `state-dict`, or `pretrained`: a folder for `from_pretrained`."""
+    by_suffix = _FORMATS.get(out.suffix.lower())
+    if requested and by_suffix and requested != by_suffix:
+        raise InputError(
+            f"{out.name} is named as a {by_suffix} file, but --format is {requested}; change one"
+        )
+    chosen = requested or by_suffix or ("pretrained" if model.hf else None)
+    if chosen is None:
+        raise InputError(f"cannot tell the format of {out}; end it in .safetensors or .pt, or give --format")
+    if merge and model.lora is None:
+        raise InputError("--merge folds in a LoRA adapter, and this run has none")
+    if merge and chosen != "pretrained":
+        raise InputError(f"--merge writes a folder for from_pretrained; name one, such as {out.stem}")
+    return chosen
+
+
+def refuse_overwrite(run: RunFolder, out: Path, chosen: str, force: bool) -> None:
+    """Only a file is ever replaced, only if forced, and never one of the run's own."""
+    own = [path.resolve() for path in (run.model, run.ema, run.frozen, run.config, run.checkpoints)]
+    if any(out.resolve().is_relative_to(path) for path in own):
+        raise InputError(f"{out} belongs to the run; export to another place")
+    if not out.exists():
+        return
+    if chosen == "pretrained":
+        if not out.is_dir() or any(out.iterdir()):
+            raise InputError(f"{out} exists; name a new or empty folder")
+    elif not out.is_file():
+        raise InputError(f"{out} exists and is not a file; name a file")
+    elif not force:
+        raise InputError(f"{out} exists; choose another name, or replace it with --force")
