@@ -11,7 +11,7 @@ _BRAILLE_DOTS = np.array([[0x01, 0x08], [0x02, 0x10], [0x04, 0x20], [0x40, 0x80]
 
 def sparkline(x: np.ndarray, y: np.ndarray, width: int, bounds: tuple[float, float] | None = None) -> str:
     """The mean of each stretch of x, between `bounds`: by default, the least and the greatest."""
-    if not len(x):
+    if not len(x) or width < 1:
         return ""
     width = min(width, len(x))
     column = _columns(x, width)

@@ -21,9 +21,13 @@ _SEVERITIES = ("error", "warning", "info")
 
 
 def find_all(run: Run) -> list[Finding]:
-    findings = [*_ending(run), *(with_cost(run, Finding.of(note)) for note in run.notes)]
-    said = {note.code for note in run.notes}
-    findings += [finding for rule in _RULES for finding in rule(run) if finding.code not in said]
+    ruled = [finding for rule in _RULES for finding in rule(run)]
+    # The warnings of single epochs add nothing to a verdict on the whole run's overflows.
+    covered = (
+        "epoch-overflows" if {"frequent-overflows", "scale-at-floor"} & {f.code for f in ruled} else None
+    )
+    noted = [with_cost(run, Finding.of(note)) for note in run.notes if note.code != covered]
+    findings = [*_ending(run), *noted, *ruled]
     findings += [Finding("warning", "unreadable", gap) for gap in run.gaps]
     return sorted(findings, key=_rank)
 

@@ -40,7 +40,7 @@ def overflows(run: Run) -> Iterator[Finding]:
         message = (
             f"From step {step:,}, steps overflow with the loss scale at its floor of {units.number(floor)}."
         )
-        fix = "precision.scaler.min_scale=1" if floor > 1 else _set_precision(run, "bf16")
+        fix = "precision.scaler.min_scale=1" if floor > 1 else _use_bf16(run)
         yield Finding("warning", "scale-at-floor", message, fix, step=step)
         return
     clean = np.flatnonzero(skipped == 0)
@@ -56,7 +56,7 @@ def overflows(run: Run) -> Iterator[Finding]:
         why = f"The scale grows back into overflow after every {units.plural(interval, 'clean step')}"
         fix = "precision.scaler.growth_interval=2000"
     else:
-        why, fix = "The gradients vary by more than fp16 can hold", _set_precision(run, "bf16")
+        why, fix = "The gradients vary by more than fp16 can hold", _use_bf16(run)
     message = (
         f"{lost:,} steps ({share:.0%}) overflowed and were skipped, so their samples taught nothing. {why}."
     )
@@ -64,17 +64,11 @@ def overflows(run: Run) -> Iterator[Finding]:
     yield Finding("warning", "frequent-overflows", message, fix, cost_seconds=cost, evidence={"share": share})
 
 
-def _set_precision(run: Run, precision: str) -> str:
-    """A worker's own precision outranks precision.mode, so such a list has to be given anew."""
+def _use_bf16(run: Run) -> str:
+    """A worker's own precision outranks precision.mode."""
     workers = run.setting("distributed.workers")
-    if not isinstance(workers, list) or all(worker.get("precision") is None for worker in workers):
-        return f"precision.mode={precision}"
-    entries = (
-        ", ".join(
-            f'{key}: "{value}"' if key == "device" else f"{key}: {value}"
-            for key, value in (worker | {"precision": precision}).items()
-            if value is not None
-        )
-        for worker in workers
-    )
-    return "distributed.workers='[{" + "}, {".join(entries) + "}]'"
+    own = [worker.get("precision") for worker in workers] if isinstance(workers, list) else []
+    keys = [f"distributed.workers.{index}.precision" for index, name in enumerate(own) if name == "fp16"]
+    if not keys or None in own:
+        keys.append("precision.mode")
+    return " ".join(f"{key}=bf16" for key in keys)

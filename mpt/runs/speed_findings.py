@@ -163,5 +163,10 @@ def _named(plan: WorkerPlan) -> str:
 
 
 def _workers_override(plans: list[WorkerPlan]) -> str:
-    entries = ", ".join(f'{{device: "{plan.device}", precision: {plan.precision}}}' for plan in plans)
-    return f"distributed.workers='[{entries}]'"
+    entries = []
+    for plan in plans:
+        entry = f'device: "{plan.device}", precision: {plan.precision}'
+        entry += f", micro_batch_size: {plan.micro_batch_size}" if plan.micro_batch_size else ""
+        entry += f", slowdown: {plan.slowdown:g}" if plan.slowdown != 1 else ""
+        entries.append(f"{{{entry}}}")
+    return f"distributed.workers='[{', '.join(entries)}]'"
