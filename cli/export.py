@@ -64,4 +64,4 @@ def export(
         export_pretrained(run_dir, weights, out, DTYPES[dtype], merge)
     else:
         write_weights(out, cast_weights(weights, DTYPES[dtype]), chosen)
-    print(f"Wrote {out}: {dtype} {'EMA ' if ema else ''}weights from checkpoint {checkpoint}.")
+    print(f"Wrote {out}: {'EMA ' if ema else ''}weights ({checkpoint}) in {dtype}.")

@@ -47,7 +47,7 @@ class DataConfig(Section):
     loader_workers: AutoNatural = Field("auto", description="Loader processes for each worker.")
     max_length: Count | None = Field(None, description="Text sources: the most tokens in one sample.")
     chat_template: Text | None = Field(
-        None, description="Records of `messages`: a Jinja template to use in place of the tokenizer's."
+        None, description="A Jinja template, or a file with one, in place of the tokenizer's."
     )
     train_on: Annotated[Literal["assistant", "all"], Folded] = Field(
         "assistant", description="Whose tokens count in the loss, in chats and completions."

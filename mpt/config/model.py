@@ -26,7 +26,8 @@ class Lora(Section):
     alpha: Positive = Field(16.0, description="An adapter's output is scaled by `alpha / rank`.")
     dropout: BelowOne = Field(0.0, description="Dropout on an adapter's input.")
     targets: Globs = Field(
-        default_factory=list, description="The modules to adapt. Empty leaves the choice to mpt."
+        default_factory=list,
+        description="Module names or globs, or `all-linear`. Empty takes peft's usual ones.",
     )
 
 

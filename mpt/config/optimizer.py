@@ -63,7 +63,8 @@ class OptimizerConfig(TorchOptions):
     args: Arguments = Field(default_factory=dict, description="Keyword arguments for `target`.")
     lr: NonNegative | None = Field(1e-3, description="The peak learning rate. Required with `model.hf`.")
     groups: list[Group] = Field(
-        default_factory=list, description="Parameters with options of their own. The first match wins."
+        default_factory=list,
+        description="Parameters with their own `weight_decay` or other options. The first match wins.",
     )
 
     def options(self) -> dict[str, Any]:

@@ -74,7 +74,7 @@ def _unknown_key(key: Key) -> str:
     message = f'unknown key "{name}"' + (f" in {dotted(key[:-1])}" if key[:-1] else "")
     siblings = [other for other in _names_under(key[:-1]) if other != name] + ([] if key[:-1] else ["base"])
     if name != name.strip():
-        return f"{message}; it is indented with a character that only looks like a space"
+        return f"{message}; it starts or ends with a character that only looks like a space"
     if re.search("[:=]", name):
         return f"{message}; write `key: value`, with a space after the colon"
     if "." in name:

@@ -215,6 +215,10 @@ class _Reader:
         line = self._lines[min(mark.line, len(self._lines) - 1)]
         if "\t" in line[mark.column : mark.column + 1]:
             advice = "YAML does not allow a tab here; use spaces"
+        elif line.startswith("```"):
+            advice = "remove the Markdown fences around the config"
+        elif any("\xa0" in other for other in self._lines[max(0, mark.line - 1) : mark.line + 1]):
+            advice = "this line or the one above has a no-break space (U+00A0); use plain spaces"
         elif "alias" in (error.context or ""):
             advice = 'a value that starts with * needs quotes, as in "*.bias"'
         elif error.problem == "mapping values are not allowed here":

@@ -61,7 +61,15 @@ class TrainConfig(Section):
 
 class Best(Section):
     metric: Text = Field("val_loss", description="The validation metric that ranks checkpoints.")
-    mode: Annotated[Literal["min", "max"], Folded] = Field("min", description="Which end of it is best.")
+    mode: Annotated[Literal["min", "max"], Folded] = Field(
+        "min", description="Which end of it is best. The default is `max` for `val_accuracy`."
+    )
+
+    @classmethod
+    def _expand(cls, given: Any) -> Any:
+        if isinstance(given, dict) and given.get("metric") == "val_accuracy":
+            return {"mode": "max", **given}
+        return given
 
 
 class CheckpointConfig(Section):

@@ -29,6 +29,10 @@ def test_a_group_gives_only_the_options_that_it_sets(load):
     assert config.optimizer.groups[0].options() == {"weight_decay": 0}
 
 
+def test_the_best_accuracy_is_the_highest(load):
+    assert load("", "checkpoint.best.metric=val_accuracy").checkpoint.best.mode == "max"
+
+
 def test_an_optimizer_target_gets_no_default_learning_rate(load):
     assert load("optimizer: lion.py:Lion").optimizer.options() == {}
 

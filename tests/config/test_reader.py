@@ -84,6 +84,8 @@ BOMB = "a0: &a0 [x, x]\n" + "".join(f"a{n + 1}: &a{n + 1} [{f'*a{n}, ' * 9}]\n" 
         ("train:\n  epochs:2\n  batch_size: 3", "train.yaml:3: unexpected colon"),
         ("train:\n\u00a0\u00a0epochs: 2", "only looks like a space"),
         ("model:\n  freeze: [*.bias]", "train.yaml:2: a value that starts with * needs quotes"),
+        ("train:\u00a0\n  epochs: 2", "has a no-break space"),
+        ("```yaml\nseed: 1\n```", "train.yaml:1: remove the Markdown fences"),
         ("name: 'open", "from line 1"),
         ("seed: 1\nname: a\x01", "train.yaml:2: remove the control character U+0001"),
         ("seed: 1\n---\nseed: 2", "train.yaml:3: a second YAML document"),
