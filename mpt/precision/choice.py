@@ -134,7 +134,9 @@ def _choose(
     return Choice(precisions[chosen], reason, seconds, notes)
 
 
-def _obey(precision: Precision, model: nn.Module, forward: Forward, batch_key: object) -> Choice:
+def _obey(
+    precision: Precision, model: nn.Module, forward: Forward, batch_key: object, mode_key: str
+) -> Choice:
     if is_native(precision.device, precision.dtype):
         return Choice(precision, "as configured")
     both = Precision("fp32", precision.device, precision.fp32_ops), precision
@@ -150,7 +152,7 @@ def _obey(precision: Precision, model: nn.Module, forward: Forward, batch_key: o
         code="slow-precision",
         message=f"{describe(precision.device).name} has no fast {precision.name} arithmetic, so it is "
         f"emulated: a pass takes {slowdown:.1f}× as long as in fp32.",
-        fix="precision.mode=fp32",
+        fix=f"{mode_key}=fp32",
     )
     return Choice(precision, "as configured", seconds, [note] if slowdown > 1 or precision.emulated else [])
 
@@ -162,10 +164,14 @@ def choose_precision(
     device: torch.device,
     config: "PrecisionConfig",
     batch_key: object,
+    mode_key: str = "precision.mode",
 ) -> Choice:
-    """Obey a named precision, with a warning if it is slow. For `auto`, take the fastest safe one."""
+    """Obey a named precision, with a warning if it is slow. For `auto`, take the fastest safe one.
+
+    `mode_key` is the config key that asked for it.
+    """
     if requested != "auto":
-        return _obey(Precision(requested, device, config.fp32_ops), model, forward, batch_key)
+        return _obey(Precision(requested, device, config.fp32_ops), model, forward, batch_key, mode_key)
     halves = [name for name in ("bf16", "fp16") if is_native(device, DTYPES[name])]
     if not halves:
         return Choice(Precision("fp32", device, config.fp32_ops), "no half-precision hardware")

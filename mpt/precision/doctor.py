@@ -65,7 +65,7 @@ class Doctor:
     def after_step(
         self, step: int, scale: float, finite: bool, passes: Sequence[ReplayablePass]
     ) -> list[Event]:
-        """Call at every step, before the weights move. `scale` is the one that the step ran at."""
+        """Call after every step. `scale` is the one that the step ran at."""
         self._streak = 0 if finite else self._streak + 1
         if (finite and step < self._next_sample) or not passes or not self._enabled:
             return []

@@ -27,6 +27,8 @@ _PRODUCTS = frozenset(
         _aten.addmv,
         _aten.convolution,
         _aten.convolution_backward,
+        _aten.mkldnn_rnn_layer,
+        _aten.mkldnn_rnn_layer_backward,
         _aten._scaled_dot_product_flash_attention_for_cpu_backward,
         _ATTENTION,
     )
@@ -72,4 +74,6 @@ class HalfEmulation(EagerMode):
             return output.to(half), log_sum_exp
         if isinstance(result, Tensor):
             return result.to(half)
-        return tuple(None if each is None else each.to(half) for each in result)
+        return tuple(
+            each.to(half) if each is not None and each.is_floating_point() else each for each in result
+        )

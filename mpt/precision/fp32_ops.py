@@ -87,14 +87,13 @@ _SPECIAL: dict[str, Callable[..., Any]] = {"embedding": _embedding, "batch_norm"
 
 
 def _rule(op: Any, run: Callable[..., Any], device_type: str, applies: Callable[[], bool]) -> Any:
-    key = getattr(torch.DispatchKey, f"Autocast{device_type.upper()}")
-
-    def rule(keys: Any, *args: Any, **kwargs: Any) -> Any:
-        if not applies():
-            return op.redispatch(keys.remove(key), *args, **kwargs)
+    def rule(*args: Any, **kwargs: Any) -> Any:
+        listed = applies()
+        if not listed and op is torch.ops.aten.cross_entropy_loss.default:
+            return op.decompose(*args, **kwargs)  # its parts have autocast rules of torch's own
         torch.set_autocast_enabled(device_type, False)
         try:
-            return run(op, *args, **kwargs)
+            return run(op, *args, **kwargs) if listed else op(*args, **kwargs)
         finally:
             torch.set_autocast_enabled(device_type, True)
 
@@ -125,5 +124,5 @@ def install_rules(category: str, device_type: str, listed: Callable[[str], bool]
     for op in missing_rules(category, device_type):
         run = _SPECIAL.get(op.overloadpacket.__name__, _on_fp32_inputs)
         rule = _rule(op, run, device_type, functools.partial(listed, category))
-        library.impl(op, rule, f"Autocast{device_type.upper()}", with_keyset=True)
+        library.impl(op, rule, f"Autocast{device_type.upper()}")
     return library

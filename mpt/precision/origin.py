@@ -108,8 +108,9 @@ class _Tracer(EagerMode):
         result = func(*args, **kwargs)
         for output in tree_leaves(result):
             if _address(output) and "empty" not in op and has_non_finite(output):
-                constant = any(isinstance(each, float) and math.isinf(each) for each in inputs)
-                candidates = inherited or [self._here(op, given=constant)]
+                # `set_` is how a deep copy of the batch gets its values.
+                given = op == "set" or any(isinstance(each, float) and math.isinf(each) for each in inputs)
+                candidates = inherited or [self._here(op, given)]
                 self._origins[_address(output)] = min(candidates, key=lambda each: (each[1].given, each[0]))
             elif _address(output) and not func._schema.is_mutable:
                 self._origins.pop(_address(output), None)  # the memory has been reused

@@ -140,10 +140,10 @@ class LossScaler(ScaleRule):
         gradients = _gradients(optimizer)
         norm = global_norm(gradients)
         overflow = not math.isfinite(self._peaks.get(optimizer, norm))
-        if not overflow and clip_value is not None:
-            clip_by_value(gradients, clip_value)
         if not overflow and max_grad_norm is not None:
             clip_by_global_norm(gradients, max_grad_norm)
+        if not overflow and clip_value is not None:
+            clip_by_value(gradients, clip_value)
         self.step(optimizer)
         self.update()
         optimizer.zero_grad()
