@@ -1,6 +1,7 @@
 """Early in a run: how much faster all workers are than the fastest one would be alone."""
 
 import json
+import shlex
 from collections.abc import Sequence
 
 import numpy as np
@@ -92,4 +93,5 @@ class Outlook:
         if policy == "ddp" and alone.max() > UNEQUAL * alone[best] and alone.max() < 10 * alone[best]:
             return "distributed.policy=balanced"
         plan = self._plans[best]
-        return "distributed.workers=" + json.dumps([{"device": plan.device, "precision": plan.precision}])
+        worker = {"device": plan.device, "precision": plan.precision}
+        return f"distributed.workers={shlex.quote(json.dumps([worker]))}"
