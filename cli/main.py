@@ -5,6 +5,7 @@ import sys
 import typer
 
 from mpt.errors import MptError
+from mpt_cli.bench import bench
 from mpt_cli.check import check
 from mpt_cli.devices import devices
 from mpt_cli.export import export
@@ -22,6 +23,7 @@ app = typer.Typer(
 )
 app.command("train")(train)
 app.command("check")(check)
+app.command("bench")(bench)
 app.command("inspect-run")(inspect_run)
 app.command("devices")(devices)
 app.command("parity")(parity)

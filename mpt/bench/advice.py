@@ -1,0 +1,149 @@
+"""`mpt bench CONFIG`: which precision and policy this model should run with, on these workers."""
+
+import json
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from mpt.bench.results import Progress, Report, Result, interleave
+from mpt.bench.rig import Rig
+from mpt.bench.trial import NO_VALIDATION, Trial
+from mpt.config import Config, with_overrides
+from mpt.errors import InputError, MptError
+from mpt.launch.job import Seat
+from mpt.launch.seats import assign_seats
+
+PRECISIONS = ("fp32", "bf16", "fp16")
+POLICIES = ("balanced", "ddp", "el-che")
+MARGIN = 1.03  # by which a choice must beat a plainer one: less is noise
+PATIENCE = 2.0  # a racer is stopped at this many times the best time so far
+ENDLESS = "train.steps=1000000000"
+ROUNDING = "rounds to half precision"
+LOCAL_STEPS = "syncs less often than every batch"
+
+
+@dataclass(frozen=True)
+class Advisor:
+    config: Config
+    progress: Progress
+    seconds: float
+    rounds: int
+    target_loss: float | None = None
+
+    def advise(self) -> Report:
+        config = self.config
+        if self.target_loss is not None and config.data.val is None and not config.data.val_fraction:
+            raise InputError("--target-loss is a validation loss: set data.val or data.val_fraction")
+        seats = assign_seats(config)
+        kinds = list(dict.fromkeys(_kind(seat) for seat in seats))
+        probes = {
+            kind: self._precisions(seats, [_kind(seat) for seat in seats].index(kind)) for kind in kinds
+        }
+        tried = [result for results in probes.values() for result in results]
+        layouts = len(self._layouts(seats))
+        self.progress.expect((len(tried) + layouts) * self.rounds + layouts * (self.target_loss is not None))
+        with Rig.open(config) as rig:
+            interleave(rig, tried, self.rounds, self.progress)
+            fastest = {kind: _best(results).trial.seats[0].precision for kind, results in probes.items()}
+            seats = [seat.model_copy(update={"precision": fastest[_kind(seat)]}) for seat in seats]
+            results = self._layouts(seats)
+            interleave(rig, results, self.rounds, self.progress)
+            summed = sum(result.speed for result in results if result.name.endswith(" alone"))
+            for result in results:
+                result.summed_speed = summed if len(result.trial.seats) > 1 else None
+            races = self._race(rig, results) if self.target_loss is not None else []
+        report = Report([*tried, *results, *races])
+        recommend(report, results, races)
+        if config.distributed.sync_delay or any(seat.slowdown > 1 for seat in seats):
+            report.notes.append("The config's slowdown and sync_delay are simulated.")
+        return report
+
+    def _timed(self, name: str, overrides: list[str], lone_rank: int = 0) -> Result:
+        settings = [*NO_VALIDATION, ENDLESS, *overrides]
+        trial = Trial.of(self.config, settings, seconds=self.seconds, lone_rank=lone_rank)
+        reasons = [ROUNDING] * any(seat.precision != "fp32" for seat in trial.seats)
+        reasons += [LOCAL_STEPS] * ("distributed.policy=el-che" in overrides)
+        return Result(name, trial, overrides, "; ".join(reasons) or None)
+
+    def _precisions(self, seats: Sequence[Seat], rank: int) -> list[Result]:
+        return [
+            self._timed(
+                f"rank {rank} in {name}",
+                [_workers([seats[rank].model_copy(update={"precision": name})])],
+                rank,
+            )
+            for name in PRECISIONS
+        ]
+
+    def _layouts(self, seats: Sequence[Seat]) -> list[Result]:
+        """Plainest first, since a later one must beat an earlier one by a margin."""
+        precisions = self._precision_overrides(seats)
+        if len(seats) == 1:
+            return [self._timed("rank 0 alone", precisions)]
+        results = [
+            self._timed(f"rank {rank} alone", [_workers([seat])], rank) for rank, seat in enumerate(seats)
+        ]
+        if all(seat.device == "cpu" and seat.slowdown == 1 for seat in seats):
+            merged = seats[0].model_copy(update={"threads": sum(seat.threads for seat in seats)})
+            results.append(self._timed(f"one worker of {merged.threads} threads", [_workers([merged])]))
+        return results + [self._timed(name, [*precisions, f"distributed.policy={name}"]) for name in POLICIES]
+
+    def _precision_overrides(self, seats: Sequence[Seat]) -> list[str]:
+        shared = [f"precision.mode={seats[0].precision}"]
+        outcome = assign_seats(with_overrides(self.config, shared))
+        return shared if [s.precision for s in outcome] == [s.precision for s in seats] else [_workers(seats)]
+
+    def _race(self, rig: Rig, results: Sequence[Result]) -> list[Result]:
+        """The config's own run and schedule, the quickest contender first, until the target is reached."""
+        every = self.config.train.eval_every
+        often = ["train.eval_every=5%"] if every is None or every.unit == "epochs" else []
+        races: list[Result] = []
+        for result in sorted(results, key=lambda result: -result.speed):
+            best = min(filter(None, (race.seconds_to_target for race in races)), default=None)
+            trial = Trial.of(
+                self.config,
+                [*often, *result.overrides],
+                lone_rank=result.trial.lone_rank,
+                target_loss=self.target_loss,
+                seconds=best and best * PATIENCE,
+            )
+            races.append(Result(f"race: {result.name}", trial, result.overrides, result.changes_maths))
+            interleave(rig, races[-1:], 1, self.progress)
+        return races
+
+
+def recommend(report: Report, results: Sequence[Result], races: Sequence[Result]) -> None:
+    """Speed alone never recommends el-che: its samples are worth less, and only a race shows how much."""
+    finishers = [race for race in races if race.seconds_to_target is not None]
+    if finishers:
+        winner = min(finishers, key=lambda race: race.seconds_to_target or 0.0)
+    else:
+        winner = _best([result for result in results if LOCAL_STEPS not in (result.changes_maths or "")])
+        if races:
+            report.problems.append("Nothing reached the target loss, so the recommendation is by speed.")
+        elif (quickest := max(results, key=lambda result: result.speed)).speed > winner.speed * MARGIN:
+            report.notes.append(
+                f"{quickest.name} takes {quickest.speed / winner.speed:.2f}× the samples a second, but "
+                "changes the maths. Add --target-loss X to see whether it reaches your loss sooner."
+            )
+    report.recommended = winner.overrides
+    if winner.changes_maths:
+        report.notes.insert(0, f"The recommendation changes the maths: it {winner.changes_maths}.")
+
+
+def _best(results: Sequence[Result]) -> Result:
+    best = results[0]
+    for result in results[1:]:
+        if result.speed > best.speed * MARGIN:
+            best = result
+    if best.failure:
+        raise MptError(f"every trial failed. {best.name}: {best.failure}")
+    return best
+
+
+def _kind(seat: Seat) -> tuple[str, int]:
+    return seat.device, seat.threads
+
+
+def _workers(seats: Sequence[Seat]) -> str:
+    entries = [seat.model_dump(exclude={"cores"}, exclude_defaults=True) for seat in seats]
+    return "distributed.workers=" + json.dumps(entries).replace('"', "")

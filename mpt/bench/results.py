@@ -1,0 +1,115 @@
+"""Interleaved trials, and the figures that come of them."""
+
+import statistics
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any, Protocol
+
+from mpt.bench.rig import Rig, TrialFailed
+from mpt.bench.trial import Reading, Trial, seconds_to
+
+
+class Progress(Protocol):
+    def expect(self, trials: int) -> None:
+        """This many more trials are to come."""
+
+    def begin(self, name: str) -> None: ...
+
+
+@dataclass
+class Result:
+    """One contender, with a reading from each round."""
+
+    name: str
+    trial: Trial
+    overrides: list[str] = field(default_factory=list)
+    changes_maths: str | None = None  # how, if it does
+    readings: list[Reading] = field(default_factory=list)
+    summed_speed: float | None = None  # of its workers, each alone
+    failure: str | None = None
+
+    @property
+    def speeds(self) -> list[float]:
+        return [reading.samples_per_second for reading in self.readings]
+
+    @property
+    def speed(self) -> float:
+        return statistics.median(self.speeds) if self.readings else 0.0
+
+    @property
+    def loss(self) -> float | None:
+        losses = [loss for reading in self.readings if (loss := reading.loss) is not None]
+        return statistics.median(losses) if losses else None
+
+    @property
+    def seconds_to_target(self) -> float | None:
+        if (target := self.trial.target_loss) is None or not self.readings:
+            return None
+        times = [seconds_to(target, reading.curve) for reading in self.readings]
+        middle = statistics.median(float("inf") if time is None else time for time in times)
+        return None if middle == float("inf") else middle
+
+    def as_json(self) -> dict[str, Any]:
+        speed = self.speed or None
+        return {
+            "name": self.name,
+            "samples_per_second": speed,
+            "spread": [min(self.speeds), max(self.speeds)] if speed else None,
+            "memory_bytes": max((reading.memory_bytes or 0 for reading in self.readings), default=0) or None,
+            "share_of_summed_speed": speed / self.summed_speed if speed and self.summed_speed else None,
+            "precision": self.readings[-1].precision if speed else None,
+            "loss": self.loss,
+            "seconds_to_target": self.seconds_to_target,
+            "overrides": self.overrides,
+            "changes_maths": self.changes_maths,
+            "failure": self.failure,
+        }
+
+
+@dataclass(frozen=True)
+class Ratio:
+    """The median, least and greatest of ratios that were each taken within one round."""
+
+    name: str
+    median: float
+    low: float
+    high: float
+
+    @classmethod
+    def of(cls, name: str, tops: Sequence[float], bottoms: Sequence[float]) -> "Ratio":
+        ratios = [top / bottom for top, bottom in zip(tops, bottoms, strict=True)]
+        return cls(name, statistics.median(ratios), min(ratios), max(ratios))
+
+    def __str__(self) -> str:
+        return f"{self.median:.2f}× ({self.low:.2f} to {self.high:.2f})"
+
+
+@dataclass
+class Report:
+    results: list[Result] = field(default_factory=list)
+    recommended: list[str] = field(default_factory=list)
+    ratios: list[Ratio] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+    problems: list[str] = field(default_factory=list)  # checks that did not hold
+
+    def as_json(self) -> dict[str, Any]:
+        return {
+            "results": [result.as_json() for result in self.results],
+            "recommended": self.recommended,
+            "ratios": [vars(ratio) for ratio in self.ratios],
+            "notes": self.notes,
+            "problems": self.problems,
+        }
+
+
+def interleave(rig: Rig, results: Sequence[Result], rounds: int, progress: Progress) -> None:
+    """Give each contender one trial a round, so that a machine's changing mood touches all alike."""
+    for number in range(rounds):
+        for result in results[:: -1 if number % 2 else 1]:
+            progress.begin(result.name)
+            if result.failure:
+                continue
+            try:
+                result.readings.append(rig.run(result.trial))
+            except TrialFailed as error:
+                result.readings, result.failure = [], str(error)

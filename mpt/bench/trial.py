@@ -1,0 +1,103 @@
+"""One measured run: what to run, and what its events say afterwards."""
+
+import itertools
+import statistics
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+from typing import Literal
+
+from pydantic import BaseModel
+
+from mpt.config import Config, with_overrides
+from mpt.launch.job import Seat
+from mpt.launch.seats import assign_seats
+from mpt.runs.events import Event, Progress, Started, Steps, Validated
+
+Runner = Literal["mpt", "DDP", "Accelerate", "Lightning", "hand-tuned"]
+
+WARM_UP = 0.25  # the share of every trial's steps that is left out of its speed, whoever runs it
+MIN_SYNCS = 8  # in a trial that is stopped by the clock
+
+_UNINTERRUPTED = ["preview=null", "checkpoint.every=null", "train.max_time=null"]
+NO_VALIDATION = ["data.val=null", "data.val_fraction=0", "data.val_collate=null", "train.eval_every=null"]
+
+
+class Trial(BaseModel):
+    config: Config
+    seats: list[Seat]
+    runner: Runner = "mpt"
+    lone_rank: int = 0  # which process takes a trial of one worker
+    seconds: float | None = None  # of training, after which it is stopped
+    target_loss: float | None = None  # of validation, at which it is stopped
+
+    @classmethod
+    def of(cls, config: Config, overrides: Iterable[str] = (), **fields: object) -> "Trial":
+        config = with_overrides(config, [*_UNINTERRUPTED, *overrides])
+        return cls.model_validate({"config": config, "seats": assign_seats(config), **fields})
+
+    @property
+    def ranks(self) -> list[int]:
+        return [self.lone_rank] if len(self.seats) == 1 else list(range(len(self.seats)))
+
+
+@dataclass
+class Reading:
+    """What a trial's events have said so far."""
+
+    steps: list[int] = field(default_factory=list)
+    seconds: list[float] = field(default_factory=list)
+    losses: list[float | None] = field(default_factory=list)
+    curve: list[tuple[float, float]] = field(default_factory=list)  # (seconds, validation loss)
+    samples_per_step: float = 0.0
+    precision: str = ""
+    anchor: int | None = None
+    memory_bytes: int | None = None
+
+    def take(self, event: Event) -> None:
+        if isinstance(event, Steps):
+            self.steps += event.step
+            self.seconds += event.seconds
+            self.losses += event.loss
+        elif isinstance(event, Started):
+            self.samples_per_step = event.batch_size
+            self.precision = "+".join(dict.fromkeys(worker.precision for worker in event.workers))
+        elif isinstance(event, Progress) and event.step:
+            self.samples_per_step, self.anchor = event.samples / event.step, event.anchor
+        elif isinstance(event, Validated) and (loss := event.metrics.get("val_loss")) is not None:
+            self.curve.append((event.seconds, loss))
+
+    def is_enough_for(self, trial: Trial) -> bool:
+        if trial.target_loss is not None and seconds_to(trial.target_loss, self.curve) is not None:
+            return True
+        return (
+            trial.seconds is not None and len(self.steps) >= MIN_SYNCS and self.seconds[-1] >= trial.seconds
+        )
+
+    @property
+    def samples_per_second(self) -> float:
+        """After warm-up. The last sync is left out too: under el-che the run's end cuts its window short."""
+        rows = [(0, 0.0), *zip(self.steps, self.seconds, strict=True)]
+        if len(rows) > 3:
+            rows.pop()
+        last_step, end = rows[-1]
+        first_step, start = next((row for row in rows[:-1] if row[0] >= WARM_UP * last_step), rows[-2])
+        if start == end:
+            first_step, start = rows[0]
+        return (last_step - first_step) * self.samples_per_step / (end - start)
+
+    @property
+    def loss(self) -> float | None:
+        """The mean training loss over the last quarter of the steps."""
+        rows = zip(self.steps, self.losses, strict=True)
+        late = [loss for step, loss in rows if step > 0.75 * self.steps[-1] and loss is not None]
+        return statistics.fmean(late) if late else None
+
+
+def seconds_to(target: float, curve: Sequence[tuple[float, float]]) -> float | None:
+    """When the loss first reached the target, on a straight line between two validations."""
+    if curve and curve[0][1] <= target:
+        return curve[0][0]
+    for (before, above), (after, below) in itertools.pairwise(curve):
+        if below <= target:
+            return before + (after - before) * (above - target) / (above - below)
+    return None

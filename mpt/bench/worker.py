@@ -1,0 +1,103 @@
+"""The process that torchrun starts for a benchmark. It takes trials until it is killed."""
+
+import contextlib
+import ctypes
+import gc
+import os
+import sys
+import time
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from mpt.bench.rig import STOCK, TRIAL_FILE, inbox, receipt
+from mpt.bench.trial import Trial
+from mpt.launch.job import Job, Outcome
+from mpt.launch.lifeline import Lifeline
+from mpt.launch.torchrun import ALLOCATOR
+
+if TYPE_CHECKING:
+    import torch
+
+
+def main() -> None:
+    if STOCK in sys.argv[1:]:
+        # glibc reads its settings once, as a process starts.
+        environment = {name: value for name, value in os.environ.items() if ALLOCATOR.get(name) != value}
+        os.execve(sys.executable, [sys.executable, "-u", "-P", "-m", "mpt.bench.worker"], environment)
+    with Lifeline.attach() as life:
+        from mpt.parallel.rendezvous import join
+
+        join(life)
+        all_cores = sorted(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else None
+        with inbox(life.job.scratch, life.rank).open("rb") as lines:
+            for line in lines:
+                _take(Path(os.fsdecode(line[:-1])), life.rank, all_cores)
+
+
+def _take(folder: Path, rank: int, all_cores: list[int] | None) -> None:
+    import torch
+
+    from mpt.devices.local import MemoryGauge
+    from mpt.parallel.group import Group
+
+    trial = Trial.model_validate_json((folder / TRIAL_FILE).read_bytes())
+    group = Group(trial.ranks)
+    seat = trial.seats[group.rank]
+    os.environ.update(RANK=str(group.rank), LOCAL_RANK=str(group.rank), WORLD_SIZE=str(group.size))
+    os.chdir(trial.config.workdir)
+    torch.set_num_threads(seat.threads)
+    if all_cores:
+        _pin(seat.cores if seat.cores and trial.runner == "mpt" else all_cores)
+    device = torch.device(seat.device)
+    peak_is_fresh = _forget_memory(device)
+    if trial.runner == "mpt":
+        from mpt.training.run import train
+
+        job = Job(
+            config=trial.config,
+            seats=trial.seats,
+            run_dir=folder,
+            scratch=folder,
+            keep=False,
+            launched_at=time.time(),
+        )
+        outcome = train(job, group, Lifeline(job, group.rank, group.rank, group.size))
+        memory = MemoryGauge(device).read()[peak_is_fresh]
+    else:
+        from mpt.bench.baselines import run_baseline
+
+        run_baseline(trial, group, folder)
+        # The baselines share a process, so each would be charged for the others' libraries.
+        outcome, memory = Outcome(reason="completed"), 0
+    draft = receipt(folder, rank).with_suffix(".tmp")
+    draft.write_text(f"{memory}\n{outcome.model_dump_json()}", encoding="utf-8")
+    draft.replace(receipt(folder, rank))
+
+
+def _pin(cores: list[int]) -> None:
+    for thread in os.listdir("/proc/self/task"):
+        with contextlib.suppress(OSError):
+            os.sched_setaffinity(int(thread), cores)
+
+
+def _forget_memory(device: "torch.device") -> bool:
+    """Give back what earlier trials held. Returns whether the peak could be reset too."""
+    import torch
+
+    gc.unfreeze()
+    gc.collect()
+    if device.type == "cuda":
+        torch.cuda.init()
+        torch.cuda.empty_cache()
+        torch.cuda.reset_peak_memory_stats(device)
+        return True
+    try:
+        ctypes.CDLL(None).malloc_trim(0)
+        Path("/proc/self/clear_refs").write_text("5")
+    except (AttributeError, OSError):
+        return False
+    return True
+
+
+if __name__ == "__main__":
+    main()
