@@ -6,6 +6,7 @@ PyYAML parses, but its YAML 1.1 types are not used: there `1e-4` is text, `010` 
 
 import codecs
 import re
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -113,7 +114,7 @@ class _Reader:
         self._text = "\n".join(line.rstrip(" \t") if line.endswith("\t") else line for line in self._lines)
         self._source = source
         self._numbered = numbered
-        self._events = yaml.parse(self._text, yaml.SafeLoader)
+        self._events: Iterator[Any] = yaml.parse(self._text, yaml.SafeLoader)
         self._anchors: dict[str, Any] = {}
         self._count = 0
         self._layer = Layer()

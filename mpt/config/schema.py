@@ -35,7 +35,7 @@ def config_schema() -> dict[str, Any]:
 
 
 def _widened(schema: JsonSchemaValue, *others: JsonSchemaValue) -> JsonSchemaValue:
-    notes = {key: schema[key] for key in ("description", "default") if key in schema}
+    notes: JsonSchemaValue = {key: schema[key] for key in ("description", "default") if key in schema}
     return {**notes, "anyOf": [{key: value for key, value in schema.items() if key not in notes}, *others]}
 
 
