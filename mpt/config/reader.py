@@ -167,7 +167,7 @@ class _Reader:
     def _list(self, key: Key) -> list[Any]:
         items: list[Any] = []
         while not isinstance(event := next(self._events), yaml.SequenceEndEvent):
-            self._layer.places[*key, len(items)] = self._place(event.start_mark.line)
+            self._layer.places[*key, len(items)] = self._place_of(event)
             items.append(self._value(event, (*key, len(items))))
         return items
 
@@ -180,7 +180,7 @@ class _Reader:
             name = plain_value(event.value) if is_data else event.value
             if event.value == "<<" and not event.style:
                 name = _MERGE
-            place = self._place(event.start_mark.line)
+            place = self._place_of(event)
             if name in own:
                 first = self._layer.places[*key, name]
                 self._layer.problems.append(f'{place}: duplicate key "{event.value}", first given at {first}')
@@ -233,5 +233,8 @@ class _Reader:
     def _place(self, line: int) -> str:
         return f"{self._source}:{line + 1}" if self._numbered else self._source
 
+    def _place_of(self, event: Any) -> str:
+        return self._place(event.start_mark.line)
+
     def _refusal(self, event: Any, message: str) -> InputError:
-        return InputError(f"{self._place(event.start_mark.line)}: {message}")
+        return InputError(f"{self._place_of(event)}: {message}")
