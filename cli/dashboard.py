@@ -4,6 +4,7 @@ Lines are laid out by hand, since a rich Table costs several times as much to dr
 workers share this process's cores.
 """
 
+import textwrap
 from collections.abc import Iterator
 
 import numpy as np
@@ -33,13 +34,11 @@ def dashboard(run: Run, width: int, height: int, now: float) -> Text:
         pace = recent_pace(run)
         lines += [_bar(run, started, progress, pace, width), Text()]
         lines += _training(run, progress, pace, width)
-        footer = list(_footer(run, started))
-        room = height - 1 - len(lines) - len(footer)
-        if room > len(started.workers) + 1:
-            lines.append(Text())
-            room -= 1
-        lines += _workers(run, started, progress, pace, width, room)
-        lines += footer
+        spare = height - 2 - len(lines) - len(started.workers) - len(_footer(run, started, width, 1))
+        footer = _footer(run, started, width, min(3, max(1, spare - 2)))
+        lines += [Text()] * (spare > 0)
+        lines += _workers(run, started, progress, pace, width, height - 1 - len(lines) - len(footer))
+        lines += [Text()] * (spare > 1 and bool(footer)) + footer
     for line in lines:
         line.truncate(width, overflow="ellipsis")
     return Text("\n", no_wrap=True).join(lines[: max(1, height - 1)])
@@ -76,7 +75,7 @@ def _bar(run: Run, started: Started, progress: Progress, pace: Pace | None, widt
     done = min(1.0, run.step / max(1, started.total_steps))
     words = f"  step {run.step:,}/{started.total_steps:,}"
     if started.steps_per_epoch:
-        words += f"  epoch {progress.epoch:.1f}"
+        words += f"  epoch {progress.epoch:.2f}"
     words += f"  {units.clock(progress.train_seconds)}"
     if (left := seconds_left(run, pace)) is not None:
         words += f", {units.clock(left)} left"
@@ -178,16 +177,18 @@ def _own_scaler(run: Run, worker: WorkerTotals) -> Text:
     return Text(f"{shown:>9}{worker.scaler.get('overflow_steps', 0):6.0f}{growth:>5}")
 
 
-def _footer(run: Run, started: Started) -> Iterator[Text]:
+def _footer(run: Run, started: Started, width: int, note_lines: int) -> list[Text]:
+    """What is simulated, what the workers gain, and the latest alarm with its fix."""
+    lines, fix = [], None
     if simulated := phrases.simulated(started):
-        yield _line((f"simulated: {simulated}", "italic dim"))
-    alarms = [note for note in run.notes if note.severity != "info"]
+        lines.append(_line((f"simulated: {simulated}", "italic dim")))
     if run.gain:
-        yield _line((run.gain.message, "yellow" if run.gain.fix else "green"))
-    fix = run.gain.fix if run.gain else None
-    if alarms:
-        note = alarms[-1]
-        yield _line((f"{note.severity}: ", SEVERITY_STYLES[note.severity]), note.message)
-        fix = note.fix
-    if fix:
-        yield _line(("try: ", "dim"), (fix, "bold"))
+        fix = run.gain.fix
+        lines.append(_line((run.gain.message, "yellow" if fix else "green")))
+    if alarms := [note for note in run.notes if note.severity != "info"]:
+        note, fix = alarms[-1], alarms[-1].fix
+        words = f"{note.severity}: {note.message}"
+        wrapped = [_line(line) for line in textwrap.wrap(words, width, max_lines=note_lines, placeholder="…")]
+        wrapped[0].stylize(SEVERITY_STYLES[note.severity], 0, len(note.severity) + 1)
+        lines += wrapped
+    return [*lines, _line(("try: ", "dim"), (fix, "bold"))] if fix else lines

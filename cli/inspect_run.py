@@ -23,7 +23,6 @@ def inspect_run(
     """Explain one run, or compare several."""
     from mpt.errors import InputError
     from mpt.runs.compare import labels
-    from mpt.runs.html import comparison_page, run_page
     from mpt.runs.load import REPORT_ROWS, find_runs, is_run, load_run
     from mpt.runs.report import build_comparison, build_report, strict_json
     from mpt.runs.table import write_csv
@@ -44,6 +43,8 @@ def inspect_run(
     limit = None if as_csv else max(4096, REPORT_ROWS // max(1, len(paths) // 4))
     runs = [load_run(path, limit) for path in paths]
     if html:
+        from mpt.runs.html import comparison_page, run_page
+
         _write(html, run_page(runs[0]) if len(runs) == 1 else comparison_page(runs))
     if as_json:
         print(strict_json(build_comparison(runs) if listing or len(runs) > 1 else build_report(runs[0])))

@@ -17,7 +17,7 @@ def announce(run: Run, event: Event) -> Iterator[str]:
         case Note():
             yield f"{event.severity}: {Finding.of(event).sentence}"
         case Gain():
-            yield Finding("info", "gain", event.message, event.fix).sentence
+            yield Finding.of_gain(event).sentence
         case Validated():
             yield f"step {event.step:,}  validation: {phrases.metrics(event.metrics)}"
 

@@ -54,8 +54,8 @@ def _results(run: Run) -> Iterator[tuple[str, str]]:
             "validation",
             phrases.metrics(last.metrics) + ("" if last.step == run.step else f" at step {last.step:,}"),
         )
-    speed = phrases.speed(progress.samples, progress.tokens, progress.train_seconds)
-    yield "speed", f"{speed}; {phrases.setup(started)}"
+    yield "speed", phrases.speed(progress.samples, progress.tokens, progress.train_seconds)
+    yield "workers", phrases.setup(started)
     yield "gain", run.gain.message if run.gain else ""
     yield "el-che", phrases.window(progress)
     if run.setting("log.statistics", True):

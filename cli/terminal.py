@@ -23,7 +23,7 @@ SEVERITY_STYLES = {"info": "cyan", "warning": "yellow", "error": "red"}
 PART_STYLES = {"compute": "green", "optimizer": "green", "data": "blue", "wait": "yellow", "sync": "magenta"}
 
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
-_PIPED_WIDTH = 120
+_PIPED_WIDTH = 2000  # a log is searched by the line, so nothing in it is wrapped
 
 
 def is_interactive() -> bool:

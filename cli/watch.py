@@ -116,11 +116,11 @@ class RunView:
         for line in announce(self.run, event):
             if not self._live:
                 self._write(printable(line))
-            elif isinstance(event, Note):
-                self._above.append(text(line))
-                self._above[-1].stylize(SEVERITY_STYLES[event.severity], 0, len(event.severity) + 1)
-            else:
-                self._above.append(text(line, "dim"))
+                continue
+            styled = text(line, "" if isinstance(event, Note) else "dim")
+            if isinstance(event, Note):
+                styled.stylize(SEVERITY_STYLES[event.severity], 0, len(event.severity) + 1)
+            self._above += styled.wrap(self._console, self._console.width)
 
     def _log(self, event: Event) -> None:
         wanted = not self._guest and self.run.setting("log.tensorboard")

@@ -48,7 +48,8 @@ def smoothed_loss(run: Run) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     if not len(steps):
         return steps, steps, losses
     seconds = np.interp(steps, run.series["step"], run.series["seconds"])
-    start = np.searchsorted(steps, steps - min(1000, max(10, steps[-1] / 50)), side="right")
+    window = np.minimum(steps / 4, min(1000, max(10, steps[-1] / 50)))  # short at first, where it would lag
+    start = np.searchsorted(steps, steps - np.maximum(window, 1), side="right")
     end = np.arange(1, len(steps) + 1)
     sums = np.concatenate([[0], np.cumsum(losses)])
     return steps, seconds, (sums[end] - sums[start]) / (end - start)

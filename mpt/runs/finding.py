@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 
-from mpt.runs.events import Note, Severity
+from mpt.runs.events import Gain, Note, Severity
 
 
 @dataclass(frozen=True)
@@ -20,6 +20,10 @@ class Finding:
     @classmethod
     def of(cls, note: Note) -> "Finding":
         return cls(note.severity, note.code, note.message, note.fix, note.rank, note.step)
+
+    @classmethod
+    def of_gain(cls, gain: Gain) -> "Finding":
+        return cls("info", "gain", f"{gain.message}." if gain.fix else gain.message, gain.fix, step=gain.step)
 
     @property
     def sentence(self) -> str:

@@ -28,6 +28,8 @@ def find_all(run: Run) -> list[Finding]:
     )
     noted = [with_cost(run, Finding.of(note)) for note in run.notes if note.code != covered]
     findings = [*_ending(run), *noted, *ruled]
+    if run.gain and run.gain.fix and not any(finding.speedup for finding in ruled):
+        findings.append(Finding.of_gain(run.gain))
     findings += [Finding("warning", "unreadable", gap) for gap in run.gaps]
     return sorted(findings, key=_rank)
 

@@ -86,12 +86,12 @@ def _tiles(run: Run) -> Iterator[tuple[str, str]]:
             yield name.replace("_", " "), units.metric(name, value)
     if (progress := run.progress) and progress.train_seconds:
         if progress.tokens:
-            yield "tokens a second", units.count(progress.tokens / progress.train_seconds)
-        yield "samples a second", units.count(progress.samples / progress.train_seconds)
+            yield "tokens/s", units.count(progress.tokens / progress.train_seconds)
+        yield "samples/s", units.count(progress.samples / progress.train_seconds)
         if progress.scaler:
             yield "loss scale", units.number(progress.scaler.get("loss_scale"))
     if run.gain:
-        yield f"of rank {run.gain.alone_rank} alone", f"{run.gain.ratio:.2f}×"
+        yield f"rank {run.gain.alone_rank} alone", f"{run.gain.ratio:.2f}×"
 
 
 def _facts(run: Run) -> Iterator[tuple[str, str]]:

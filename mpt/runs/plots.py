@@ -140,7 +140,7 @@ def worker_plots(run: Run) -> list[Plot]:
 
 def timelines(run: Run) -> list[Plot]:
     """For each worker, the share of its time that went to each part, as the run went on."""
-    paces = slices(run.history, max(10, 240 // max(2, len(run.plans))))
+    paces = slices(run.history, max(10, min(len(run.history) // 4, 240 // max(2, len(run.plans)))))
     if not paces:
         return []
     edges = run.history[0].train_seconds + np.cumsum([0, *(pace.seconds for pace in paces)])

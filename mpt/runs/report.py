@@ -78,7 +78,9 @@ def build_report(run: Run) -> dict[str, Any]:
             if progress and progress.anchor is not None
             else None
         ),
-        "gain": {"ratio": run.gain.ratio, "alone_rank": run.gain.alone_rank} if run.gain else None,
+        "gain": {"ratio": run.gain.ratio, "alone_rank": run.gain.alone_rank, "fix": run.gain.fix}
+        if run.gain
+        else None,
         "simulated": {
             "slowdown": {str(rank): plan.slowdown for rank, plan in run.plans.items() if plan.slowdown != 1},
             "sync_delay": started.sync_delay if started else 0.0,

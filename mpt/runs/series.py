@@ -1,5 +1,6 @@
 """The rows of a run's Steps events, as columns, in bounded memory if asked."""
 
+import struct
 from array import array
 from bisect import bisect_right
 from collections.abc import Sequence
@@ -14,11 +15,14 @@ STANDARD = ("step", "seconds", "loss", "lr", "grad_norm", "scale", "skipped")
 
 def extremes(values: np.ndarray, starts: np.ndarray) -> np.ndarray:
     """A mask of the lowest and the highest value of each bucket, given the index where each starts."""
-    bucket = np.repeat(np.arange(len(starts)), np.diff(starts, append=len(values)))
+    sizes = np.diff(starts, append=len(values))
     keep = np.zeros(len(values), dtype=bool)
-    for reduce in (np.fmin, np.fmax):
-        hits = np.flatnonzero(values == reduce.reduceat(values, starts)[bucket])
-        keep[hits[np.diff(bucket[hits], prepend=-1) > 0]] = True
+    lows, highs = np.fmin.reduceat(values, starts), np.fmax.reduceat(values, starts)
+    varies = (lows < highs) | (values[starts] != lows)  # the second: it starts with NaN
+    keep[starts[~varies]] = True
+    for extreme in (lows, highs) if varies.any() else ():
+        hits = np.flatnonzero(values == np.repeat(np.where(varies, extreme, nan), sizes))
+        keep[hits[np.diff(np.searchsorted(starts, hits, side="right"), prepend=0) > 0]] = True
     return keep
 
 
@@ -87,7 +91,7 @@ class Series:
             if name not in self._columns:
                 self._columns[name] = array("d", [nan]) * before
         for name, column in self._columns.items():
-            column.extend(_floats(given.get(name, ()), rows))
+            column.frombytes(_packed(given.get(name, ()), rows))
         if self._limit and len(self) > self._limit:
             self._thin(self._limit)
 
@@ -105,21 +109,23 @@ class Series:
         buckets = max(1, limit // 2 // (1 + 2 * len(watched)))
         # A power of two, so that the next thinning's buckets are unions of these.
         width = 1 << int(steps[-1] // buckets).bit_length()
-        starts = np.flatnonzero(np.diff(steps // width, prepend=-1))
+        starts = np.flatnonzero(np.diff(np.floor(steps / width), prepend=-1))
         even = np.zeros(old, dtype=bool)
         even[starts] = True
         keep = even.copy()
         for name in watched:
-            keep |= extremes(self[name][:old], starts)
-        for name, column in self._columns.items():
-            self._columns[name] = array("d", self[name][:old][keep].tobytes()) + column[old:]
+            keep |= extremes(np.frombuffer(self._columns[name], count=old), starts)
+        kept = np.flatnonzero(keep)
+        for column in self._columns.values():
+            column[:old] = array("d", np.frombuffer(column)[kept].tobytes())
         self._even = even[keep]
 
 
-def _floats(values: Sequence[float | None], rows: int) -> "array[float]":
+def _packed(values: Sequence[float | None], rows: int) -> bytes:
+    """As float64. struct converts a list about twice as fast as array or numpy do."""
     if len(values) != rows:
-        return array("d", [nan]) * rows
+        return struct.pack("d", nan) * rows
     try:
-        return array("d", values)  # type: ignore[arg-type]
-    except TypeError:
-        return array("d", [nan if value is None else value for value in values])
+        return struct.pack(f"{rows}d", *values)
+    except struct.error:
+        return struct.pack(f"{rows}d", *(nan if value is None else value for value in values))

@@ -93,7 +93,7 @@ def test_piped_output_is_plain_lines_as_the_run_goes(scripted, capsys, monkeypat
     late = capsys.readouterr().out
     for words in (
         "from the user\n",
-        "about 0.80× Try: a=1",
+        "about 0.80×. Try: a=1",
         "validation: loss 1.5",
         "step 100/100",
         "completed",
