@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from mpt.config import Config, load_config
+from mpt.config import Config, load_config, with_overrides
 from mpt.config.compare import differences, portable
 from mpt.errors import InputError
 from mpt.launch.lock import locked
@@ -33,9 +33,10 @@ def claim_folder(path: Path | None, name: str, may_resume: bool) -> Iterator[Cla
     with contextlib.ExitStack() as stack:
         try:
             folder, created = _make_folder(path.absolute()) if path else _make_new_folder(name)
-            if not holds_run(folder):
+            if not folder.lock.exists():  # so that a refusal leaves no lock file
                 _refuse_strangers(folder)
             lock = stack.enter_context(locked(folder))
+            _refuse_strangers(folder)
         except OSError as error:
             raise InputError(
                 f"Cannot use {path or 'runs'} as a run folder: {error.strerror}. Choose another --run-dir."
@@ -69,7 +70,7 @@ def saved_config(folder: RunFolder, overrides: list[str]) -> Config:
             "With several hosts only node 0 has it; the others run the command that they began with."
         )
     _refuse_newer_format(folder)
-    return load_config(folder.config, overrides)
+    return with_overrides(load_config(folder.config), overrides)
 
 
 def is_finished(folder: RunFolder, config: Config) -> bool:
@@ -127,9 +128,8 @@ def _refuse_newer_format(folder: RunFolder) -> None:
 
 
 def _refuse_strangers(folder: RunFolder) -> None:
-    if folder.lock.exists():  # another launcher may be filling it at this moment, and the lock will tell
-        return
-    if found := [path.name for path in owned_paths(folder) if path.exists()]:
+    found = [path.name for path in owned_paths(folder) if path.is_file() or any(path.glob("*"))]
+    if found and not holds_run(folder):
         raise InputError(
             f"{folder.path} is not a run folder, but holds {', '.join(found)}, which a run would overwrite. "
             "Choose another --run-dir."

@@ -105,6 +105,7 @@ class LocalCrew:
     def poll(self) -> CrewState:
         save = self._signals.take_save_request()
         torchrun_ended = self._torchrun.poll() is not None
+        sent_to_workers = max(worker.pulse.stop_signal for worker in self._workers)
         output = []
         for worker in self._workers:
             if self._signals.stop:
@@ -115,11 +116,13 @@ class LocalCrew:
                 output.append((worker.state.rank, text))
         states = [worker.state.model_copy() for worker in self._workers]
         known = all(worker.pid for worker in self._workers)
-        orphaned = torchrun_ended and not any(state.gone for state in states)
+        any_gone = any(state.gone for state in states)
+        orphaned = torchrun_ended and not any_gone
         return CrewState(
             workers=states if known else [],
             output=output,
-            stop_signal=max(worker.pulse.stop_signal for worker in self._workers),
+            # Once a worker is gone torchrun sends the rest a SIGTERM, which is nobody's wish to stop.
+            stop_signal=self._signals.stop or (0 if any_gone else sent_to_workers),
             failure=self._torchrun_failure() if orphaned or (torchrun_ended and not known) else None,
         )
 

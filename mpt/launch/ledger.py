@@ -34,12 +34,14 @@ class Ledger:
         self._offset = self._sizes.get(folder.worker_events, 0)
         self._reported_at: float | None = None
         self._warned = False
-        folder.launcher_events.parent.mkdir(exist_ok=True)
-        folder.launcher_events.touch()
+
+    def open(self) -> None:
+        self.folder.launcher_events.parent.mkdir(exist_ok=True)
+        self.folder.launcher_events.touch()
         self._logs.mkdir(exist_ok=True)
         # A resume's config waits until workers accept it, or a kill could leave one that never resumes.
-        if not claim.resumed:
-            _replace(folder.config, dump_config(config).encode())
+        if not self._claim.resumed:
+            _replace(self.folder.config, dump_config(self._config).encode())
 
     def begin(self, restart: int) -> None:
         self.training = False
@@ -80,7 +82,8 @@ class Ledger:
             else:
                 path.unlink()
         for path, content in self._contents.items():
-            _replace(path, content)
+            if path.read_bytes() != content:
+                _replace(path, content)
         for path in self._absent if self._claim.resumed else [*self._absent, self.folder.lock]:
             if path.is_dir():
                 shutil.rmtree(path)

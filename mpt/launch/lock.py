@@ -30,10 +30,14 @@ def locked(folder: RunFolder) -> Iterator[int]:
                     f"{folder.path} is in use by another run{holder}. Stop it, or choose another --run-dir."
                 )
             time.sleep(0.02)
-        os.ftruncate(file, 0)
-        os.pwrite(file, f"{os.getpid()} {socket.gethostname()}\n".encode(), 0)
-        yield file
-        os.ftruncate(file, 0)
+        with contextlib.suppress(OSError):  # the name is a courtesy, and the disk may be full
+            os.ftruncate(file, 0)
+            os.pwrite(file, f"{os.getpid()} {socket.gethostname()}\n".encode(), 0)
+        try:
+            yield file
+        finally:
+            with contextlib.suppress(OSError):
+                os.ftruncate(file, 0)
     finally:
         os.close(file)
 

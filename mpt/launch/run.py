@@ -91,6 +91,7 @@ def train(
 
         ledger = Ledger(claim, config, plain.say)
         try:
+            ledger.open()
             with guarded_scratch(folder.path, claim.lock) as root:
                 if leader:
                     leader.gather(signals, plain)
@@ -107,9 +108,13 @@ def train(
                 ended = run.to_the_end(
                     [Note(severity="warning", code="devices", message=w) for w in warnings]
                 )
-        except MptError:
-            if not ledger.trained:
+        except Exception as error:
+            if ledger.trained:
+                ledger.end(failed(f"The launcher failed: {error}"))
+            else:
                 ledger.take_back()
+            if isinstance(error, OSError):
+                raise MptError(f"Cannot start the workers: {error}") from error
             raise
         if leader:
             leader.ended = ended
