@@ -49,6 +49,11 @@ def to_device(batch: Any, device: torch.device) -> Any:
     return map_tensors(lambda tensor: tensor.to(device, non_blocking=True), batch)
 
 
+def pinned(tensor: Tensor) -> Tensor:
+    """pin_memory() keeps the strides, and so refuses an expanded tensor."""
+    return (tensor.contiguous() if 0 in tensor.stride() else tensor).pin_memory()
+
+
 def outline(value: Any) -> str:
     """A few words on what a batch or a sample is, for messages."""
     if isinstance(value, Tensor):

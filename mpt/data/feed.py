@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from mpt.data.batches import map_tensors
+from mpt.data.batches import map_tensors, pinned
 from mpt.data.loader import Loader
 from mpt.data.source import Source
 
@@ -65,7 +65,7 @@ class Feed:
         compute = torch.cuda.current_stream(self._device)
 
         def copy(tensor: torch.Tensor) -> torch.Tensor:
-            moved = (tensor.pin_memory() if tensor.is_cpu else tensor).to(self._device, non_blocking=True)
+            moved = (pinned(tensor) if tensor.is_cpu else tensor).to(self._device, non_blocking=True)
             moved.record_stream(compute)
             return moved
 

@@ -1,6 +1,7 @@
 """One loader process, and the thread that talks to it."""
 
 import contextlib
+import gc
 import os
 import pickle
 import signal
@@ -16,7 +17,7 @@ import numpy as np
 import torch
 import torch.multiprocessing
 
-from mpt.data.batches import map_tensors
+from mpt.data.batches import map_tensors, pinned
 from mpt.data.source import Source
 from mpt.errors import MptError
 
@@ -58,10 +59,11 @@ class Loader:
         if self._pin_for is None:
             return batch
         with torch.cuda.device(self._pin_for):
-            return map_tensors(torch.Tensor.pin_memory, batch)
+            return map_tensors(pinned, batch)
 
 
 def _serve(source: Source, connection: Connection, parent: int) -> None:
+    gc.freeze()  # the worker's garbage may hold CUDA tensors and events, which a fork must not free
     # These reach the whole process group, and the worker still needs batches on its way to a checkpoint.
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1):
         signal.signal(number, signal.SIG_IGN)

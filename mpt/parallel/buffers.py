@@ -26,7 +26,7 @@ class LiveBuffers:
         self._kept = [buffer.detach().clone() for buffer in self._current()]
         self._sizes = [buffer.numel() for buffer in self._kept]
         self.size = sum(self._sizes)
-        device = self._kept[0].device if self._kept else None
+        device = next(model.parameters()).device
         self._flat = torch.zeros(self.size, dtype=torch.float32, device=device)
         self._views = [
             part.view(b.shape) for part, b in zip(self._flat.split(self._sizes), self._kept, strict=True)
@@ -56,6 +56,12 @@ class LiveBuffers:
 
     @staticmethod
     def _copy(destinations: list[Tensor], sources: list[Tensor]) -> None:
-        if destinations:
-            with torch.no_grad():
-                torch._foreach_copy_(destinations, sources)
+        # CUDA copies a list in one kernel only if its dtypes agree, and BatchNorm counts in integers.
+        kinds: dict[object, tuple[list[Tensor], list[Tensor]]] = {}
+        for destination, source in zip(destinations, sources, strict=True):
+            into, out_of = kinds.setdefault((destination.dtype, source.dtype), ([], []))
+            into.append(destination)
+            out_of.append(source)
+        with torch.no_grad():
+            for into, out_of in kinds.values():
+                torch._foreach_copy_(into, out_of)

@@ -66,6 +66,8 @@ class CollectiveLink(Link):
             self._handle = dist.new_group(
                 group.ranks, backend="nccl", timeout=COLLECTIVE_TIMEOUT, use_local_synchronization=True
             )
+            # NCCL takes its memory at its first use, which would otherwise be amid a backward pass.
+            dist.all_reduce(posts, group=self._handle)
         self._buckets = list(buckets) if len(buckets) > 1 else []
         self._bucket_of = {i: number for number, b in enumerate(self._buckets) for i in b.parameters}
         self._rest = self._all[cargo.payload :] if self._buckets else self._all

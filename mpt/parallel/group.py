@@ -18,8 +18,8 @@ def blaming_peers() -> Iterator[None]:
     """Mark a failed collective as another worker's fault, so that the launcher reports that one."""
     try:
         yield
-    except torch.OutOfMemoryError:
-        raise
+    except (torch.OutOfMemoryError, torch.AcceleratorError):
+        raise  # this worker's own: a failed kernel is reported by whichever CUDA call comes next
     except (RuntimeError, OSError) as error:
         raise PeerLost(f"lost contact with another worker: {error}") from error
 

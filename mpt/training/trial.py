@@ -38,6 +38,7 @@ class TrialResult:
     plan: WorkerPlan
     requested: str  # precision
     uuid: str | None
+    build: str  # of torch
     launch: str  # the same for the workers of one launcher
     layout_seconds: tuple[float, float] | None  # contiguous, channels_last
     live_buffers: set[str]
@@ -135,6 +136,7 @@ class Trial:
             plan=self._plan(choice, self._loader_workers(sample, seconds)),
             requested=self._requested,
             uuid=self._materials.hardware.uuid,
+            build=str(torch.__version__),
             launch=f"{socket.gethostname()} {self._job.scratch}",
             layout_seconds=layout,
             live_buffers=live,

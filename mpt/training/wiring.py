@@ -115,7 +115,7 @@ class Wiring:
             self._group,
             cargo,
             self._materials.device,
-            backend=choose_backend([result.uuid for result in self._results]),
+            backend=choose_backend([r.uuid for r in self._results], [r.build for r in self._results]),
             buckets=buckets,
             delay=self._config.distributed.sync_delay,
         )

@@ -120,6 +120,11 @@ def test_nccl_needs_a_gpu_of_its_own_for_every_rank(identities, backend):
     assert choose_backend(identities) == backend
 
 
+def test_cards_on_two_builds_of_torch_sync_through_gloo():
+    assert choose_backend(["new", "old"], [CUDA_130.version, CUDA_126.version]) == "gloo"
+    assert choose_backend(["new", "old"], [CUDA_126.version] * 2) == "nccl"
+
+
 @pytest.mark.parametrize(
     ("gpu", "expected"),
     [
