@@ -4,12 +4,15 @@ Tensors really are fp16 or bf16, so they overflow and underflow as they would on
 products are rerouted: half in, fp32 arithmetic, half out, as on a tensor core.
 """
 
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
+from torch._C._dynamo import eval_frame
 from torch.utils._python_dispatch import TorchDispatchMode
+
+Function = TypeVar("Function", bound=Callable[..., Any])
 
 HALVES = (torch.float16, torch.bfloat16)
 
@@ -42,6 +45,16 @@ def widen(value: Any) -> Any:
     return value.float() if isinstance(value, Tensor) and value.dtype in HALVES else value
 
 
+def never_compiled(function: Function) -> Function:
+    """For what the dispatcher calls, which torch.compile would take for user code after a graph break.
+
+    `torch.compiler.disable` would do, but it imports torch._dynamo.
+    """
+    skip = eval_frame._FrameAction.SKIP
+    eval_frame.set_code_exec_strategy(function.__code__, eval_frame._FrameExecStrategy(skip, skip))
+    return function
+
+
 class EagerMode(TorchDispatchMode):
     """A dispatch mode that does not import torch._dynamo, which takes seconds."""
 
@@ -58,6 +71,7 @@ class HalfEmulation(EagerMode):
         # Otherwise torch.compile would leave the model uncompiled, in silence.
         return True
 
+    @never_compiled
     def __torch_dispatch__(
         self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:

@@ -11,8 +11,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils._pytree import tree_map
 
-from mpt.precision.emulation import widen
+from mpt.precision.emulation import never_compiled, widen
 
 DEFAULT_FP32_OPS = ("loss", "softmax", "layer_norm", "batch_norm_stats")
 # The names of torch's operators in each category. The last two never run under autocast.
@@ -64,11 +65,12 @@ def _on_fp32_inputs(op: Any, *args: Any, **kwargs: Any) -> Any:
     return op(*map(widen, args), **{name: widen(value) for name, value in kwargs.items()})
 
 
-def _embedding(op: Any, weight: Tensor, *args: Any) -> Tensor:
-    # A lookup is exact. Only the sum of its gradient gains from an fp32 copy of the whole table.
-    if weight.requires_grad and torch.is_grad_enabled():
-        return op(widen(weight), *args)
-    return widen(op(weight, *args))
+def _embedding(op: Any, weight: Tensor, *args: Any) -> Any:
+    # A lookup is exact. Only the sums of a dense gradient gain from an fp32 copy of the whole table.
+    given = dict(zip((each.name for each in op._schema.arguments[1:]), args, strict=False))
+    if weight.requires_grad and torch.is_grad_enabled() and not given.get("sparse"):
+        return _on_fp32_inputs(op, weight, *args)
+    return tree_map(widen, op(weight, *args))
 
 
 def _batch_norm(op: Any, values: Tensor, *args: Any) -> Tensor:
@@ -83,10 +85,15 @@ def _batch_norm(op: Any, values: Tensor, *args: Any) -> Tensor:
     return output
 
 
-_SPECIAL: dict[str, Callable[..., Any]] = {"embedding": _embedding, "batch_norm": _batch_norm}
+_SPECIAL: dict[str, Callable[..., Any]] = {
+    "embedding": _embedding,
+    "embedding_bag": _embedding,
+    "batch_norm": _batch_norm,
+}
 
 
 def _rule(op: Any, run: Callable[..., Any], device_type: str, applies: Callable[[], bool]) -> Any:
+    @never_compiled
     def rule(*args: Any, **kwargs: Any) -> Any:
         listed = applies()
         if not listed and op is torch.ops.aten.cross_entropy_loss.default:

@@ -75,6 +75,15 @@ def test_a_listed_category_runs_in_fp32_and_an_unlisted_one_follows_torch(device
         assert unlisted.dtype == torch.float16
 
 
+@pytest.mark.parametrize("kind", [nn.Embedding, nn.EmbeddingBag])
+def test_a_sparse_half_table_gives_fp32_rows_and_keeps_its_sparse_gradient(kind):
+    table = kind(5, 3, sparse=True).half()
+    with autocast("cpu", fp32_ops=["embedding"]):
+        rows = table(torch.tensor([[1]]))
+    rows.sum().backward()
+    assert (rows.dtype, table.weight.grad.is_sparse) == (torch.float32, True)
+
+
 def test_a_named_dtype_and_integers_are_left_alone():
     with autocast("cpu", fp32_ops=["softmax", "reductions"]):
         assert torch.ones(2).half().softmax(0, dtype=torch.float16).dtype == torch.float16

@@ -133,3 +133,18 @@ def test_everything_compiles_into_one_graph(backend):
     for _ in range(2):
         torch.testing.assert_close(run(compiled), run(model), atol=1e-3, rtol=1e-2)
     assert len(graphs) == 1
+
+
+def test_the_compiler_leaves_mpts_own_rules_alone_in_code_that_it_skips():
+    graphs = []
+
+    @torch.compiler.disable(recursive=False)
+    def skipped(values):
+        return (values @ values).softmax(-1)
+
+    compiled = torch.compile(
+        lambda values: skipped(values), backend=lambda graph, _: graphs.append(graph) or graph
+    )
+    with FP16.forward():
+        assert compiled(torch.ones(2, 2)).dtype == torch.float32
+    assert graphs == []
