@@ -67,7 +67,7 @@ def activate(device: torch.device, tf32: bool) -> None:
 def tf32_allowed(allowed: bool) -> Iterator[None]:
     before = (
         torch.backends.cuda.matmul.fp32_precision == "tf32",
-        torch.backends.cudnn.conv.fp32_precision == "tf32",
+        torch.backends.cudnn.conv.fp32_precision == "tf32",  # type: ignore[attr-defined]
     )
     _set_tf32(matmul=allowed, cudnn=allowed)
     try:

@@ -59,11 +59,12 @@ def large_mean_case() -> Block:
     The convolution only reverses the channels. That is exact in any precision, so all error is the norm's.
     """
     rng = np.random.default_rng(1000)
+    vectors: dict = _vectors(rng, 4) | {"bias": np.zeros(4)}
     return Block(
         LARGE_MEAN,
         input=1000 + rng.standard_normal((2, 4, 9, 15, 17)),
         weight=np.eye(4)[::-1].reshape(4, 4, 1, 1, 1),
-        **_vectors(rng, 4) | {"bias": np.zeros(4)},
+        **vectors,
         groups=2,
     )
 

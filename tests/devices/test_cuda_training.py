@@ -1,0 +1,178 @@
+"""Training on GPUs. Each test runs on a pretend GPU, and on real ones where there are any."""
+
+import pytest
+import torch
+
+from mpt.data.batches import pinned
+from mpt.runs.folder import RunFolder
+from tests.support import toys
+from tests.support.oracle import assert_weights, in_order, job, plain_loop, seeded, toy
+from tests.support.pretend_cuda import PretendGpu, Stream, on_gpu
+
+ADAMW = {"name": "adamw", "lr": 0.01}
+
+
+@pytest.fixture(params=["pretend", pytest.param("real", marks=pytest.mark.cuda)])
+def train(request, pool, tmp_path_factory):
+    """Like `pool.train`, given each worker's device. The run has `waits`: rank 0's for its device."""
+    pretend, call = request.param == "pretend", pool.call
+
+    def run(devices, *layers, folder=None, **sections):
+        options = {
+            key: sections.pop(key) for key in ("resume", "stop_after", "profile", "check") if key in sections
+        }
+        if "cuda:1" in devices and not pretend and torch.cuda.device_count() < 2:
+            pytest.skip("needs two GPUs")
+        answers = []
+
+        def call_on_gpu(size, function, *arguments):
+            answers.extend(call(size, on_gpu, pretend, function, *arguments))
+            return [result for result, _ in answers]
+
+        workers = [each if isinstance(each, dict) else {"device": each} for each in devices]
+        config = job({"distributed": {"workers": workers}}, *layers, **sections)
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setattr(pool, "call", call_on_gpu)
+            folder = folder or tmp_path_factory.mktemp("run")
+            finished = pool.train(config, folder, **options)
+        finished.waits = answers[0][1]
+        return finished
+
+    return run
+
+
+def oracle(factory=toys.mlp, data=toys.points, epochs=2, **args):
+    model = seeded(factory, **args)
+    plain_loop(model, data(), in_order(len(data()), epochs=epochs))
+    return model
+
+
+@pytest.mark.parametrize(
+    ("devices", "link"),
+    [
+        (["cuda:0"], "none"),
+        (["cuda:0", "cuda:1"], "nccl"),
+        (["cuda:0"] * 2, "gloo"),
+        (["cuda:0", "cpu"], "gloo"),
+    ],
+    ids=["one", "two", "sharing-a-card", "beside-a-cpu"],
+)
+def test_any_mix_of_devices_gives_the_plain_loops_weights(train, devices, link):
+    run = train(devices, distributed={"policy": "balanced"}, train={"micro_batch_size": 4})
+    assert run.events("started")[0]["link"] == link
+    assert_weights(run.weights(), oracle())
+
+
+@pytest.mark.parametrize("devices", [["cuda:0"], ["cuda:0", "cuda:1"]], ids=["one", "two"])
+def test_a_step_waits_for_the_device_once(train, devices):
+    everything = {
+        "model": toy("mlp", norm=True),
+        "optimizer": ADAMW,
+        "ema": {"decay": 0.9},
+        "precision": {"mode": "fp16", "scaler": {"strategy": "auto", "initial_scale": 128}},
+        "data": {"drop_last": True},
+        "train": {"max_grad_norm": 0.1, "clip_value": 1, "micro_batch_size": 3, "eval_every": None},
+    }
+    short, long = (train(devices, everything, train={"steps": steps}).waits for steps in (2, 6))
+    assert long - short == 4
+
+
+def test_a_masked_batch_adds_nothing_though_its_weight_stays_on_the_device(train):
+    masked = range(6, 24)
+    data = {"train": toy("sentences", masked=list(masked))}
+    run = train(["cuda:0", "cuda:1"], model=toy("Language"), data=data, step=toy("token_step"))
+    assert_weights(run.weights(), oracle(toys.Language, lambda: toys.sentences(masked=masked)))
+
+
+def test_parameters_that_get_no_gradient_do_not_hold_up_the_buckets(train):
+    assert_weights(train(["cuda:0", "cuda:1"], model=toy("Branching")).weights(), oracle(toys.Branching))
+
+
+def test_running_out_of_memory_shrinks_only_that_workers_passes(train):
+    run = train(["cuda:0", "cuda:1"], model=toy("Cramped", room=3, after=14), train={"epochs": 4})
+    assert {note["rank"] for note in run.notes("out-of-memory")} == {1}
+    assert_weights(run.weights(), oracle(toys.Cramped, epochs=4, room=50))
+
+
+@pytest.mark.parametrize(("norm", "overlap"), [(False, False), (True, True)], ids=["at-once", "overlapped"])
+def test_el_che_averages_as_it_does_on_cpus(train, norm, overlap):
+    # One window, whose counts no measured speed has moved yet.
+    keys = {"anchor": 2, "local_batch": "whole", "overlap": overlap}
+    layer = {
+        "model": toy("mlp", norm=norm),
+        "train": {"steps": 4},
+        "distributed": {"policy": "el-che", "el_che": keys},
+    }
+    assert_weights(train(["cuda:0", "cuda:1"], layer).weights(), train(["cpu", "cpu"], layer).weights())
+
+
+def test_fp16_beside_bf16_skips_its_overflows_and_learns(train):
+    workers = [{"device": "cuda:0", "precision": "fp16"}, {"device": "cuda:0", "precision": "bf16"}]
+    precision = {"cast_model": True, "scaler": {"initial_scale": 2**20}}
+    run = train(workers, precision=precision, data={"val": toy("points")}, train={"epochs": 3})
+    assert run.progress["scaler"]["overflow_steps"] > 0
+    assert run.metrics["val_accuracy"] > 0.6
+
+
+def test_a_bad_sample_is_skipped_and_explained(train):
+    run = train(["cuda:0"], data={"train": toy("points", poisoned=[13])}, precision={"mode": "fp16"})
+    assert "13" in run.notes("bad-input")[0]["message"]
+    assert all(tensor.isfinite().all() for tensor in run.weights().values())
+
+
+@pytest.mark.parametrize(
+    "optimizer", [ADAMW, pytest.param(toy("rmsprop"), marks=pytest.mark.long)], ids=["adamw", "own"]
+)
+def test_a_resume_with_loader_processes_ends_where_one_run_does(train, tmp_path, optimizer):
+    layer = {
+        "optimizer": optimizer,
+        "model": toy("mlp", dropout=0.2, norm=True),
+        "data": {"loader_workers": 1},
+    }
+    train(["cuda:0"], layer, folder=tmp_path / "run", stop_after=3)
+    resumed = train(["cuda:0"], layer, folder=tmp_path / "run", resume=True)
+    assert resumed.events("started")[-1]["step"] > 0
+    assert_weights(resumed.weights(), train(["cuda:0"], layer).weights())
+
+
+@pytest.mark.long
+def test_check_compares_the_precisions_and_auto_picks_one(train):
+    data = {"train": toy("images"), "val": toy("images")}
+    precision = {"mode": "auto", "gradient_checkpointing": True, "fp32_modules": ["4"]}
+    run = train(["cuda:0"], model=toy("convnet"), data=data, precision=precision, check=True)
+    assert [trial["precision"] for trial in run.events("compared")[0]["trials"]] == ["fp32", "bf16", "fp16"]
+    assert not run.notes("precision-rejected")
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("train", ["real"], indirect=True)
+@pytest.mark.parametrize("mode", [True, "reduce-overhead"])
+def test_a_compiled_model_gives_the_plain_loops_weights(train, mode):
+    run = train(["cuda:0"], data={"val": toy("points")}, train={"compile": mode, "micro_batch_size": 4})
+    assert_weights(run.weights(), oracle(), tolerance=1e-4)
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("train", ["real"], indirect=True)
+def test_the_profile_shows_kernels(train):
+    run = train(["cuda:0"], profile=True)
+    assert '"kernel"' in RunFolder(run.folder).trace(0).read_text()
+
+
+def test_an_expanded_tensor_can_be_pinned():
+    positions = torch.arange(3).expand(2, 3)
+    with PretendGpu().installed():
+        assert pinned(positions).tolist() == [[0, 1, 2]] * 2
+
+
+def test_the_pretend_gpu_catches_mixed_devices_races_and_waits():
+    with PretendGpu().installed() as gpu:
+        there = torch.ones(2, device="cuda")
+        with pytest.raises(AssertionError, match="both the CPU and the GPU"):
+            there + torch.ones(2)
+        with torch.cuda.stream(side := Stream()), pytest.raises(AssertionError, match="races"):
+            there * 2
+        side.wait_stream(torch.cuda.current_stream())
+        with torch.cuda.stream(side):
+            assert (there * 2).sum().item() == 4
+    assert gpu.waits == 1

@@ -1,0 +1,288 @@
+"""A pretend GPU, on which mpt's CUDA branches run without one.
+
+Tensors stay on the CPU, and those sent to "cuda" are marked and claim to be there. As on a GPU, an op over
+both kinds raises. So does using a tensor on a stream that has not waited for the stream that wrote it.
+Every wait of the host for the device is counted. CUDA's kernels, NCCL and timing are not modelled.
+"""
+
+import contextlib
+import threading
+import time
+import warnings
+from datetime import timedelta
+from types import SimpleNamespace
+from unittest import mock
+
+import torch
+import torch.distributed as dist
+from torch._C import TensorBase
+from torch.utils._python_dispatch import _disable_current_modes
+from torch.utils._pytree import tree_leaves
+
+from mpt.precision.emulation import EagerMode
+from mpt.training.loop import Loop
+
+CPU = torch.device("cpu")
+# Tensors that torch makes for itself in C++ could be meant for either side.
+HOST, GPU, EITHER = "host", "gpu", "either"
+FACTORIES = ("empty", "zeros", "ones", "full", "arange", "tensor", "rand", "randn", "empty_like")
+AUTOCAST = ("autocast", "is_autocast_enabled", "get_autocast_dtype")
+MAY_MIX = ("copy_", "_foreach_copy_", "index", "index_put_", "set_")
+READ_BACKS = ("_local_scalar_dense", "equal", "nonzero", "masked_select")
+
+
+def memory(tensor):
+    return tensor.untyped_storage() if tensor.layout == torch.strided else tensor
+
+
+def side(tensor):
+    return getattr(memory(tensor), "side", HOST)
+
+
+def tensors_in(value):
+    return [leaf for leaf in tree_leaves(value) if isinstance(leaf, torch.Tensor)]
+
+
+def on_cpu(function):
+    return lambda device_type="cuda", *args, **kwargs: function("cpu", *args, **kwargs)
+
+
+class Stream:
+    def __init__(self, device=None):
+        self.ops = 0
+        self.finished = 0  # how many of them the host has waited for
+        self.awaited = {}  # the same, of each other stream, for this one
+
+    def wait_stream(self, other):
+        self.awaited[other] = other.ops
+
+    def synchronize(self):
+        self.finished = self.ops
+
+    def may_use(self, tensor):
+        writer, op = getattr(memory(tensor), "written", (self, 0))
+        return writer is self or op <= max(writer.finished, self.awaited.get(writer, 0))
+
+
+class Event:
+    def __init__(self, enable_timing):
+        self.time = None
+
+    def record(self):
+        self.time = time.perf_counter()
+
+    def synchronize(self):
+        pass
+
+    def elapsed_time(self, end):
+        return (end.time - self.time) * 1000
+
+
+class Rules(EagerMode):
+    def __init__(self, gpu):
+        super().__init__()
+        self.gpu = gpu
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        kwargs, name, stream = kwargs or {}, func.overloadpacket.__name__, self.gpu.current_stream()
+        inputs = tensors_in((args, kwargs))
+        given = dict(zip((each.name for each in func._schema.arguments), args, strict=False)) | kwargs
+        changed = [
+            each.name for each in func._schema.arguments if each.alias_info and each.alias_info.is_write
+        ]
+        written = tensors_in([given.get(key) for key in changed])
+        on_gpu = [each for each in inputs if side(each) == GPU]
+        # A CPU scalar may be read by a GPU op, but not written by one.
+        on_host = [each for each in (*written, *(t for t in inputs if t.ndim)) if side(each) == HOST]
+        if on_gpu and on_host and name not in MAY_MIX:
+            raise AssertionError(f"{func} was given tensors on both the CPU and the GPU")
+        if not all(map(stream.may_use, on_gpu)):
+            raise AssertionError(f"{func} races with the stream that wrote its input")
+        if on_gpu and (name in READ_BACKS or any(side(each) == HOST for each in written)):
+            self.gpu.wait()
+
+        result = func(*args, **kwargs)
+        known = {id(memory(each)) for each in inputs}
+        fresh = [each for each in tensors_in(result) if id(memory(each)) not in known]
+        for tensor in fresh:
+            memory(tensor).side = GPU if on_gpu else HOST if on_host else EITHER
+        if on_gpu:
+            stream.ops += 1
+            for tensor in (*fresh, *written):
+                memory(tensor).written = (stream, stream.ops)
+        return result
+
+
+class PretendGpu:
+    def __init__(self):
+        self.waits = 0
+        self.own = torch.device("cuda:0")
+        self._default, self._thread = Stream(), threading.local()
+        self._nccl = []
+
+    def current_stream(self, device=None):
+        return getattr(self._thread, "stream", self._default)
+
+    def wait(self, device=None):
+        self.waits += 1
+        self.current_stream().synchronize()
+
+    @contextlib.contextmanager
+    def installed(self):
+        with contextlib.ExitStack() as stack:
+            for owner, replacements in self._replacements():
+                stack.enter_context(mock.patch.multiple(owner, **replacements))
+            stack.enter_context(Rules(self))
+            yield self
+
+    def _replacements(self):
+        fork_rng = torch.random.fork_rng
+        group = torch.optim.Optimizer._group_tensors_by_device_and_dtype
+
+        def by_device(lists, with_indices=False):
+            return {(lists[0][0].device, key[1]): value for key, value in group(lists, with_indices).items()}
+
+        yield torch, {name: self._factory(getattr(torch, name)) for name in FACTORIES}
+        yield torch, {name: on_cpu(getattr(torch, name)) for name in AUTOCAST}
+        yield torch.random, {"fork_rng": lambda devices, enabled=True, **_: fork_rng([], enabled)}
+        yield torch.optim.Optimizer, {"_group_tensors_by_device_and_dtype": staticmethod(by_device)}
+        yield torch.Tensor, self._tensor_methods()
+        yield torch.cuda, self._cuda_functions()
+        yield dist, self._collectives()
+
+    def _cuda_functions(self):
+        @contextlib.contextmanager
+        def stream(chosen):
+            before, self._thread.stream = self.current_stream(), chosen
+            try:
+                yield
+            finally:
+                self._thread.stream = before
+
+        def properties(device):
+            return SimpleNamespace(name="pretend", uuid=device.index, major=8, minor=0, total_memory=2**34)
+
+        return {
+            "Stream": Stream,
+            "Event": Event,
+            "stream": stream,
+            "current_stream": self.current_stream,
+            "synchronize": self.wait,
+            "device": lambda device: Rules(self),  # how mpt's own threads take up the GPU
+            "device_count": lambda: 2,
+            "get_device_properties": properties,
+            "set_device": lambda index: setattr(self, "own", torch.device("cuda", index)),
+            "init": lambda: None,
+            "manual_seed": lambda seed: None,
+            "memory_stats_as_nested_dict": lambda device: {},
+        }
+
+    def _tensor_methods(self):
+        def to(tensor, *args, copy=False, **kwargs):
+            if args and isinstance(args[0], torch.Tensor):
+                args = (args[0].device, args[0].dtype)
+            device, dtype, non_blocking, layout = torch._C._nn._parse_to(*args, **kwargs)
+            moves = device is not None and (device.type == "cuda") != (side(tensor) == GPU)
+            moved = TensorBase.to(tensor, dtype or tensor.dtype, copy=copy or moves, memory_format=layout)
+            if moves and not (non_blocking and device.type == "cuda"):
+                self.wait()
+            return self._place(moved, device) if moves else moved
+
+        def numpy(tensor):
+            assert side(tensor) != GPU, "numpy() of a tensor on the GPU"
+            return TensorBase.numpy(tensor)
+
+        def pin_memory(tensor):
+            assert side(tensor) != GPU, "pin_memory() of a tensor on the GPU"
+            return TensorBase.new_empty_strided(tensor, tensor.shape, tensor.stride()).copy_(tensor)
+
+        return {
+            "device": property(
+                lambda tensor: self.own if side(tensor) == GPU else TensorBase.device.__get__(tensor)
+            ),
+            "is_cpu": property(lambda tensor: side(tensor) != GPU),
+            "is_cuda": property(lambda tensor: side(tensor) == GPU),
+            "to": to,
+            "cpu": lambda tensor: to(tensor, CPU),
+            "tolist": lambda tensor: TensorBase.tolist(to(tensor, CPU)),
+            "numpy": numpy,
+            "pin_memory": pin_memory,
+            "record_stream": lambda tensor, stream: None,
+            "__deepcopy__": lambda tensor, memo: tensor.detach().clone(),
+        }
+
+    def _collectives(self):
+        new_group, all_reduce = dist.new_group, dist.all_reduce
+
+        def make(ranks, *, backend=None, timeout=None, **options):
+            group = new_group(ranks, backend="gloo", timeout=timedelta(seconds=60), **options)
+            self._nccl += [group] if backend == "nccl" else []
+            return group
+
+        def reduce(tensor, *, group, **options):
+            assert side(tensor) == GPU or group not in self._nccl, "NCCL was given a CPU tensor"
+            assert self.current_stream().may_use(tensor), (
+                "all_reduce races with the stream that wrote its input"
+            )
+            with _disable_current_modes():
+                return all_reduce(tensor, group=group, **options)
+
+        return {"new_group": make, "all_reduce": reduce}
+
+    def _factory(self, make):
+        def placed(*args, device=None, **kwargs):
+            if device is None and args and isinstance(args[0], torch.Tensor):
+                return make(*args, **kwargs)
+            device = torch.device(device or CPU)
+            if device.type == "cuda" and make.__name__ == "tensor":
+                self.wait()
+            return self._place(make(*args, device=CPU if device.type == "cuda" else device, **kwargs), device)
+
+        return placed
+
+    def _place(self, tensor, device):
+        memory(tensor).side = GPU if device.type == "cuda" else HOST
+        if device.type == "cuda":
+            assert device.index in (None, self.own.index), (
+                f"a tensor for {device} in the worker of {self.own}"
+            )
+            stream = self.current_stream()
+            stream.ops += 1
+            memory(tensor).written = (stream, stream.ops)
+        return tensor
+
+
+@contextlib.contextmanager
+def real_gpu():
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        torch.cuda.set_sync_debug_mode("warn")
+        try:
+            yield lambda: sum("synchronizing" in str(each.message) for each in caught)
+        finally:
+            torch.cuda.set_sync_debug_mode("default")
+
+
+@contextlib.contextmanager
+def pretend_gpu():
+    with PretendGpu().installed() as gpu:
+        yield lambda: gpu.waits
+
+
+def on_gpu(group, pretend, function, *arguments):
+    """For `Pool.call`: the function's result, and how often the host waited for the device in the loop."""
+    at_start, run = [0], Loop.run
+
+    def counted(*arguments):
+        at_start.append(waits())
+        return run(*arguments)
+
+    with (
+        pretend_gpu() if pretend else real_gpu() as waits,
+        mock.patch.object(Loop, "run", counted),
+        # So that a toy model's syncs start during its backward pass too.
+        mock.patch("mpt.training.wiring.BUCKET_ELEMENTS", 64),
+        # The pool's next run would get a destroyed group's name, and its stale addresses in the store.
+        mock.patch.object(dist, "destroy_process_group"),
+    ):
+        return function(group, *arguments), waits() - at_start[-1]
