@@ -12,6 +12,7 @@ from rich.text import Text
 
 from mpt.runs import phrases, units
 from mpt.runs.events import Progress, Started, WorkerPlan, WorkerTotals
+from mpt.runs.finding import Finding
 from mpt.runs.run import Run
 from mpt.runs.timing import Pace, recent_pace
 from mpt_cli.charts import sparkline
@@ -187,7 +188,7 @@ def _footer(run: Run, started: Started, width: int, note_lines: int) -> list[Tex
         lines.append(_line((run.gain.message, "yellow" if fix else "green")))
     if alarms := [note for note in run.notes if note.severity != "info"]:
         note, fix = alarms[-1], alarms[-1].fix
-        words = f"{note.severity}: {note.message}"
+        words = f"{note.severity}: {Finding.of(note).message}"
         wrapped = [_line(line) for line in textwrap.wrap(words, width, max_lines=note_lines, placeholder="…")]
         wrapped[0].stylize(SEVERITY_STYLES[note.severity], 0, len(note.severity) + 1)
         lines += wrapped

@@ -51,7 +51,7 @@ def _plots(run: Run, width: int) -> Iterator[RenderableType]:
     for title, name, height, style in (("Loss", "loss", 8, "cyan"), ("Loss scale", "scale", 4, "magenta")):
         values = run.series[name]
         known = values[np.isfinite(values)]
-        if len(known) > 1:
+        if len(known) > 1 and known.min() < known.max():
             log = known.min() > 0 and (name == "scale" or known.max() > 8 * np.median(known))
             yield heading(title).append(" (log scale)" if log else "", "dim not bold")
             yield plot(steps, values, width, height, style, log)
@@ -70,7 +70,7 @@ def _movements(run: Run, width: int) -> Iterator[tuple[str, Text]]:
             steps, values = np.array(rows, dtype=float).T
             share = label.startswith("share")
             first, last = (units.percent(v) if share else units.number(v, 3) for v in values[[0, -1]])
-            line = sparkline(steps, values, width, (0, 1 if share else values.max()))
+            line = sparkline(steps, values, width, (0, 1 if share else 1.2 * values.max()))
             yield label, Text.assemble((line, "cyan"), f"  {first} → {last}")
 
 

@@ -19,8 +19,10 @@ _MOST_FINDINGS = 5
 def print_summary(folder: RunFolder) -> None:
     run = load_run(folder.path, REPORT_ROWS)
     # Notes of the lowest severity were shown as they came.
-    said = {note.message for note in run.notes if note.severity == "info"}
-    findings = [finding for finding in find_all(run) if finding.message not in said]
+    said = {note.code for note in run.notes if note.severity == "info"}
+    findings = [
+        finding for finding in find_all(run) if finding.severity != "info" or finding.code not in said
+    ]
     console = make_console()
     show(console, "", *verdict(run, findings[:_MOST_FINDINGS]))
     if len(findings) > _MOST_FINDINGS:

@@ -111,13 +111,13 @@ class RunView:
             self._announce(event)
 
     def _announce(self, event: Event) -> None:
-        if self._live and isinstance(event, Validated | Gain):
+        if self._live and (isinstance(event, Validated) or (isinstance(event, Gain) and not event.fix)):
             return  # the dashboard has a line for each
         for line in announce(self.run, event):
             if not self._live:
                 self._write(printable(line))
                 continue
-            styled = text(line, "" if isinstance(event, Note) else "dim")
+            styled = text(line, "dim" if isinstance(event, Started) else "")
             if isinstance(event, Note):
                 styled.stylize(SEVERITY_STYLES[event.severity], 0, len(event.severity) + 1)
             self._above += styled.wrap(self._console, self._console.width)

@@ -19,7 +19,9 @@ class Finding:
 
     @classmethod
     def of(cls, note: Note) -> "Finding":
-        return cls(note.severity, note.code, note.message, note.fix, note.rank, note.step)
+        named = note.rank is None or f"rank {note.rank}" in note.message.lower()
+        message = note.message if named else f"Rank {note.rank}: {note.message}"
+        return cls(note.severity, note.code, message, note.fix, note.rank, note.step)
 
     @classmethod
     def of_gain(cls, gain: Gain) -> "Finding":

@@ -73,17 +73,7 @@ def training_plots(run: Run) -> list[Plot]:
             "Gradient norm", "step", [curve("norm", steps, series["grad_norm"], "line", 3, _DETAILED)]
         ),
     ]
-    skipped, scales = series["skipped"] > 0, series["scale"]
-    scale = curve("scale", steps, scales, "stepped", 4, _DETAILED)
-    plots.append(
-        Plot(
-            "Loss scale",
-            "step",
-            [scale, curve("overflow", steps[skipped], scales[skipped], "marks", "error")],
-            "log2",
-        )
-    )
-    return _drawable([*plots, *list(_metric_plots(run))[:_MOST_EXTRA_PLOTS]])
+    return _drawable([*plots, _scale_plot(run), *list(_metric_plots(run))[:_MOST_EXTRA_PLOTS]])
 
 
 _AXES: tuple[tuple[str, Literal["step", "seconds"]], ...] = (("step", "step"), ("training time", "seconds"))
@@ -94,6 +84,21 @@ def _loss_plot(title: str, axis: Literal["step", "seconds"], curves: list[Curve]
     values = [value for each in curves for value in each.y]
     wide = bool(values) and min(values) > 0 and max(values) > 8 * np.median(values)
     return Plot(title, axis, curves, "log" if wide else "linear")
+
+
+def _scale_plot(run: Run) -> Plot:
+    steps, scales, skipped = run.series["step"], run.series["scale"], run.series["skipped"] > 0
+    own: dict[int, list[tuple[float, float]]] = {}
+    for event in run.history:
+        for worker in event.workers:
+            if worker.scaler:
+                own.setdefault(worker.rank, []).append((event.step, worker.scaler["loss_scale"]))
+    curves = [curve("lowest" if own else "scale", steps, scales, "stepped", 5, _DETAILED)]
+    for rank, rows in own.items() if len(own) > 1 else ():
+        own_steps, own_scales = np.array(rows).T
+        curves.append(curve(f"rank {rank}", own_steps, own_scales, "stepped", rank))
+    curves.append(curve("overflow", steps[skipped], scales[skipped], "marks", "error"))
+    return Plot("Loss scale", "step", curves, "log2")
 
 
 def _metric_plots(run: Run) -> Iterator[Plot]:

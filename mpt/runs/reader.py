@@ -19,8 +19,8 @@ _PROGRESS_PER_READ = 1000
 
 
 @functools.cache
-def _adapter(kind: type[Event]) -> TypeAdapter[Event]:
-    return TypeAdapter(kind)
+def _adapter(kind: bytes) -> TypeAdapter[Event]:
+    return TypeAdapter(_KINDS[kind])
 
 
 class EventReader:
@@ -38,7 +38,7 @@ class EventReader:
             if kind == b"launched":
                 self._check_format(line)
             try:
-                yield _adapter(_KINDS[kind]).validate_json(line)
+                yield _adapter(kind).validate_json(line)
             except ValidationError:
                 self.damaged_lines += 1
 

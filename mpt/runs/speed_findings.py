@@ -15,6 +15,7 @@ _FEWEST_STEPS, _FEWEST_SECONDS = 8, 0.4
 # A fix is mentioned from the first speed-up, and warned of from the second if it saves that many seconds.
 _WORTH_SAYING, _WORTH_WARNING, _SECONDS_WORTH_WARNING = 1.15, 1.25, 2.0
 _MOST_LOADERS = 8
+_LOADER_MARGIN = 1.5  # loaders that only just keep up never refill their queue after a slow batch
 
 
 @dataclass(frozen=True)
@@ -32,20 +33,29 @@ def speed_findings(run: Run) -> Iterator[Finding]:
     started, pace = run.started, typical_pace(run)
     if started is None or pace is None or pace.steps < _FEWEST_STEPS or pace.seconds < _FEWEST_SECONDS:
         return
-    for rule in (_slow_worker, _sync_bound, _data_bound, _unpaid_worker):
-        if remedy := rule(run, started, pace):
-            speedup = pace.step_seconds / remedy.step_seconds
-            if speedup < _WORTH_SAYING:
-                continue
-            cost = (pace.step_seconds - remedy.step_seconds) * (started.total_steps - started.step)
-            serious = speedup >= _WORTH_WARNING and cost >= _SECONDS_WORTH_WARNING
-            severity: Severity = "warning" if serious else "info"
-            promise = remedy.promise.format(f"about {speedup:.1f}× as fast")
-            message = f"{remedy.cause} This costs {units.duration(cost)} over the run. {promise}"
-            yield Finding(
-                severity, remedy.code, message, remedy.fix, remedy.rank, None, cost, speedup, remedy.evidence
-            )
-    yield from _idle_workers(started, pace)
+    remedies = [rule(run, started, pace) for rule in (_slow_worker, _sync_bound, _data_bound, _unpaid_worker)]
+    findings = [
+        _weigh(remedy, pace, started.total_steps - started.step)
+        for remedy in remedies
+        if remedy and pace.step_seconds >= _WORTH_SAYING * remedy.step_seconds
+    ]
+    idle = list(_idle_workers(started, pace))
+    # An idle worker that costs little needs only one mention.
+    yield from (
+        each for each in findings if not idle or (each.code, each.severity) != ("unpaid-worker", "info")
+    )
+    yield from idle
+
+
+def _weigh(remedy: _Remedy, pace: Pace, steps: int) -> Finding:
+    speedup = pace.step_seconds / remedy.step_seconds
+    cost = (pace.step_seconds - remedy.step_seconds) * steps
+    severity: Severity = "warning" if speedup >= _WORTH_WARNING and cost >= _SECONDS_WORTH_WARNING else "info"
+    promise = remedy.promise.format(f"about {speedup:.1f}× as fast")
+    message = f"{remedy.cause} This costs {units.duration(cost)} over the run. {promise}"
+    return Finding(
+        severity, remedy.code, message, remedy.fix, remedy.rank, None, cost, speedup, remedy.evidence
+    )
 
 
 def _slow_worker(run: Run, started: Started, pace: Pace) -> _Remedy | None:
@@ -106,7 +116,7 @@ def _data_bound(run: Run, started: Started, pace: Pace) -> _Remedy | None:
         return None
     rest = pace.step_seconds - data
     fetch = loaders * pace.step_seconds if loaders else data  # loaders that fall behind are never idle
-    wanted = min(math.ceil(fetch / rest), max(_MOST_LOADERS, 2 * loaders))
+    wanted = min(math.ceil(_LOADER_MARGIN * fetch / rest), max(_MOST_LOADERS, 2 * loaders))
     how = f"with {units.plural(loaders, 'loader')}" if loaders else "loading it in its own process"
     return _Remedy(
         "data-bound",

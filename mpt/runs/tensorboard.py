@@ -1,5 +1,6 @@
 """A run's events as TensorBoard scalars, written without torch."""
 
+from collections.abc import Sequence
 from pathlib import Path
 
 from tensorboard.compat.proto import event_pb2, summary_pb2
@@ -35,7 +36,7 @@ class TensorBoardLog:
         self._writer.close()
 
     def _write_steps(self, event: Steps) -> None:
-        standard = {
+        standard: dict[str, Sequence[float | None]] = {
             "loss": event.loss,
             "lr": event.lr,
             "grad_norm": event.grad_norm,

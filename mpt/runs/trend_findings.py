@@ -21,12 +21,16 @@ def slowed_workers(run: Run) -> Iterator[Finding]:
     if run.started is None or len(paces) < 7:
         return
     for plan in run.started.workers:
-        working = [pace for pace in paces if plan.rank in pace.workers and pace.workers[plan.rank].samples]
-        if finding := _slowed(plan.rank, working):
+        # The few samples of a worker that is left idle show its fixed cost, and not its speed.
+        least = 0.1 / len(run.started.workers)
+        working = [
+            p for p in paces if plan.rank in p.workers and p.workers[plan.rank].samples > least * p.samples
+        ]
+        if finding := _slowed(plan.rank, working, run.started.policy):
             yield finding
 
 
-def _slowed(rank: int, paces: list[Pace]) -> Finding | None:
+def _slowed(rank: int, paces: list[Pace], policy: str) -> Finding | None:
     costs = [_sample_cost(pace, rank) for pace in paces]
     # It must have stayed slow to the end, and slower than at any time before but for one stall.
     cuts = [
@@ -48,8 +52,8 @@ def _slowed(rank: int, paces: list[Pace]) -> Finding | None:
     if step_after < 1.05 * step_before:
         return None  # its share shrank because another sped up, so its fixed cost weighs more
     cost = (step_after - step_before) * late_steps
-    peers = [_change(other, paces[:cut], paces[cut:]) for other in paces[-1].workers if other != rank]
-    peers = [change for change in peers if change]
+    changes = [_change(other, paces[:cut], paces[cut:]) for other in paces[-1].workers if other != rank]
+    peers = [change for change in changes if change]
     alone_in_it = bool(peers) and slower >= _SLOWED * max(1.0, min(peers))
     severity: Severity = "warning" if cost >= (2 if alone_in_it else 60) else "info"
     step = paces[cut].first_step
@@ -59,8 +63,7 @@ def _slowed(rank: int, paces: list[Pace]) -> Finding | None:
         f"to {units.duration(after)}{others}. This cost {units.duration(cost)}. Look for another process on "
         "its device, or for thermal throttling."
     )
-    waited = max(worker.wait for worker in paces[-1].workers.values()) > 0.2 * paces[-1].step_seconds
-    fix = "distributed.policy=balanced" if alone_in_it and waited else None
+    fix = "distributed.policy=balanced" if alone_in_it and policy == "ddp" else None
     return Finding(severity, "slowed-down", message, fix, rank, step, cost, evidence={"slowdown": slower})
 
 

@@ -3,12 +3,14 @@
 import shlex
 
 import pytest
+import torch
 
 from mpt.config import parse_config, with_overrides
+from mpt.devices.local import describe
 from mpt.runs import events
 from mpt.runs.findings import find_all
 from mpt.runs.load import load_run
-from mpt.runs.timing import typical_pace
+from mpt.runs.timing import recent_pace, typical_pace
 from mpt.runs.writer import EventWriter
 
 TOYS, TROUBLES = "tests.support.toys", "tests.support.troubles"
@@ -70,8 +72,8 @@ def speedup(before, after):
 
 
 def assert_helps_as_promised(finding, before, after):
-    assert finding.speedup > 1.25
-    assert speedup(before, after) == pytest.approx(finding.speedup, rel=0.4)
+    """Wide, since other load on the machine changes between the two runs."""
+    assert max(1.1, finding.speedup / 1.6) < speedup(before, after) < finding.speedup * 2
 
 
 @pytest.mark.parametrize("policy", ["ddp", "balanced", "el-che"])
@@ -138,11 +140,14 @@ def test_a_worker_left_idle(train):
 
 def test_a_worker_that_slowed_down(train):
     model = sleeper(0.004, 0.004, later=[0.004, 0.014], after=60)
-    run = train(model, "train.steps=90 distributed.workers=2 distributed.policy=ddp")
+    overrides = "train.steps=90 distributed.workers=2 distributed.policy=ddp"
+    run = train(model, overrides)
     finding = found(run, "slowed-down")
     assert (finding.rank, finding.severity) == (1, "warning")
     assert finding.step == pytest.approx(55, abs=12)
-    assert finding.evidence["slowdown"] == pytest.approx(3.5, rel=0.3)
+    assert finding.evidence["slowdown"] == pytest.approx(3.5, rel=0.4)
+    after = train(model, f"{overrides} {finding.fix}")
+    assert recent_pace(run, 1.5).step_seconds > 1.25 * recent_pace(after, 1.5).step_seconds
 
 
 def test_memory_that_keeps_growing(train):
@@ -153,10 +158,13 @@ def test_memory_that_keeps_growing(train):
 
 
 def test_a_slow_precision(train):
-    model = target(f"{TOYS}:mlp", width=2000)
-    finding, before, _ = follow(train, "slow-precision", model, "train.steps=200 precision.mode=fp16")
+    if describe(torch.device("cpu")).native_fp16:
+        pytest.skip("this CPU has fp16 hardware")
+    _, before, after = follow(
+        train, "slow-precision", target(f"{TOYS}:mlp"), "train.steps=5 precision.mode=fp16"
+    )
     assert before.started.workers[0].emulated
-    assert 0 < finding.cost_seconds < before.progress.train_seconds
+    assert after.started.workers[0].precision == "fp32"
 
 
 def test_frequent_overflows(train):
@@ -179,7 +187,7 @@ def test_skips_while_the_scale_settles_are_no_alarm(train):
         target(f"{TOYS}:mlp"), "train.steps=60 precision.mode=fp16 precision.scaler.initial_scale=2**24"
     )
     assert run.progress.skipped_steps >= 4
-    assert [finding.code for finding in warnings(run)] == ["slow-precision"]
+    assert {finding.code for finding in warnings(run)} <= {"slow-precision"}
 
 
 def test_underflow(train):

@@ -99,3 +99,10 @@ def test_the_fix_for_overflows_reaches_a_worker_that_sets_its_own_precision(tmp_
     scripted.emit(events.Note(severity="warning", code="epoch-overflows", message="Epoch 2", step=100)).end()
     [finding] = find_all(load_run(tmp_path))
     assert (finding.code, finding.fix) == ("scale-at-floor", "distributed.workers.1.precision=bf16")
+
+
+def test_a_slow_precision_costs_its_part_of_the_compute_time(scripted):
+    scripted.start(workers=[plan(0, precision="fp16", pass_seconds={"fp32": 1.0, "fp16": 3.0})]).train(100)
+    scripted.emit(events.Note(severity="warning", code="slow-precision", message="It is slow.", rank=0)).end()
+    [finding] = find_all(load_run(scripted.folder.path))
+    assert (finding.message, finding.cost_seconds) == ("Rank 0: It is slow.", pytest.approx(9 * 2 / 3))
