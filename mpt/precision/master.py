@@ -48,6 +48,7 @@ class MasterWeights:
             self._homes.append(home)
             working.register_post_accumulate_grad_hook(partial(self._fold, index))
         self._factor: float | Tensor = 1.0
+        self._discard: Tensor | None = None
         self._adopt = False
         self._on_fold: Callable[[int], None] | None = None
         self._paused = False
@@ -82,6 +83,7 @@ class MasterWeights:
         a copy but leaves the flat buffer stale. `on_fold` gets the index of each one that arrives.
         """
         self._factor, self._adopt, self._on_fold = factor, adopt, on_fold
+        self._discard = factor <= 0 if isinstance(factor, Tensor) else None
 
     def watch_peak(self) -> None:
         """Have `take_peak` follow the gradients as they arrive, at the cost of one more read of each."""
@@ -127,21 +129,25 @@ class MasterWeights:
             gradient = gradient.float().to_dense()
         if self._extremes is not None and gradient.numel():
             self._extremes += torch.aminmax(gradient)
-        factor = self._factor
-        if isinstance(factor, Tensor):
-            gradient, factor = torch.where(factor > 0, gradient.float() * factor, 0.0), 1.0
-        master, view = self._masters[index], self._gradients[index]
-        if master.grad is not None:
-            master.grad.add_(gradient, alpha=factor)
-        elif gradient.dtype != torch.float32:
-            # Widened first: a half gradient times its factor may leave the half range.
-            master.grad = view.copy_(gradient) if factor == 1 else view.copy_(gradient).mul_(factor)
-        elif self._adopt and factor == 1 and gradient.stride() == view.stride():
-            master.grad = gradient
-        else:
-            master.grad = torch.mul(gradient, factor, out=view)
+        if self._discard is not None:
+            gradient.masked_fill_(self._discard, 0)
+        self._masters[index].grad = self._added(gradient, self._masters[index].grad, self._gradients[index])
         if self._on_fold:
             self._on_fold(index)
+
+    def _added(self, gradient: Tensor, total: Tensor | None, view: Tensor) -> Tensor:
+        factor = self._factor
+        if total is not None:
+            if isinstance(factor, Tensor):
+                return total.addcmul_(gradient, factor)
+            return total.add_(gradient, alpha=factor)
+        unscaled = not isinstance(factor, Tensor) and factor == 1
+        if gradient.dtype != torch.float32:
+            # Widened first: a half gradient times its factor may leave the half range.
+            return view.copy_(gradient) if unscaled else view.copy_(gradient).mul_(factor)
+        if self._adopt and unscaled and gradient.stride() == view.stride():
+            return gradient
+        return torch.mul(gradient, factor, out=view)
 
 
 def _private_storage(parameters: dict[str, nn.Parameter]) -> FlatStorage:

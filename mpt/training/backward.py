@@ -10,9 +10,9 @@ from mpt.data.feed import Feed
 from mpt.devices.local import is_out_of_memory
 from mpt.parallel.link import Link
 from mpt.parallel.post import Post
-from mpt.runs.events import Note
 from mpt.training.clock import Clock
 from mpt.training.columns import USED, Column
+from mpt.training.footprint import halved
 from mpt.training.mail import Mail
 from mpt.training.passes import Pass, cut_passes
 from mpt.training.replica import Replica
@@ -49,8 +49,9 @@ class Accumulator:
                 self._pass(current, batch, post, scale, unit, loose, last)
                 self._clock.work(Column.COMPUTE)
         except RuntimeError as error:
-            if not (is_out_of_memory(error) and self._shrink()):
+            if not is_out_of_memory(error):
                 raise
+            self._shrink(error)
             post.row[Column.RETRY] = 1
         for _ in range(self._unread):
             self._feed.pop()
@@ -112,26 +113,12 @@ class Accumulator:
         with precision.backward():
             (output.loss if scale == 1 else output.loss.float() * scale).backward()
 
-    def _shrink(self) -> bool:
+    def _shrink(self, error: RuntimeError) -> None:
         replica = self._replica
         failed = len(self.passes[-1].indices) if self.passes else 0
-        smaller = max(failed // 2, replica.min_batch_size)
-        if failed < 2 * replica.min_batch_size:
-            return False
-        replica.micro_batch_size = smaller
+        replica.micro_batch_size, note = halved(failed, replica.min_batch_size, replica.forward.rank, error)
         replica.module.zero_grad()
-        self._mail.send(shrunk_note(replica.forward.rank, failed, smaller))
-        return True
-
-
-def shrunk_note(rank: int, failed: int, smaller: int) -> Note:
-    return Note(
-        severity="warning",
-        code="out-of-memory",
-        rank=rank,
-        message=f"Rank {rank} ran out of memory on {failed} samples in one pass, and now takes {smaller} "
-        "at a time. The batch is the same. Set that worker's micro_batch_size to start there.",
-    )
+        self._mail.send(note)
 
 
 def _weighted(mean: Tensor | float, weight: Tensor | float) -> Tensor | float:

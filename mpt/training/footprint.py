@@ -1,7 +1,8 @@
-"""Whether a worker has room for the model at all, before any activation."""
+"""Whether a worker has room for the model at all, and what to do when a pass does not fit."""
 
-from mpt.errors import InputError
+from mpt.errors import InputError, MptError
 from mpt.launch.job import Job
+from mpt.runs.events import Note
 from mpt.training.materials import Materials
 from mpt.training.optimizer import state_kinds
 
@@ -25,3 +26,19 @@ def check_fit(job: Job, materials: Materials, rank: int) -> None:
             "model.freeze), name a half precision.mode so that frozen weights take half the room, or leave "
             "this worker out"
         )
+
+
+def halved(failed: int, least: int, rank: int, error: BaseException) -> tuple[int, Note]:
+    """The micro-batch size to try after a pass of `failed` samples ran out of memory."""
+    smaller = max(failed // 2, least)
+    if smaller >= failed:
+        raise MptError(
+            f"out of memory on the smallest pass that this model allows ({least}): "
+            f"{str(error).partition(chr(10))[0]}\nTry precision.gradient_checkpointing=true, a half "
+            "precision.mode, precision.cast_model=true, or shorter samples."
+        ) from error
+    message = (
+        f"Rank {rank} ran out of memory on {failed} samples in one pass, and now takes {smaller} at a time. "
+        "The batch is the same. Set that worker's micro_batch_size to start there."
+    )
+    return smaller, Note(severity="warning", code="out-of-memory", rank=rank, message=message)

@@ -21,18 +21,9 @@ class Pauses:
     def __init__(self, trainer: Trainer, agenda: Agenda, flush: Callable[[], None]) -> None:
         self.keeper = Keeper(trainer)
         self._trainer, self._agenda, self._flush = trainer, agenda, flush
-        stepper, train = trainer.stepper, trainer.job.config.train
-        # What every worker trains on in one pass is sure to fit.
-        share = -(-train.batch_size // trainer.group.size)
-        size = min(share, *(result.plan.micro_batch_size or share for result in trainer.results))
+        stepper = trainer.stepper
         self.validator = Validator(
-            trainer.job,
-            trainer.group,
-            stepper.life,
-            stepper.replica,
-            trainer.materials.data.val,
-            trainer.ema,
-            size if train.eval_batch_size == "auto" else train.eval_batch_size,
+            trainer.job, trainer.group, stepper.life, stepper.replica, trainer.materials.data.val, trainer.ema
         )
 
     def take(self, step: int, due: Due) -> Outcome | None:

@@ -17,6 +17,7 @@ from mpt.precision.layout import to_channels_last
 from mpt.precision.master import MasterWeights
 from mpt.precision.mode import Precision
 from mpt.precision.scaler import LossScaler
+from mpt.runs.events import Note
 from mpt.training.backward import Accumulator
 from mpt.training.clock import clock_for
 from mpt.training.columns import Column
@@ -83,6 +84,9 @@ def assemble(job: Job, group: Group, life: Lifeline, materials: Materials, mail:
         forward, trial.precision, masters, buffers, own.plan.micro_batch_size, materials.min_batch_size
     )
 
+    if config.train.compile:
+        mail.send(*_compile(replica, config.train.compile))
+
     together = [own] if links.weights else results
     scaler = None
     if any(result.plan.precision == "fp16" for result in together):
@@ -123,12 +127,18 @@ def _master_weights(
 ) -> MasterWeights:
     section = config.precision
     dtype = precision.dtype if section.cast_model else torch.float32
-    masters = MasterWeights(forward.model, dtype, fp32_modules=section.fp32_modules, storage=storage)
-    if mode := config.train.compile:
-        # Inductor's disk cache cannot see fp32_ops.
-        torch.compiler.config.cache_key_tag += repr(precision)
-        forward.model.compile(mode=None if mode is True else mode)
-    return masters
+    return MasterWeights(forward.model, dtype, fp32_modules=section.fp32_modules, storage=storage)
+
+
+def _compile(replica: Replica, mode: bool | str) -> list[Note]:
+    device, rank = replica.forward.device, replica.forward.rank
+    if device.type == "cuda" and torch.cuda.get_device_capability(device) < (7, 0):
+        message = f"Rank {rank} runs uncompiled: torch.compile needs a GPU of compute capability 7.0 or more."
+        return [Note(severity="info", code="not-compiled", rank=rank, message=message)]
+    # Inductor's disk cache cannot see fp32_ops.
+    torch.compiler.config.cache_key_tag += repr(replica.precision)
+    replica.module.compile(mode=mode if isinstance(mode, str) else None)
+    return []
 
 
 def _optimizer(

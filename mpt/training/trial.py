@@ -21,8 +21,7 @@ from mpt.precision.mode import Precision
 from mpt.precision.modules import checkpoint_modules, fp32_parameters, keep_fp32
 from mpt.precision.replay import preserved
 from mpt.runs.events import Compared, WorkerPlan
-from mpt.training.backward import shrunk_note
-from mpt.training.footprint import check_fit
+from mpt.training.footprint import check_fit, halved
 from mpt.training.mail import Mail
 from mpt.training.materials import Materials
 from mpt.training.passes import Forward, Pass
@@ -71,11 +70,12 @@ class Trial:
             try:
                 return self._measure(size)
             except RuntimeError as error:
-                if not is_out_of_memory(error) or size < 2 * least:
+                if not is_out_of_memory(error):
                     raise
+                size, note = halved(size, least, self._forward.rank, error)
+            self._micro = size
             self._model.zero_grad()
-            self._mail.send(shrunk_note(self._forward.rank, size, size // 2))
-            size = self._micro = size // 2
+            self._mail.send(note)
 
     def _earlier_choice(self) -> str | None:
         """What `auto` chose before a resume, if this is the same hardware."""

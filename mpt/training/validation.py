@@ -56,10 +56,9 @@ class Validator:
         replica: Replica,
         source: Source | None,
         ema: Ema | None,
-        batch_size: int,
     ) -> None:
         self._group, self._life, self._replica, self._source = group, life, replica, source
-        self._ema, self._batch_size = ema, batch_size
+        self._ema, self._train = ema, job.config.train
         self._folder = RunFolder(job.run_dir)
         self._draw = load_target(job.config.preview, "preview") if job.config.preview else None
         frozen_in_half = any(
@@ -100,7 +99,7 @@ class Validator:
     ) -> dict[str, float] | None:
         group = self._group
         batches = itertools.islice(
-            eval_batches(source, self._batch_size, group.rank, group.size), most_batches
+            eval_batches(source, self._batch_size(), group.rank, group.size), most_batches
         )
         with self._evaluating(weights):
             own = self._tally(batches)
@@ -114,6 +113,14 @@ class Validator:
             total.add(tally.weighted, tally.weights, tally.sums)
         means = {name: float(value / total.weights[name]) for name, value in total.weighted.items()}
         return self._replica.forward.objective.metrics({"loss": math.nan, **means}, total.sums)
+
+    def _batch_size(self) -> int:
+        if self._train.eval_batch_size != "auto":
+            return self._train.eval_batch_size
+        # What every worker trains on in one pass is sure to fit.
+        share = -(-self._train.batch_size // self._group.size)
+        self._life.beat(Phase.WAITING)
+        return min(share, *self._group.gather(self._replica.micro_batch_size or share))
 
     def _tally(self, batches: Iterator[tuple[Any, int]]) -> _Tally:
         context, tally = self._replica.forward, _Tally()
@@ -152,8 +159,11 @@ class Validator:
         modes = {module: module.training for module in replica.module.modules()}
         replica.module.eval()
         replica.buffers.keep()
+        # A CUDA graph overwrites its last output, which the user's code may still hold.
+        graphed = self._train.compile in ("reduce-overhead", "max-autotune")
         try:
             with (
+                torch.compiler.set_stance("force_eager") if graphed else contextlib.nullcontext(),
                 torch.no_grad(),
                 replica.masters.swapped(replica.masters.storage.weights if weights is None else weights),
             ):

@@ -2,7 +2,7 @@ import json
 
 import pytest
 
-from mpt.errors import InputError
+from mpt.errors import InputError, MptError
 from tests.support import toys
 from tests.support.oracle import assert_weights, job, plain_loop, seeded, toy
 
@@ -33,3 +33,17 @@ def test_profile_writes_a_trace_for_each_worker(pool, tmp_path):
     for rank in 0, 1:
         trace = json.loads((run.folder / "profile" / f"rank{rank}.json").read_text())
         assert any(event.get("name") == "aten::addmm" for event in trace["traceEvents"])
+
+
+def test_a_pass_that_never_fits_ends_the_run_with_advice(pool, tmp_path):
+    with pytest.raises(MptError, match=r"(?s)out of memory on the smallest pass.*gradient_checkpointing"):
+        pool.train(job(model=toy("Cramped", room=0)), tmp_path / "run")
+
+
+def test_validation_follows_a_shrunk_micro_batch(pool, tmp_path):
+    config = job(
+        model=toy("Cramped", room=2, after=20),
+        data={"val": toy("points")},
+        train={"epochs": 4, "eval_every": None},
+    )
+    assert len(pool.train(config, tmp_path / "run").events("validated")) == 1
