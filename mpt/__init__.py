@@ -9,6 +9,16 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from mpt.balance import BatchSplitter, ElChe, split_batch
+    from mpt.devices.discovery import discover
+    from mpt.devices.errors import (
+        DeviceError,
+        DeviceRuntimeError,
+        InitializationFailed,
+        InvalidDevice,
+        InvalidValue,
+        OutOfMemory,
+    )
+    from mpt.devices.selection import select_devices
     from mpt.precision.autocast import AutocastState, autocast, autocast_state
     from mpt.precision.gradients import (
         clip_by_global_norm,
@@ -30,11 +40,17 @@ if TYPE_CHECKING:
 __all__ = [
     "AutocastState",
     "BatchSplitter",
+    "DeviceError",
+    "DeviceRuntimeError",
     "ElChe",
     "ElCheLoop",
+    "InitializationFailed",
+    "InvalidDevice",
+    "InvalidValue",
     "LossScaler",
     "MasterWeights",
     "OpLog",
+    "OutOfMemory",
     "OverflowCounter",
     "Precision",
     "ScalerStatistics",
@@ -44,16 +60,22 @@ __all__ = [
     "checkpoint_modules",
     "clip_by_global_norm",
     "clip_by_value",
+    "discover",
     "global_norm",
     "has_non_finite",
     "keep_fp32",
     "load_run",
+    "select_devices",
     "split_batch",
     "tensor_norm",
 ]
 
 _MODULES = {
     "balance": "BatchSplitter ElChe split_batch",
+    "devices.discovery": "discover",
+    "devices.errors": "DeviceError DeviceRuntimeError InitializationFailed InvalidDevice InvalidValue "
+    "OutOfMemory",
+    "devices.selection": "select_devices",
     "precision.autocast": "AutocastState autocast autocast_state",
     "precision.gradients": "clip_by_global_norm clip_by_value global_norm has_non_finite tensor_norm",
     "precision.master": "MasterWeights",

@@ -1,6 +1,7 @@
 """Whether a worker has room for the model at all, and what to do when a pass does not fit."""
 
-from mpt.errors import InputError, MptError
+from mpt.devices.errors import OutOfMemory
+from mpt.errors import InputError
 from mpt.launch.job import Job
 from mpt.runs.events import Note
 from mpt.training.materials import Materials
@@ -32,8 +33,8 @@ def halved(failed: int, least: int, rank: int, error: BaseException) -> tuple[in
     """The micro-batch size to try after a pass of `failed` samples ran out of memory."""
     smaller = max(failed // 2, least)
     if smaller >= failed:
-        raise MptError(
-            f"out of memory on the smallest pass that this model allows ({least}): "
+        raise OutOfMemory(
+            f"even on the smallest pass that this model allows ({least}): "
             f"{str(error).partition(chr(10))[0]}\nTry precision.gradient_checkpointing=true, a half "
             "precision.mode, precision.cast_model=true, or shorter samples."
         ) from error

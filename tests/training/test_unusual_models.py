@@ -2,7 +2,8 @@ import json
 
 import pytest
 
-from mpt.errors import InputError, MptError
+from mpt import OutOfMemory
+from mpt.errors import InputError
 from tests.support import toys
 from tests.support.oracle import assert_weights, job, plain_loop, seeded, toy
 
@@ -36,7 +37,9 @@ def test_profile_writes_a_trace_for_each_worker(pool, tmp_path):
 
 
 def test_a_pass_that_never_fits_ends_the_run_with_advice(pool, tmp_path):
-    with pytest.raises(MptError, match=r"(?s)out of memory on the smallest pass.*gradient_checkpointing"):
+    with pytest.raises(
+        OutOfMemory, match=r"(?s)out of memory: even on the smallest pass.*gradient_checkpointing"
+    ):
         pool.train(job(model=toy("Cramped", room=0)), tmp_path / "run")
 
 
