@@ -72,6 +72,9 @@ def _refuse_unsupported(module: Any) -> None:
             raise InputError(
                 f"model: return the module without {type(child).__name__}. mpt spreads the work."
             )
+    for name, parameter in module.named_parameters():
+        if nn.parameter.is_lazy(parameter):
+            raise InputError(f'model: "{name}" has no shape yet. Call the model once before you return it.')
 
 
 def _freeze(module: nn.Module, globs: list[str]) -> None:

@@ -16,10 +16,6 @@ def start_from(module: nn.Module, path: Path, adapter_only: bool) -> tuple[set[s
     if not path.exists():
         raise InputError(f"model.init_from: there is no {path}.")
     own = module.state_dict(keep_vars=True)
-    if any(map(nn.parameter.is_lazy, own.values())):
-        raise InputError(
-            "model.init_from needs every shape known. Call a lazy model once before returning it."
-        )
     saved = {_unwrapped(name, own): tensor for name, tensor in load_weights(path).items()}
     fitting = {
         name: tensor for name, tensor in saved.items() if name in own and own[name].shape == tensor.shape

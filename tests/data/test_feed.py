@@ -1,0 +1,111 @@
+import contextlib
+import multiprocessing
+import os
+import signal
+import subprocess
+import sys
+
+import numpy as np
+import psutil
+import pytest
+import torch
+
+from mpt.data.collate import stack
+from mpt.data.feed import Feed, choose_loader_workers
+from mpt.data.from_targets import source_of
+from mpt.errors import MptError
+from tests.support import toys, user_data
+from tests.support.cli import wait_until
+
+CPU = torch.device("cpu")
+REQUESTS = [np.arange(start, start + 2) for start in range(0, 12, 2)]
+
+
+def source(dataset):
+    return source_of(dataset, stack, "data.train", 0, 2)
+
+
+def drain(feed, requests=REQUESTS):
+    for indices in requests:
+        feed.push(indices, 1)
+    return [feed.pop() for _ in requests]
+
+
+@pytest.mark.parametrize("dataset", [user_data.Augmented(), user_data.Shuffled()])
+def test_loader_processes_give_the_inline_batches_in_order(dataset):
+    before = set(multiprocessing.active_children())
+    shared = source(dataset)
+    inline = drain(Feed(shared, CPU, 0))
+    with contextlib.closing(Feed(shared, CPU, 2)) as feed:
+        assert feed.prefetches
+        torch.testing.assert_close(drain(feed), inline, rtol=0, atol=0)
+    assert set(multiprocessing.active_children()) == before
+
+
+def test_a_loader_outlasts_the_signals_that_stop_a_run():
+    before = set(multiprocessing.active_children())
+    with contextlib.closing(Feed(source(user_data.Augmented()), CPU, 1)) as feed:
+        first = drain(feed)
+        (loader,) = set(multiprocessing.active_children()) - before
+        for number in (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1):
+            os.kill(loader.pid, number)
+        torch.testing.assert_close(drain(feed), first)
+
+
+@pytest.mark.parametrize(
+    ("fatal", "message"), [(False, r"(?s)user_data.py.*ZeroDivisionError"), (True, "died")]
+)
+def test_a_loaders_failure_reaches_the_worker(fatal, message):
+    feed = Feed(source(user_data.Faulty(fatal=fatal)), CPU, 1)
+    with contextlib.closing(feed), pytest.raises(MptError, match=message):
+        drain(feed)
+
+
+def test_a_loader_dies_with_its_worker():
+    script = (
+        "import sys, torch; from mpt.data.feed import Feed; from mpt.data.arrays import ArraySource\n"
+        "feed = Feed(ArraySource([torch.ones(1)]), torch.device('cpu'), 2)\n"
+        "print(flush=True); sys.stdin.read()"
+    )
+    with subprocess.Popen(
+        [sys.executable, "-c", script], stdin=subprocess.PIPE, stdout=subprocess.PIPE
+    ) as worker:
+        worker.stdout.readline()
+        loaders = psutil.Process(worker.pid).children()
+        worker.kill()
+
+    def gone(process):
+        try:
+            return process.status() == psutil.STATUS_ZOMBIE
+        except psutil.NoSuchProcess:
+            return True
+
+    assert len(loaders) >= 2
+    wait_until(lambda: all(map(gone, loaders)), timeout=20)
+
+
+@pytest.mark.parametrize(
+    ("dataset", "fetch_seconds", "spare_cores", "expected"),
+    [
+        (user_data.Augmented(), 0.3, 8, 4),
+        (user_data.Augmented(), 0.3, 2, 2),
+        (user_data.Augmented(), 0.3, 0, 0),
+        (user_data.Augmented(), 0.002, 8, 0),
+        (user_data.Shuffled(), 0.3, 8, 1),
+        (toys.points(), 0.3, 8, 0),
+    ],
+)
+def test_loaders_are_used_only_where_they_can_hide_a_slow_fetch(
+    dataset, fetch_seconds, spare_cores, expected
+):
+    assert choose_loader_workers(source(dataset), fetch_seconds, 0.1, spare_cores) == expected
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("workers", [0, 1])
+def test_batches_arrive_on_the_gpu(workers):
+    shared = source(user_data.Augmented())
+    with contextlib.closing(Feed(shared, torch.device("cuda:0"), workers)) as feed:
+        batches = drain(feed)
+    assert all(tensor.is_cuda for batch in batches for tensor in batch)
+    torch.testing.assert_close(batches, drain(Feed(shared, CPU, 0)), check_device=False)

@@ -1,0 +1,107 @@
+import pytest
+
+from mpt.data import text_files
+from mpt.errors import InputError
+from tests.support import tiny_hf
+from tests.support.building import data_of, whole
+from tests.support.tiny_hf import write_records
+
+pytest.importorskip("transformers")
+
+CHAT = [
+    {"role": "system", "content": "a dog"},
+    {"role": "user", "content": "the cat"},
+    {"role": "assistant", "content": "the cat"},
+    {"role": "user", "content": "far"},
+    {"role": "assistant", "content": "café home"},
+]
+# Like the templates of reasoning models, it writes the last turn in a way that it writes no earlier one.
+UNSTABLE = "{% for m in messages %}{{ m.role }}{{ '!' if loop.last }}:{{ m.content + eos_token }}{% endfor %}"
+
+
+@pytest.fixture(scope="module")
+def gpt(tmp_path_factory):
+    return {"hf": tiny_hf.save_gpt(tmp_path_factory.mktemp("gpt"))}
+
+
+def counted_text(data):
+    labels = whole(data.train)["labels"]
+    return [data.pretrained.tokenizer.decode(row[row != -100]) for row in labels]
+
+
+def test_batches_are_the_tokenizers_own_with_an_end_token(tmp_path, gpt):
+    texts = tiny_hf.sentences(5)
+    data = data_of(write_records(tmp_path / "a.jsonl", [{"text": text} for text in texts]), model=gpt)
+    expected = data.pretrained.tokenizer(
+        [text + "<end>" for text in texts], padding=True, return_tensors="pt"
+    )
+    batch = whole(data.train)
+    assert batch["input_ids"].equal(expected.input_ids) and batch["attention_mask"].equal(
+        expected.attention_mask
+    )
+    assert batch["labels"].equal(expected.input_ids.masked_fill(expected.attention_mask == 0, -100))
+    assert data.train.lengths.tolist() == expected.attention_mask.sum(1).tolist()
+
+
+def test_text_tokenized_in_pieces_equals_text_tokenized_whole(tmp_path, gpt, monkeypatch):
+    monkeypatch.setattr(text_files, "CHUNK_CHARACTERS", 100)
+    text = "\n\n  ".join(tiny_hf.sentences(60)) + "\n"
+    (tmp_path / "a.txt").write_text(text, "utf-8")
+    data = data_of(tmp_path / "a.txt", model=gpt, data={"max_length": 10})
+    labels = whole(data.train)["labels"]
+    assert labels[labels >= 0].tolist() == data.pretrained.tokenizer.encode(text + "<end>")
+
+
+def test_a_completion_counts_and_its_prompt_does_not(tmp_path, gpt):
+    source = write_records(tmp_path / "a.jsonl", [{"prompt": "the café", "completion": " sat far"}])
+    assert counted_text(data_of(source, model=gpt)) == [" sat far<end>"]
+
+
+@pytest.mark.parametrize("template", [None, UNSTABLE])
+def test_only_the_assistants_turns_count(tmp_path, gpt, template):
+    source = write_records(tmp_path / "a.jsonl", [{"messages": CHAT}, {"messages": CHAT[:2]}])
+    data = data_of(source, model=gpt, data={"chat_template": template})
+    assert counted_text(data) == ["the cat<end>café home<end>"]
+    assert [note.code for note in data.notes] == ["records-unanswered"]
+
+
+def test_a_template_can_come_from_a_file_and_every_turn_can_count(tmp_path, gpt):
+    (tmp_path / "chat.jinja").write_text("{% for m in messages %}[{{ m.content }}]{% endfor %}", "utf-8-sig")
+    keys = {"chat_template": str(tmp_path / "chat.jinja"), "train_on": "all"}
+    data = data_of(write_records(tmp_path / "a.jsonl", [{"messages": CHAT[:3]}]), model=gpt, data=keys)
+    assert counted_text(data) == ["[a dog][the cat][the cat]"]
+
+
+def test_a_truncated_sample_for_a_classifier_keeps_its_markers(tmp_path):
+    model = {"hf": tiny_hf.save_distilbert(tmp_path / "bert")}
+    records = [{"text": "the cat sat on a mat", "label": "long"}, {"text": "dog", "label": "brief"}]
+    data = data_of(write_records(tmp_path / "a.jsonl", records), model=model, data={"max_length": 4})
+    batch = whole(data.train)
+    texts = data.pretrained.tokenizer.batch_decode(batch["input_ids"])
+    assert texts == ["[CLS] the cat [SEP]", "[CLS] dog [SEP] [PAD]"]
+    assert (data.class_names, batch["labels"].tolist()) == (["brief", "long"], [1, 0])
+
+
+def test_a_users_token_lists_are_padded(gpt):
+    batch = whole(data_of("tests.support.user_data:token_lists", model=gpt).train)
+    assert {name: tensor.tolist() for name, tensor in batch.items()} == {
+        "input_ids": [[5, 6, 7], [8, 9, 0]],
+        "attention_mask": [[1, 1, 1], [1, 1, 0]],
+    }
+
+
+@pytest.mark.parametrize(
+    ("record", "keys", "message"),
+    [
+        ({"messages": [{"from": "human"}]}, {}, 'jsonl:1: message 1 needs a "role"'),
+        (
+            {"messages": CHAT},
+            {"chat_template": "{{ raise_exception('no') }}"},
+            "jsonl:1: the chat template refuses",
+        ),
+        ({"text": "a cat"}, {"max_length": 129}, "takes 128 at most"),
+    ],
+)
+def test_what_the_model_cannot_take_is_refused(tmp_path, gpt, record, keys, message):
+    with pytest.raises(InputError, match=message):
+        data_of(write_records(tmp_path / "a.jsonl", [record]), model=gpt, data=keys)
