@@ -130,7 +130,7 @@ class Run:
         return weights
 
     def _start(self) -> subprocess.Popen[bytes]:
-        mpt = Path(sys.executable).with_name("mpt")
+        mpt = str(Path(sys.executable).with_name("mpt"))
         command = [mpt, "train", "chaos.yaml", f"distributed.policy={self._policy}", "--auto-resume"]
         with self._log.open("ab") as log:
             return subprocess.Popen(

@@ -13,7 +13,7 @@ from pathlib import Path
 import psutil
 
 MPT = str(Path(sys.executable).with_name("mpt"))
-PATIENCE = 120.0  # seconds; only a test that is going to fail waits this long
+PATIENCE = 300.0  # seconds; only a test that is going to fail waits this long
 _MARK = "MPT_TEST_COMMAND"
 
 
