@@ -18,7 +18,7 @@ def print_comparison(runs: Sequence[Run]) -> None:
         Text("Results", "bold"),
         table(["", *labels], compare.result_rows(runs)),
         heading("Config keys that differ"),
-        table(["", *labels], differences) if differences else "None.",
+        table(["", *labels], differences, left=len(runs) + 1) if differences else "None.",
     )
 
 

@@ -36,6 +36,8 @@ def config_differences(runs: Sequence[Run]) -> dict[str, list[Any]]:
 
 def _flatten(mapping: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
     for key, value in mapping.items():
+        if isinstance(value, list) and value and all(isinstance(entry, dict) for entry in value):
+            value = dict(enumerate(value))  # as an override names them: distributed.workers.1.precision
         if isinstance(value, dict):
             yield from _flatten(value, f"{prefix}{key}.")
         else:

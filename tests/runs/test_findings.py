@@ -114,8 +114,9 @@ def test_an_anchor_held_too_low(train):
 
 
 def test_data_bound(train):
-    data = {"train": target(f"{TROUBLES}:SlowDisk", seconds=0.003)}
-    finding, before, after = follow(train, "data-bound", sleeper(0.002), "train.steps=30", data=data)
+    overrides = "train.steps=30 train.batch_size=4"
+    data = {"train": target(f"{TROUBLES}:SlowDisk", seconds=0.02)}
+    finding, before, after = follow(train, "data-bound", sleeper(0.015), overrides, data=data)
     assert finding.fix.startswith("data.loader_workers=")
     assert_helps_as_promised(finding, before, after)
 
