@@ -111,7 +111,8 @@ def _open(given: Target | FileSource, collate: Target | None, key: str, files: F
             source = DatasetSource(Rows(opened), function, config.seed)
             source.lengths, source.tokens_per_sample = opened.lengths, opened.tokens_per_sample
     else:
-        default = PadTokens(files.pretrained.pad_id) if files.pretrained else stack
+        # A user's step may want fields that padding knows nothing of.
+        default = PadTokens(files.pretrained.pad_id) if files.pretrained and not config.step else stack
         source = source_of(dataset, function or default, key, config.seed, config.train.batch_size)
     if source.size == 0:
         raise InputError(f"{key}: the dataset is empty.")

@@ -71,6 +71,13 @@ class Classes:
                 f"Some labels differ only in case, and count as separate classes: {_listed(self.names)}."
             )
             notes.append(Note(severity="warning", code="label-case", message=message))
+        words = [name for name in self.names if not NUMBER.fullmatch(name)]
+        if 0 < len(words) < len(self.names):
+            message = (
+                f'The labels mix numbers with words such as "{words[0]}", so all are taken as words '
+                f"and numbered in this order: {_listed(self.names)}."
+            )
+            notes.append(Note(severity="warning", code="mixed-labels", message=message))
         return notes
 
 

@@ -32,7 +32,8 @@ def read_chunks(file: Path, on_read: OnRead) -> Iterator[str]:
                 return
             if ("\0" in chunk or not chunk.isascii()) and (bad := NOT_TEXT.search(chunk)):
                 line += chunk.count("\n", 0, bad.start())
-                raise InputError(f"{file}:{line}: this is not UTF-8 or UTF-16 text. Save the file as UTF-8.")
+                cause = "holds a NUL byte, as binary files do" if bad[0] == "\0" else "is in another encoding"
+                raise InputError(f"{file}:{line}: this line {cause}. Save the file as UTF-8 text.")
             line += chunk.count("\n")
             on_read(raw.tell() - done)
             done = raw.tell()

@@ -150,6 +150,12 @@ def test_a_mapped_field_that_is_absent_or_idle_is_refused(tmp_path):
         data_of(source | {"fields": {"input": "text"}})
 
 
+def test_a_word_among_numeric_labels_gets_a_warning(tmp_path):
+    records = [{"text": "a", "label": label} for label in (0, 1, "n/a")]
+    (note,) = data_of(write_records(tmp_path / "a.jsonl", records)).notes
+    assert note.severity == "warning" and '"n/a"' in note.message
+
+
 def test_a_record_over_the_limit_is_refused(tmp_path, monkeypatch):
     monkeypatch.setattr(json_files, "MAX_RECORD_CHARACTERS", 100)
     with pytest.raises(InputError, match=r"a\.jsonl:2: a record may have 100 characters"):
