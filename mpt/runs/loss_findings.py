@@ -33,14 +33,18 @@ def loss_spikes(run: Run) -> Iterator[Finding]:
     message = (
         f"The loss spiked at step {steps[peak]:,.0f}, from about {units.number(level[first], 3)} to "
         f"{units.number(losses[peak], 3)}, and "
-        + (f"took {units.plural(lost, 'step')} to come back." if len(back) else "has not come back.")
+        + (
+            f"took {units.plural(lost, 'step')} to come back."
+            if len(back)
+            else "had not come back by the last step."
+        )
     )
     if len(spikes) > 1:
         message += f" It is the largest of {len(spikes)} spikes."
     # One hard batch that left no mark on the model is no cause for alarm.
     severity: Severity = "warning" if lost > 2 or losses[peak] > 3 * ceiling[first] else "info"
     advice, fix = " The model took no harm: look at that batch's samples.", None
-    if lost > 2:
+    if lost > 2 or not len(back):
         advice, fix = _spike_remedy(run, first, peak)
     cost = lost * run.progress.train_seconds / run.step if run.progress and run.step else None
     evidence = {"peak": float(losses[peak]), "usual": float(level[first]), "steps_lost": lost}

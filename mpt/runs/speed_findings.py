@@ -23,7 +23,7 @@ class _Remedy:
     code: str
     cause: str
     promise: str  # with a place for the speed-up
-    fix: str
+    fix: str | None
     step_seconds: float
     evidence: dict[str, float]
     rank: int | None = None
@@ -51,7 +51,7 @@ def _weigh(remedy: _Remedy, pace: Pace, steps: int) -> Finding:
     speedup = pace.step_seconds / remedy.step_seconds
     cost = (pace.step_seconds - remedy.step_seconds) * steps
     severity: Severity = "warning" if speedup >= _WORTH_WARNING and cost >= _SECONDS_WORTH_WARNING else "info"
-    promise = remedy.promise.format(f"about {speedup:.1f}× as fast")
+    promise = remedy.promise.replace("{}", f"about {speedup:.1f}× as fast", 1)
     message = f"{remedy.cause} This costs {units.duration(cost)} over the run. {promise}"
     return Finding(
         severity, remedy.code, message, remedy.fix, remedy.rank, None, cost, speedup, remedy.evidence
@@ -117,13 +117,21 @@ def _data_bound(run: Run, started: Started, pace: Pace) -> _Remedy | None:
     rest = pace.step_seconds - data
     fetch = loaders * pace.step_seconds if loaders else data  # loaders that fall behind are never idle
     wanted = min(math.ceil(_LOADER_MARGIN * fetch / rest), max(_MOST_LOADERS, 2 * loaders))
+    fix: str | None
+    promise = "More loaders, if there are cores for them, would be {}."
+    if started.train_samples is None:
+        wanted = 1  # a stream has one reader
+    fix, predicted = f"data.loader_workers={wanted}", max(rest, fetch / wanted)
+    if wanted <= loaders:
+        fix, predicted = None, rest
+        promise = "A stream has one loader at most. With a faster source, or an indexed one, it could be {}."
     how = f"with {units.plural(loaders, 'loader')}" if loaders else "loading it in its own process"
     return _Remedy(
         "data-bound",
         f"Rank {rank} waits for data {share:.0%} of the time, {how}.",
-        "More loaders, if there are cores for them, would be {}.",
-        f"data.loader_workers={wanted}",
-        max(rest, fetch / wanted),
+        promise,
+        fix,
+        predicted,
         {"data_share": share, "fetch_seconds": fetch},
         rank,
     )
@@ -140,13 +148,15 @@ def _unpaid_worker(run: Run, started: Started, pace: Pace) -> _Remedy | None:
     optimizer = worker.optimizer * (len(pace.workers) if whole_step else 1)
     untimed = max(0.0, pace.step_seconds - worker.busy - worker.optimizer - worker.wait - worker.sync)
     alone = pace.samples / worker.speed + optimizer + untimed
+    one_host, host = _on_one_host(started), run.plans[best].host
     who = f"{others[0]} does not pay for itself" if len(others) == 1 else "the other workers do not pay"
     return _Remedy(
         "unpaid-worker",
         f"Under {started.policy}, {who}: rank {best} spends "
         f"{(worker.wait + worker.sync) / pace.step_seconds:.0%} of the time waiting and syncing.",
-        f"Rank {best} alone would be {{}}.",
-        _workers_override([run.plans[best]]),
+        f"Rank {best} alone would be {{}}."
+        + ("" if one_host else f" Train on {host} only, without --nnodes."),
+        _workers_override([run.plans[best]]) if one_host else None,
         alone,
         {"together_step_seconds": pace.step_seconds, "alone_step_seconds": alone},
         next(rank for rank in pace.workers if rank != best) if len(others) == 1 else None,
@@ -156,7 +166,7 @@ def _unpaid_worker(run: Run, started: Started, pace: Pace) -> _Remedy | None:
 def _idle_workers(started: Started, pace: Pace) -> Iterator[Finding]:
     fair = pace.samples / len(started.workers)
     idle = [plan for plan in started.workers if pace.workers[plan.rank].samples < 0.05 * fair]
-    one_host = len({plan.host for plan in started.workers}) == 1
+    one_host = _on_one_host(started)
     fix = _workers_override([plan for plan in started.workers if plan not in idle]) if one_host else None
     for plan in idle:
         share = pace.workers[plan.rank].samples / pace.samples
@@ -165,6 +175,11 @@ def _idle_workers(started: Started, pace: Pace) -> Iterator[Finding]:
             "of the samples. Leaving it out frees its device."
         )
         yield Finding("info", "idle-worker", message, fix, plan.rank, evidence={"share": share})
+
+
+def _on_one_host(started: Started) -> bool:
+    """Only then does `distributed.workers` name every worker."""
+    return len({plan.host for plan in started.workers}) == 1
 
 
 def _named(plan: WorkerPlan) -> str:

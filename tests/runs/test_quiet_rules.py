@@ -106,3 +106,23 @@ def test_a_slow_precision_costs_its_part_of_the_compute_time(scripted):
     scripted.emit(events.Note(severity="warning", code="slow-precision", message="It is slow.", rank=0)).end()
     [finding] = find_all(load_run(scripted.folder.path))
     assert (finding.message, finding.cost_seconds) == ("Rank 0: It is slow.", pytest.approx(9 * 2 / 3))
+
+
+def test_a_stream_is_not_told_to_add_loaders(scripted):
+    scripted.start(workers=[plan(0, loader_workers=1)], train_samples=None)
+    scripted.train(100, parts={"data": 0.6, "compute": 0.4}).end()
+    [finding] = find_all(load_run(scripted.folder.path))
+    assert (finding.code, finding.fix) == ("data-bound", None)
+
+
+def test_an_unpaid_worker_on_another_host_names_the_host_to_keep(scripted):
+    scripted.start(workers=[plan(0, host="near"), plan(1, host="far")])
+    scripted.train(100, parts={"sync": 0.8, "compute": 0.2}).end()
+    finding = next(each for each in find_all(load_run(scripted.folder.path)) if each.code == "unpaid-worker")
+    assert finding.fix is None and "Train on near only" in finding.message
+
+
+def test_a_spike_at_the_very_end_is_not_called_harmless(scripted):
+    scripted.start().train(100, lambda step: 50.0 if step == 100 else 1.0).end()
+    [finding] = find_all(load_run(scripted.folder.path))
+    assert "not come back" in finding.message and "no harm" not in finding.message

@@ -73,16 +73,13 @@ class ScriptedRun:
                 )
             )
             skips = sum(step <= self.step for step in skipped)
-            self._progress(self.step * step_seconds, skips, own or {}, fields)
+            self._progress(self.step * step_seconds, skips, own or {}, **fields)
         return self
 
-    def _progress(self, seconds, skips, own, fields):
+    def _progress(self, seconds, skips, own, parts=None, **fields):
         each = {"samples": self.step * 64 // len(self.plans), "share": 1 / len(self.plans)}
-        each |= {
-            "compute_seconds": 0.9 * seconds,
-            "wait_seconds": 0.02 * seconds,
-            "sync_seconds": 0.05 * seconds,
-        }
+        parts = parts or {"compute": 0.9, "wait": 0.02, "sync": 0.05}
+        each |= {f"{part}_seconds": share * seconds for part, share in parts.items()}
         each |= {"memory_bytes": 300 << 20, "peak_memory_bytes": 310 << 20}
         self.workers.write(
             events.Progress(
