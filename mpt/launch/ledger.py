@@ -23,6 +23,7 @@ class Ledger:
 
     def __init__(self, claim: Claim, config: Config, warn: Callable[[str], None]) -> None:
         self.folder = folder = claim.folder
+        self.resumed = claim.resumed
         self.training = False  # the current workers are past set-up
         self.trained = False  # some workers of this launch have taken a step
         self._claim, self._config, self._warn = claim, config, warn

@@ -9,10 +9,9 @@ from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from pathlib import Path
 
-from mpt.checkpoint.store import newest_whole
 from mpt.config import Config
 from mpt.errors import InputError, MptError
-from mpt.launch.claim import claim_folder, is_finished
+from mpt.launch.claim import claim_folder, find_checkpoint, is_finished
 from mpt.launch.cluster import Cluster, node_name
 from mpt.launch.crew import LocalCrew
 from mpt.launch.job import Job
@@ -169,7 +168,9 @@ class _Run:
         return ended
 
     def _start(self, restart: int, notes: list[Note]) -> LocalCrew:
-        checkpoint, passed_over = newest_whole(self.ledger.folder.checkpoints)
+        checkpoint, warnings = find_checkpoint(
+            self.ledger.folder, expected=self.ledger.resumed or restart > 0
+        )
         root, leader = self.job.scratch, self.leader
         changes = {"scratch": root / f"start-{restart}", "checkpoint": checkpoint}
         job = self.job.model_copy(update=changes | ({"launched_at": time.time()} if restart else {}))
@@ -180,7 +181,7 @@ class _Run:
         else:
             crew = LocalCrew(job, self.worker, self.signals)
         self.ledger.begin(restart)
-        for note in notes:
+        for note in (*notes, *warnings):
             self.ledger.write(note)
         source = (
             f"Going on from {checkpoint.name}" if checkpoint else "None is whole, so training starts over"
