@@ -20,15 +20,22 @@ from mpt.config import Config, parse_config, with_overrides
 from mpt_cli.bench_view import progress_bar
 from mpt_cli.terminal import heading, make_console, show, table
 
-GRID = (5e-4, 1e-3, 2e-3, 4e-3, 8e-3, 16e-3)
-TUNED = {"cnn": 2e-3, "gpt": 4e-3}
+GRID = (1e-3, 2e-3, 4e-3, 8e-3, 16e-3)
+# The lone worker's loss at each rate of the grid, on seed 0:
+#   cnn  0.3740  0.3710  0.3681  0.3726  0.3796
+#   gpt  2.2903  2.1874  3.0482  2.3784  2.4032
+TUNED = {"cnn": 4e-3, "gpt": 2e-3}
 STEPS = 200
 FASHION = "/usr/share/datasets/fashion-mnist/train-images-idx3-ubyte.gz"
 MODELS = {
-    "cnn": {"model": "cnn", "data": {"train": FASHION, "val_fraction": 0.02}, "train": {"batch_size": 128}},
+    "cnn": {
+        "model": {"name": "cnn", "args": {"width": 8}},
+        "data": {"train": FASHION, "val_fraction": 0.02},
+        "train": {"batch_size": 128},
+    },
     "gpt": {
         "model": {"name": "gpt", "args": {"width": 64, "depth": 2}},
-        "data": {"train": "bible.txt", "max_length": 64, "val_fraction": 0.005},
+        "data": {"train": "bible.txt", "max_length": 32, "val_fraction": 0.003},
         "train": {"batch_size": 32},
     },
 }

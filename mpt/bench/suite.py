@@ -19,7 +19,11 @@ from mpt.errors import InputError
 
 _IMAGES = {"data": {"train": {"path": "images.npz"}}, "train": {"batch_size": 128}}
 _TEXT = {"data": {"train": {"path": "text.txt"}, "max_length": 32}, "train": {"batch_size": 32}}
-MODELS: dict[str, dict[str, Any]] = {"mlp": _IMAGES, "cnn": _IMAGES, "gpt": _TEXT}
+MODELS: dict[str, dict[str, Any]] = {
+    "mlp": {"model": "mlp", **_IMAGES},
+    "cnn": {"model": "cnn", **_IMAGES},
+    "gpt": {"model": {"name": "gpt", "args": {"depth": 2}}, **_TEXT},
+}
 
 _EL_CHE = ["distributed.policy=el-che", "distributed.el_che.overhead_target=0.02"]
 CASES = {
@@ -65,9 +69,7 @@ def run_suite(
         folder = Path(name)
         common = {"optimizer": {"lr": 3e-4}, "distributed": {"workers": ["cpu", "cpu"]}}
         configs = [
-            with_overrides(
-                parse_config({"name": model, "model": model, **common, **MODELS[model]}, folder), overrides
-            )
+            with_overrides(parse_config({"name": model, **common, **MODELS[model]}, folder), overrides)
             for model in dict.fromkeys(models or MODELS)
         ]
         _write_data(folder)

@@ -17,7 +17,11 @@ from mpt.models.build import build_model
 from mpt.models.losses import ELEMENTWISE, input_and_target
 from mpt.training.schedule import build_schedule
 
-OPTIMIZERS = {"adamw": torch.optim.AdamW, "adam": torch.optim.Adam, "sgd": torch.optim.SGD}
+OPTIMIZERS: dict[str, Callable[..., torch.optim.Optimizer]] = {
+    "adamw": torch.optim.AdamW,
+    "adam": torch.optim.Adam,
+    "sgd": torch.optim.SGD,
+}
 
 
 @dataclass
