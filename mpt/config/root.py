@@ -44,7 +44,7 @@ class Config(Section):
     data: DataConfig = Field(description="What to train on.")
     loss: Loss | None = Field(
         None,
-        description="A name, or `fn(output, target)`. By default `cross_entropy`, or an `hf` model's own.",
+        description="A name, or `fn(output, target)`. By default `cross_entropy`.",
     )
     step: Target | None = Field(None, description="In place of `loss`: `fn(model, batch)`.")
     eval_step: Target | None = Field(None, description="The same for validation. Defaults to `step`.")

@@ -34,7 +34,7 @@ def source_from_arrays(inputs: np.ndarray, targets: np.ndarray | None) -> ArrayS
     pixels = inputs.dtype == np.uint8 and inputs.ndim in (3, 4)
     if pixels and inputs.ndim == 3:
         inputs = inputs[:, None]
-    elif pixels and inputs.shape[3] <= 4 < inputs.shape[1]:
+    elif inputs.ndim == 4 and inputs.shape[3] <= 4 < inputs.shape[1]:
         inputs = inputs.transpose(0, 3, 1, 2)
     tensors = [torch.from_numpy(np.ascontiguousarray(inputs)) if pixels else _as_tensor(inputs)]
     if targets is not None:

@@ -51,6 +51,11 @@ def build_data(config: Config) -> Data:
     if train.size is None and config.train.steps is None:
         raise InputError("data.train is a stream, which has no epochs. Set train.steps.")
     _refuse_idle_keys(config, files, val)
+    if settings.chat_template is not None and not files.has_chats:
+        message = (
+            "data.chat_template is exported, but does nothing to training: no file has records of messages."
+        )
+        files.notes.append(Note(severity="warning", code="idle-chat-template", message=message))
     fingerprint = {
         "train_samples": train.size,
         "train_content": _digest(train, "data.train"),
@@ -111,8 +116,7 @@ def _open(given: Target | FileSource, collate: Target | None, key: str, files: F
             source = DatasetSource(Rows(opened), function, config.seed)
             source.lengths, source.tokens_per_sample = opened.lengths, opened.tokens_per_sample
     else:
-        # A user's step may want fields that padding knows nothing of.
-        default = PadTokens(files.pretrained.pad_id) if files.pretrained and not config.step else stack
+        default = PadTokens(files.pretrained.pad_id, config.step is not None) if files.pretrained else stack
         source = source_of(dataset, function or default, key, config.seed, config.train.batch_size)
     if source.size == 0:
         raise InputError(f"{key}: the dataset is empty.")

@@ -13,6 +13,9 @@ from mpt.errors import InputError
 
 Collate = Callable[[list[Any]], Any]
 
+MODEL_INPUTS = ("attention_mask", "token_type_ids", "position_ids")
+LOSS_MASKS = ("completion_mask", "assistant_masks")
+
 
 def stack(samples: list[Any]) -> Any:
     """torch's default, with a message that says what to do when it cannot work."""
@@ -30,22 +33,35 @@ class PadTokens:
     """The default for a Hugging Face model: tokenized samples, padded on the right to the longest."""
 
     pad_id: int
+    own_step: bool  # a user's step gets every field; a model is given only those that it takes
 
-    def __call__(self, samples: list[Any]) -> dict[str, torch.Tensor]:
+    def __call__(self, samples: list[Any]) -> Any:
         first = samples[0]
         if not isinstance(first, Mapping) or "input_ids" not in first:
+            if self.own_step:
+                return stack(samples)
             raise InputError(
                 f"model.hf needs samples with input_ids, but a sample is {outline(first)}. "
                 "Tokenize them in your dataset, set data.collate, or give mpt a JSON Lines file."
             )
-        fills = {"input_ids": self.pad_id, "attention_mask": 0, "token_type_ids": 0}
-        fills |= {"labels": IGNORE, "label": IGNORE}
-        batch = {}
-        for key in (key for key in fills if key in first):
-            values = [torch.as_tensor(sample[key]) for sample in samples]
-            joined = pad_sequence(values, True, fills[key]) if values[0].ndim else torch.stack(values)
-            batch["labels" if key == "label" else key] = joined
+        fills = {"input_ids": self.pad_id, "labels": IGNORE, "label": IGNORE}
+        keys = [key for key in first if self.own_step or key in (*fills, *MODEL_INPUTS, *LOSS_MASKS)]
+        batch = {key: _padded([sample[key] for sample in samples], fills.get(key, 0)) for key in keys}
         if "attention_mask" not in batch:
             lengths = torch.tensor([len(sample["input_ids"]) for sample in samples])
             batch["attention_mask"] = (torch.arange(int(lengths.max())) < lengths[:, None]).long()
-        return batch
+        if "label" in batch:
+            batch.setdefault("labels", batch["label"])
+        for mask in (key for key in LOSS_MASKS if key in batch):
+            batch["labels"] = batch.get("labels", batch["input_ids"]).masked_fill(batch[mask] == 0, IGNORE)
+        return {
+            key: value for key, value in batch.items() if self.own_step or key not in ("label", *LOSS_MASKS)
+        }
+
+
+def _padded(values: list[Any], fill: int) -> Any:
+    try:
+        tensors = [torch.as_tensor(value) for value in values]
+    except (TypeError, ValueError, RuntimeError):
+        return values
+    return pad_sequence(tensors, True, fill) if tensors[0].ndim else torch.stack(tensors)

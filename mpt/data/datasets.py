@@ -25,6 +25,8 @@ class DatasetSource(Source):
         return collate_seeded(self.collate, self._samples(wanted, epoch), self.seed, epoch, wanted[0])
 
     def digest(self) -> str | None:
+        if isinstance(self.dataset, Rows):
+            return self.dataset.source.digest()
         wanted = spread(len(self.dataset), 4).tolist()
         first, second = (rough_digest(self._samples(wanted, 0)) for _ in range(2))
         return first if first == second else None

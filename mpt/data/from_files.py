@@ -11,7 +11,7 @@ from mpt.data.arrays import source_from_arrays
 from mpt.data.batches import IGNORE
 from mpt.data.encoders import ByteEncoder, Encoder, TokenizerEncoder
 from mpt.data.files import detect_format, find_files
-from mpt.data.labels import Classes, label_name
+from mpt.data.labels import Classes, given_names, label_name
 from mpt.data.pretrained import Pretrained
 from mpt.data.source import Source
 from mpt.data.token_cache import Summary
@@ -39,6 +39,7 @@ class FileOpener:
         self.classes: Classes | None = None
         self.vocabulary: int | None = None  # these two are set by a text source
         self.max_length: int | None = None
+        self.has_chats = False
         self.notes: list[Note] = []
 
     def open(self, source: FileSource, key: str) -> Source:
@@ -56,6 +57,11 @@ class FileOpener:
         words = targets.dtype.kind in "US"
         if not words and targets.dtype.kind not in "biuf":
             raise InputError(f"{file}: the targets must be real numbers or words, not {targets.dtype}.")
+        if self.config.loss == "bce" and not words and (wrong := ~((targets >= 0) & (targets <= 1))).any():
+            sample = np.argwhere(wrong)[0][0]
+            raise InputError(
+                f"{file}, sample {sample}: bce needs targets from 0 to 1, not {targets[wrong][0]}."
+            )
         classifies = self.config.step is None and self.config.loss in (None, "cross_entropy")
         if targets.size != len(targets) or not (words or classifies):
             return targets
@@ -68,6 +74,8 @@ class FileOpener:
         return np.array([index.get(name, IGNORE) for name in names], np.int64)[positions]
 
     def _class_indices(self, places: dict[str, str], samples: int) -> np.ndarray:
+        if self.classes is None and self.pretrained and "id2label" in self.config.model.args:
+            self.classes = Classes(given_names(self.config.model.args["id2label"]), [], given=True)
         if self.classes is None:
             known = self.pretrained.config.id2label if self.pretrained else {}
             self.classes = Classes.of(places, samples, [known[index] for index in sorted(known)])
@@ -92,6 +100,13 @@ class FileOpener:
             raise InputError(
                 " ".join([f"{key}: {source.path} holds no samples.", *(n.message for n in notes)])
             )
+        loss = self.config.loss
+        if summary.labels and loss in ("mse", "l1", "bce"):
+            raise InputError(
+                f"{key}: the labels of JSON records are classes, which loss: {loss} cannot train. "
+                "Remove `loss`, or return a Dataset with float labels from a target."
+            )
+        self.has_chats |= summary.kind == "messages"
         self.notes += notes
         self.vocabulary = encoder.vocabulary
         self.task = "classification" if summary.labels else "causal-lm"

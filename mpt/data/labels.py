@@ -23,10 +23,19 @@ def label_name(value: object) -> str:
     return str(int(name.partition(".")[0])) if WHOLE_NUMBER.fullmatch(name) else name
 
 
+def given_names(id2label: object) -> list[str]:
+    """The class names of `model.args.id2label`, by index."""
+    by_index = {str(index): name for index, name in id2label.items()} if isinstance(id2label, Mapping) else {}
+    if not by_index or set(by_index) != set(map(str, range(len(by_index)))):
+        raise InputError("model.args.id2label must number the classes from 0, as in {0: bad, 1: good}.")
+    return [label_name(by_index[str(index)]) for index in range(len(by_index))]
+
+
 @dataclass(frozen=True)
 class Classes:
     names: list[str]  # by class index
     unused: list[str]
+    given: bool = False  # the user numbered them, so a label may be a name or an index
 
     @classmethod
     def of(cls, places: Mapping[str, str], samples: int, known: Sequence[str] = ()) -> "Classes":
@@ -34,6 +43,9 @@ class Classes:
 
         `known` is the order of a pretrained head, which is kept if it has the same names.
         """
+        if len(places) == 1:
+            ((name, place),) = places.items()
+            raise InputError(f'{place}: every sample has the label "{name}". A classifier needs two classes.')
         if not all(NUMBER.fullmatch(name) for name in places):
             order = {name.lower(): index for index, name in enumerate(known)}
             same = set(order) == {name.lower() for name in places}
@@ -42,7 +54,8 @@ class Classes:
             if not name.isdigit() or int(name) >= max(samples, 1000):
                 raise InputError(
                     f"{place}: the label {name} is out of range for a class. Number the classes from 0, "
-                    "or name them with words. To predict a quantity, set loss: mse."
+                    "or name them with words. To predict a quantity, set loss: mse and give the data "
+                    "as an .npz file or a Dataset."
                 )
         names = [str(index) for index in range(max(map(int, places)) + 1)]
         return cls(names, [name for name in names if name not in places])
@@ -50,10 +63,12 @@ class Classes:
     def indices(self, places: Mapping[str, str]) -> np.ndarray:
         """The class index of each label of `places`, in its order."""
         index = {name: position for position, name in enumerate(self.names)}
+        if self.given:
+            index = {str(position): position for position in index.values()} | index
         for name, place in places.items():
             if name not in index:
                 raise InputError(
-                    f'{place}: the label "{name}" is not among the {len(index)} classes of the training '
+                    f'{place}: the label "{name}" is not among the {len(self.names)} classes of the training '
                     f"data ({_listed(self.names)})."
                 )
         return np.array([index[name] for name in places], np.int64)

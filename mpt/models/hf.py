@@ -9,6 +9,7 @@ import torch
 
 from mpt.config import Config
 from mpt.data.build import Data
+from mpt.data.labels import given_names
 from mpt.data.pretrained import Pretrained, require_extra
 from mpt.data.source import spread
 from mpt.errors import InputError
@@ -64,10 +65,14 @@ def load_hf(config: Config, data: Data, pretrained: Pretrained) -> HfModel:
     task = data.task if data.task != "auto" else _task_of(data)
     if task == "causal-lm":
         _refuse_unless_causal(pretrained)
-    args = {"dtype": torch.float32} | (_head_args(config, data) if task == "classification" else {})
+    args = (
+        {"dtype": torch.float32}
+        | settings.args
+        | (_head_args(config, data) if task == "classification" else {})
+    )
     with pretrained.loading(f"{task} model"), quietly():
         model, report = auto_class(task).from_pretrained(
-            pretrained.name, **args | settings.args, **pretrained.options, output_loading_info=True
+            pretrained.name, **args, **pretrained.options, output_loading_info=True
         )
     if task == "classification":
         model.config.pad_token_id = pretrained.pad_id
@@ -105,7 +110,14 @@ def _task_of(data: Data) -> str:
 def _head_args(config: Config, data: Data) -> dict[str, Any]:
     args, names = config.model.args, data.class_names
     head: dict[str, Any] = {"ignore_mismatched_sizes": True}
-    if "num_labels" in args or "id2label" in args:
+    if "id2label" in args:
+        names = given_names(args["id2label"])
+    if "num_labels" in args and args["num_labels"] != len(names or ()):
+        if names is not None:
+            raise InputError(
+                f"model.args.num_labels is {args['num_labels']}, but there are {len(names)} classes. "
+                "Remove it, or name every class in model.args.id2label."
+            )
         return head
     if names is not None:
         return head | {"id2label": dict(enumerate(names)), "label2id": {n: i for i, n in enumerate(names)}}
@@ -113,6 +125,10 @@ def _head_args(config: Config, data: Data) -> dict[str, Any]:
     if not labels:
         return head
     if labels[0].is_floating_point():
+        if config.loss is None and config.step is None:
+            raise InputError(
+                "the labels are floats. Set `loss` to mse, bce, or cross_entropy for probabilities."
+            )
         return head | {"num_labels": labels[0].numel()}
     return head | {"num_labels": max(2, int(torch.cat(labels).max()) + 1)}
 

@@ -1,6 +1,6 @@
 """The built-in losses. Each returns its mean, and what that is a mean over."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
@@ -10,7 +10,11 @@ from torch import Tensor
 from mpt.data.batches import IGNORE, outline
 from mpt.errors import InputError
 
-ELEMENTWISE = {"mse": F.mse_loss, "l1": F.l1_loss, "bce": F.binary_cross_entropy_with_logits}
+ELEMENTWISE: dict[str, Callable[..., Tensor]] = {
+    "mse": F.mse_loss,
+    "l1": F.l1_loss,
+    "bce": F.binary_cross_entropy_with_logits,
+}
 TARGET_KEYS = ("label", "labels", "target", "targets", "y")
 
 
@@ -28,9 +32,9 @@ def input_and_target(batch: Any) -> tuple[Any, Any]:
 
 
 def cross_entropy(output: Tensor, target: Tensor) -> tuple[Tensor, Tensor | float]:
+    if output.ndim > 1 and class_count(output) == 1:
+        raise InputError("cross_entropy over one class is always 0. Set loss: bce, or loss: mse.")
     if target.is_floating_point() and target.shape == output.shape and output.ndim > 1:
-        if output.shape[_class_axis(output)] == 1:
-            raise InputError("cross_entropy over one class is always 0. Set loss: bce, or loss: mse.")
         if output.ndim == 3:
             output, target = output.flatten(0, 1), target.flatten(0, 1)
         return F.cross_entropy(output, target), target.numel() / output.shape[1]
@@ -76,9 +80,11 @@ def class_count(output: Tensor) -> int:
 
 
 def count_correct(output: Tensor, target: Tensor) -> Tensor:
-    """How many predictions were right, and how many counted."""
+    """How many predictions were right, and how many counted. Void targets, such as 255, do not."""
     output, target = _rows(output, target)
-    return torch.stack([(output.argmax(1) == target).sum(), (target != IGNORE).sum()])
+    return torch.stack(
+        [(output.argmax(1) == target).sum(), ((target >= 0) & (target < output.shape[1])).sum()]
+    )
 
 
 def count_correct_binary(output: Tensor, target: Tensor) -> Tensor:

@@ -115,3 +115,17 @@ def test_objects_are_never_unpickled(tmp_path):
 def test_collate_sees_the_samples_of_a_file(tmp_path):
     data = data_of(npz(tmp_path, x=FEATURES, y=LABELS), data={"collate": "tests.support.user_data:as_list"})
     assert [(tuple(x.shape), int(y)) for x, y in whole(data.train)] == [((8,), label) for label in LABELS]
+
+
+def test_float_images_are_given_channels_first(tmp_path):
+    images = np.random.default_rng(0).random((6, 5, 7, 3), np.float32)
+    assert (
+        whole(data_of(npz(tmp_path, x=images, y=LABELS)).train)[0][:, 2].tolist() == images[..., 2].tolist()
+    )
+
+
+def test_labels_that_cannot_be_learnt_are_refused(tmp_path):
+    with pytest.raises(InputError, match="sample 2: bce needs targets from 0 to 1"):
+        data_of(npz(tmp_path, x=FEATURES, y=LABELS), loss="bce")
+    with pytest.raises(InputError, match="needs two classes"):
+        data_of(npz(tmp_path, x=FEATURES, y=0 * LABELS))

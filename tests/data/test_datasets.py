@@ -6,7 +6,7 @@ import torch
 from torch.utils.data import DataLoader, TensorDataset, random_split
 
 from mpt.data.batches import map_tensors
-from mpt.data.collate import stack
+from mpt.data.collate import PadTokens, stack
 from mpt.data.from_targets import source_of
 from mpt.data.source import eval_batches
 from mpt.errors import InputError
@@ -149,3 +149,11 @@ def test_loaders_iterators_and_ragged_samples_get_advice():
         source(iter([1]))
     with pytest.raises(InputError, match=r"set data\.collate"):
         whole(source([torch.ones(1), torch.ones(2)]))
+
+
+def test_padding_applies_loss_masks_and_keeps_other_fields_for_a_step():
+    samples = [{"input_ids": [5, 6, 7][:n], "completion_mask": [0, 1, 1][:n], "id": "x"} for n in (3, 2)]
+    batch = PadTokens(0, own_step=False)(samples)
+    assert batch["labels"].tolist() == [[-100, 6, 7], [-100, 6, -100]]
+    assert set(batch) == {"input_ids", "attention_mask", "labels"}
+    assert PadTokens(0, own_step=True)(samples)["id"] == ["x", "x"]

@@ -199,3 +199,17 @@ def test_slow_tokenizing_shows_progress_in_whole_lines(monkeypatch, capsys):
         bar.finish()
     lines = capsys.readouterr().err.split("\n")
     assert "[############------------]  50%" in lines[3] and "100%" in lines[-2]
+
+
+def test_json_labels_are_not_taken_for_quantities(tmp_path):
+    with pytest.raises(InputError, match="Remove `loss`"):
+        data_of(write_records(tmp_path / "a.jsonl", RECORDS), loss="bce")
+
+
+def test_the_fingerprint_covers_every_token_under_a_users_collate(tmp_path):
+    def fingerprint(name, second):
+        records = [{"text": text} for text in ("aa", second, *["aa"] * 20)]
+        keys = {"collate": "tests.support.user_data:as_list"}
+        return data_of(write_records(tmp_path / name, records), data=keys).fingerprint
+
+    assert fingerprint("a.jsonl", "aa") != fingerprint("b.jsonl", "ab")

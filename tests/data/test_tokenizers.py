@@ -3,7 +3,7 @@ import pytest
 from mpt.data import text_files
 from mpt.errors import InputError
 from tests.support import tiny_hf
-from tests.support.building import data_of, whole
+from tests.support.building import data_of, everything_of, whole
 from tests.support.tiny_hf import write_records
 
 pytest.importorskip("transformers")
@@ -63,6 +63,32 @@ def test_only_the_assistants_turns_count(tmp_path, gpt, template):
     data = data_of(source, model=gpt, data={"chat_template": template})
     assert counted_text(data) == ["the cat<end>café home<end>"]
     assert [note.code for note in data.notes] == ["records-unanswered"]
+
+
+def test_an_answer_is_not_mistaken_for_part_of_its_header(tmp_path, gpt):
+    chat = [CHAT[1], {"role": "assistant", "content": "a"}, *CHAT[3:]]
+    source = write_records(tmp_path / "a.jsonl", [{"messages": chat}])
+    assert counted_text(data_of(source, model=gpt, data={"chat_template": UNSTABLE})) == [
+        "a<end>café home<end>"
+    ]
+
+
+def test_a_template_without_conversations_gets_a_warning(tmp_path, gpt):
+    source = write_records(tmp_path / "a.jsonl", [{"text": "a cat"}])
+    assert data_of(source, model=gpt, data={"chat_template": UNSTABLE}).notes[0].code == "idle-chat-template"
+
+
+def test_id2label_numbers_the_classes(tmp_path):
+    model = {
+        "hf": tiny_hf.save_distilbert(tmp_path / "bert"),
+        "args": {"id2label": {"0": "z", "1": "b", "2": "a"}},
+    }
+    source = write_records(tmp_path / "a.jsonl", [{"text": "cat", "label": label} for label in ("a", "z", 1)])
+    data, built, _ = everything_of(source, model=model)
+    assert whole(data.train)["labels"].tolist() == [2, 0, 1]
+    assert built.module.config.id2label == {0: "z", 1: "b", 2: "a"}
+    with pytest.raises(InputError, match="the labels are floats"):
+        everything_of("tests.support.user_data:scored_tokens", model={"hf": model["hf"]})
 
 
 def test_a_template_can_come_from_a_file_and_every_turn_can_count(tmp_path, gpt):

@@ -125,3 +125,9 @@ def test_miou_over_two_workers_is_one_processs(pool, tmp_path):
     alone = user_data.segment_eval_step(model, batch)
     expected = {"val_loss": alone["loss"].item(), "val_miou": user_data.miou(alone["sums"])["miou"].item()}
     assert run.metrics == pytest.approx(expected, abs=1e-6)
+
+
+def test_void_targets_are_left_out_of_the_accuracy():
+    loss = {"target": "torch.nn:CrossEntropyLoss", "args": {"ignore_index": 255}}
+    sums = scored(torch.eye(3), torch.tensor([0, 1, 255]), loss=loss).sums
+    assert objective().metrics({"loss": 0.0}, sums)["val_accuracy"] == 1

@@ -88,3 +88,7 @@ def segment_eval_step(model, batch):
 def miou(sums):
     confusion = sums["confusion"].double()
     return {"miou": (confusion.diag() / (confusion.sum(0) + confusion.sum(1) - confusion.diag())).mean()}
+
+
+def scored_tokens():
+    return [{"input_ids": [5, 6], "label": 0.5}]
