@@ -11,11 +11,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from mpt.checkpoint.store import newest_whole
 from mpt.config import Config, load_config, with_overrides
 from mpt.config.compare import differences, portable
 from mpt.errors import InputError
 from mpt.launch.lock import locked
-from mpt.runs.events import Launched
+from mpt.runs.events import Launched, Note
 from mpt.runs.folder import RunFolder
 
 
@@ -95,6 +96,24 @@ def is_finished(folder: RunFolder, config: Config) -> bool:
             "To train this one, start a new run in another folder."
         )
     return True
+
+
+def find_checkpoint(folder: RunFolder, expected: bool) -> tuple[Path | None, list[Note]]:
+    """The checkpoint to go on from, and warnings. One is `expected` on a resume or a restart."""
+    checkpoint, passed_over = newest_whole(folder.checkpoints)
+    if checkpoint is None and folder.model.exists():
+        raise InputError(
+            f"{folder.path} has no whole checkpoint, and starting over would overwrite {folder.model.name}. "
+            "To train on from those weights, start a new run with "
+            f"model.init_from={shlex.quote(str(folder.model))}"
+        )
+    instead = f" Going on from {checkpoint.name}." if checkpoint else ""
+    messages = [f"Passed over a checkpoint: {reason.rstrip('.')}.{instead}" for reason in passed_over]
+    notes = [Note(severity="warning", code="checkpoint-passed-over", message=message) for message in messages]
+    if checkpoint is None and expected:
+        message = "There is no whole checkpoint, so training starts over from step 0."
+        notes.append(Note(severity="warning", code="started-over", message=message))
+    return checkpoint, notes
 
 
 def events_of(path: Path, *kinds: str) -> list[dict[str, Any]]:

@@ -183,10 +183,4 @@ class _Run:
         self.ledger.begin(restart)
         for note in (*notes, *warnings):
             self.ledger.write(note)
-        source = (
-            f"Going on from {checkpoint.name}" if checkpoint else "None is whole, so training starts over"
-        )
-        for reason in passed_over:
-            message = f"Passed over a checkpoint: {reason.rstrip('.')}. {source}."
-            self.ledger.write(Note(severity="warning", code="checkpoint-passed-over", message=message))
         return crew

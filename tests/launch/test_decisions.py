@@ -7,8 +7,8 @@ import pytest
 
 from mpt.config import parse_config
 from mpt.errors import InputError, PeerLost
-from mpt.launch import seats
-from mpt.launch.claim import claim_folder
+from mpt.launch import run, seats
+from mpt.launch.claim import claim_folder, find_checkpoint
 from mpt.launch.cluster import parse_cluster
 from mpt.launch.farewell import describe_failure
 from mpt.launch.job import Farewell, Outcome
@@ -18,6 +18,7 @@ from mpt.launch.screen import Screen
 from mpt.launch.state import CrewState, WorkerState
 from mpt.launch.verdict import hang_verdict, verdict
 from mpt.launch.watchdog import Watchdog
+from mpt.runs.folder import RunFolder
 
 
 def config(folder, **sections):
@@ -208,6 +209,24 @@ def test_somebody_elses_config_is_not_taken_for_a_run(tmp_path):
     assert [path.name for path in tmp_path.iterdir()] == ["config.yaml"]
 
 
+def test_starting_over_is_said(tmp_path):
+    assert find_checkpoint(RunFolder(tmp_path), expected=False) == (None, [])
+    (note,) = find_checkpoint(RunFolder(tmp_path), expected=True)[1]
+    assert "starts over" in note.message
+
+
+def test_a_finished_run_without_checkpoints_keeps_its_weights(tmp_path):
+    with claim_folder(tmp_path, "run", may_resume=False) as claim:
+        Ledger(claim, config(tmp_path), pytest.fail).open()
+    claim.folder.launcher_events.write_text('{"event":"ended","status":"completed"}\n')
+    claim.folder.worker_events.write_text('{"event":"started","total_steps":8,"steps_per_epoch":8}\n')
+    claim.folder.model.write_text("precious")
+    before = {path: path.is_file() and path.read_bytes() for path in tmp_path.rglob("*")}
+    with pytest.raises(InputError, match="init_from"):
+        run.train(config(tmp_path, train={"epochs": 20}), tmp_path, resume=True)
+    assert {path: path.is_file() and path.read_bytes() for path in tmp_path.rglob("*")} == before
+
+
 def test_a_newer_run_format_is_refused_by_name(tmp_path):
     (tmp_path / "events").mkdir()
     (tmp_path / "events/launcher.jsonl").write_text('{"event":"launched","format":7}\n')
@@ -221,6 +240,7 @@ def test_taking_a_run_back_spares_what_a_scheduler_put_there(tmp_path):
     (tmp_path / "logs/slurm.out").touch()
     with claim_folder(tmp_path, "run", may_resume=False) as claim:
         ledger = Ledger(claim, config(tmp_path), pytest.fail)
+        ledger.open()
         ledger.begin(restart=0)
         ledger.follow([(0, "hello")])
         assert claim.folder.report.exists()
