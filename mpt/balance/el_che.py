@@ -128,7 +128,7 @@ class ElChe:
     def nudge(self, factor: float) -> None:
         """Shorten the window now. The anchor may go under its floor."""
         self._scale_anchor(factor)
-        self.counts = self._ideal_counts()
+        self._move_counts(dead_zone=0)
 
     def capped(self, total: int) -> list[int]:
         """The counts, scaled down to sum to `total` if they exceed it. One may then be 0."""

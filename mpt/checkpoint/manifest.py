@@ -67,7 +67,7 @@ def verify(path: Path) -> Manifest:
         try:
             if (size := (path / name).stat().st_size) != expected["bytes"]:
                 raise Damaged(path, f"{name} has {size:,} bytes, not {expected['bytes']:,}")
-            if _file_checksum(path / name) != expected["sha256"]:
+            if file_checksum(path / name) != expected["sha256"]:
                 raise Damaged(path, f"{name} does not match its checksum")
         except OSError as error:
             raise Damaged(path, f"cannot read {name} ({error.strerror})") from None
@@ -78,7 +78,7 @@ def _checksum(fields: dict[str, Any]) -> str:
     return hashlib.sha256(json.dumps(fields, sort_keys=True).encode()).hexdigest()
 
 
-def _file_checksum(path: Path) -> str:
+def file_checksum(path: Path) -> str:
     # Large reads, as each one ends by taking the GIL back from the training thread.
     digest, buffer = hashlib.sha256(), memoryview(bytearray(4 * 2**20))
     with path.open("rb", buffering=0) as file:

@@ -1,14 +1,11 @@
 """A run's weights, under the names of the user's own `state_dict`."""
 
-import contextlib
-import json
 from pathlib import Path
-from typing import Any
 
 import torch
 
 from mpt.checkpoint import store
-from mpt.checkpoint.manifest import MANIFEST, verify
+from mpt.checkpoint.manifest import MANIFEST, file_checksum, verify
 from mpt.checkpoint.tensors import read_tensors
 from mpt.errors import InputError
 from mpt.runs.folder import RunFolder
@@ -34,11 +31,14 @@ def load_weights(run_or_file: Path, checkpoint: str = "final", ema: bool = False
         saved = store.listed(run.checkpoints)
         advice = f"its newest checkpoint is {saved[-1]}" if saved else "it has no checkpoint either"
         raise InputError(f"{path} is not a finished run, as it has no {run.model.name}; {advice}")
-    return _with_frozen(run, _read(path, ema), _model_origin(run))
+    return _read(path, ema)
 
 
 def _from_checkpoint(run: RunFolder, path: Path, ema: bool) -> dict[str, torch.Tensor]:
-    return _with_frozen(run, _read(path, ema), store.read_state(path).get("model_origin", {}))
+    state, weights = store.read_state(path), _read(path, ema)
+    if not state.get("frozen_sha256") or state["model_origin"]["adapter_only"]:
+        return weights
+    return read_frozen(run, state["frozen_sha256"]) | weights
 
 
 def _read(folder: Path, ema: bool) -> dict[str, torch.Tensor]:
@@ -48,19 +48,9 @@ def _read(folder: Path, ema: bool) -> dict[str, torch.Tensor]:
     return read_tensors(path)
 
 
-def _with_frozen(
-    run: RunFolder, weights: dict[str, torch.Tensor], origin: dict[str, Any]
-) -> dict[str, torch.Tensor]:
-    if origin.get("adapter_only") or not run.frozen.is_file():
-        return weights
-    return read_tensors(run.frozen) | weights
-
-
-def _model_origin(run: RunFolder) -> dict[str, Any]:
-    with contextlib.suppress(OSError), run.worker_events.open("rb") as lines:
-        for line in lines:
-            with contextlib.suppress(ValueError):  # a killed run leaves a torn line
-                event = json.loads(line)
-                if event.get("event") == "started":
-                    return dict(event.get("model_origin", {}))
-    return {}
+def read_frozen(run: RunFolder, checksum: str) -> dict[str, torch.Tensor]:
+    """The frozen weights that a checkpoint leaves out, if they are the ones that it was made with."""
+    if not run.frozen.is_file() or file_checksum(run.frozen) != checksum:
+        fault = "does not match its checksum" if run.frozen.is_file() else "is missing"
+        raise InputError(f"{run.frozen} holds this run's frozen weights, and {fault}; restore it from a copy")
+    return read_tensors(run.frozen)

@@ -33,6 +33,8 @@ def apply_override(under: Layer, override: str, folder: Path) -> Layer:
 
 def _read(text: str, key: Key, place: str) -> Layer:
     """Only lists, mappings and quotes are YAML. The shell has already unquoted `*.bias` and `run #2`."""
+    if key == ("name",) and text.startswith(("[", "{")):
+        return Layer(text)
     if not re.fullmatch(r"""\[.*]|\{(?![{%]).*}|".*"|'.*'""", text, re.DOTALL):
         return Layer(value_under(key, text))
     if not re.search("[\"']", text):

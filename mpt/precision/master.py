@@ -52,6 +52,7 @@ class MasterWeights:
         self._adopt = False
         self._on_fold: Callable[[int], None] | None = None
         self._paused = False
+        self._strays: list[Tensor] = []
         self._extremes: list[Tensor] | None = None
 
     def parameters(self) -> list[nn.Parameter]:
@@ -98,12 +99,14 @@ class MasterWeights:
 
     @contextmanager
     def paused(self) -> Iterator[None]:
-        """Leave gradients on the model's own parameters, as for a replay."""
+        """Leave gradients on the model's own parameters, and drop any that are still there at the end."""
         self._paused = True
         try:
             yield
         finally:
             self._paused = False
+            while self._strays:
+                self._strays.pop().grad = None
 
     @contextmanager
     def swapped(self, weights: Tensor) -> Iterator[None]:
@@ -119,6 +122,7 @@ class MasterWeights:
     def _fold(self, index: int, working: Tensor) -> None:
         gradient = working.grad
         if self._paused or gradient is None:
+            self._strays += [working] if self._paused else []
             return
         working.grad = None
         home = self._homes[index]

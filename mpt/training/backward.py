@@ -8,6 +8,7 @@ from torch import Tensor
 
 from mpt.data.feed import Feed
 from mpt.devices.local import is_out_of_memory
+from mpt.launch.lifeline import Lifeline, Phase
 from mpt.parallel.link import Link
 from mpt.parallel.post import Post
 from mpt.training.clock import Clock
@@ -26,9 +27,12 @@ class Accumulator:
     whatever the weights are.
     """
 
-    def __init__(self, replica: Replica, feed: Feed, link: Link, clock: Clock, mail: Mail) -> None:
+    def __init__(
+        self, replica: Replica, feed: Feed, link: Link, clock: Clock, mail: Mail, life: Lifeline
+    ) -> None:
         self.passes: list[Pass] = []  # of the last step
         self._replica, self._feed, self._link, self._clock, self._mail = replica, feed, link, clock, mail
+        self._life = life
         self._unread = 0
         self._views = replica.masters.storage.layout.views(link.payload)
 
@@ -48,6 +52,7 @@ class Accumulator:
                 self._clock.lap(Column.DATA)
                 self._pass(current, batch, post, scale, unit, loose, last)
                 self._clock.work(Column.COMPUTE)
+                self._life.beat(Phase.WORKING)
         except RuntimeError as error:
             if not is_out_of_memory(error):
                 raise
@@ -90,7 +95,8 @@ class Accumulator:
         self, current: Pass, batch: Any, post: Post, scale: float, unit: float, loose: bool, last: bool
     ) -> None:
         precision = self._replica.precision
-        with precision.forward():
+        # A step may call backward() itself, as adversarial training does. Only its loss is trained on.
+        with self._replica.masters.paused(), precision.forward():
             output = current.run(batch)
         weight = output.weight
         if not isinstance(weight, Tensor) or weight.is_cpu:
@@ -116,6 +122,8 @@ class Accumulator:
     def _shrink(self, error: RuntimeError) -> None:
         replica = self._replica
         failed = len(self.passes[-1].indices) if self.passes else 0
+        # An odd share can leave one pass over the limit, and a retry would cut it the same way.
+        failed = min(failed, replica.micro_batch_size or failed)
         replica.micro_batch_size, note = halved(failed, replica.min_batch_size, replica.forward.rank, error)
         replica.module.zero_grad()
         self._mail.send(note)

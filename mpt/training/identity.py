@@ -24,11 +24,12 @@ _FIXED_KEYS = (
 _MOST_SHOWN = 8
 
 
-def identify(config: Config, data: Data, model: nn.Module) -> dict[str, Any]:
+def identify(config: Config, data: Data, model: nn.Module, steps_per_epoch: int | None) -> dict[str, Any]:
     frozen = frozen_weights(model)
     return {
         "config": portable(config),
         "train samples": data.train.size,
+        "steps an epoch": steps_per_epoch,
         "data": data.fingerprint,
         "model": {
             name: f"{'frozen ' if name in frozen else ''}{list(tensor.shape)}"
@@ -52,7 +53,9 @@ def check_resume(saved: Mapping[str, Any], identity: Mapping[str, Any], total_st
     fixed = {
         key: pair
         for key, pair in found.items()
-        if key == "train samples" or key.startswith("model.") or key.removeprefix("config.") in _FIXED_KEYS
+        if key in ("train samples", "steps an epoch")
+        or key.startswith("model.")
+        or key.removeprefix("config.") in _FIXED_KEYS
     }
     if fixed:
         raise InputError(

@@ -6,8 +6,10 @@ from typing import Any
 import torch
 from torch import nn
 
+from mpt.checkpoint.manifest import file_checksum
 from mpt.checkpoint.store import read_state
 from mpt.checkpoint.tensors import read_tensors, write_tensors
+from mpt.checkpoint.weights import read_frozen
 from mpt.config import Config
 from mpt.data.build import Data, build_data
 from mpt.data.order import SampleOrder
@@ -40,11 +42,7 @@ class Materials:
     min_batch_size: int
     identity: dict[str, Any]
     saved: dict[str, Any] | None  # the state of the checkpoint to resume
-
-    @property
-    def from_hub(self) -> bool:
-        """The frozen weights are fetched by revision, so they are neither saved nor sent."""
-        return self.built.pinned and self.built.adapter_only
+    frozen_sha256: str | None
 
     @property
     def origin(self) -> dict[str, Any]:
@@ -69,28 +67,27 @@ def gather_materials(job: Job, group: Group, life: Lifeline, mail: Mail) -> Mate
     least = _min_batch_size(config, built.module)
     order = _sample_order(config, data, least)
     built.module.train()
-    mail.announce(*_widen(built.module))
-    identity = identify(job.config, data, built.module)
+    mail.announce(*_widen(built.module), *_unsaved_state(built.module))
+    identity = identify(job.config, data, built.module, order.steps_per_epoch)
     check_hosts(group.gather(identity))
     total_steps = config.train.steps or (config.train.epochs or 1) * (order.steps_per_epoch or 0)
     if saved:
         mail.announce(*check_resume(saved, identity, total_steps))
-    materials = Materials(
-        seat,
-        _precision_key(config, life.local_rank),
-        device,
-        describe(device),
-        data,
-        built,
-        objective,
-        order,
-        total_steps,
-        least,
-        identity,
-        saved,
+    return Materials(
+        seat=seat,
+        precision_key=_precision_key(config, life.local_rank),
+        device=device,
+        hardware=describe(device),
+        data=data,
+        built=built,
+        objective=objective,
+        order=order,
+        total_steps=total_steps,
+        min_batch_size=least,
+        identity=identity,
+        saved=saved,
+        frozen_sha256=_align_weights(job, group, built, saved),
     )
-    _align_weights(job, group, materials)
-    return materials
 
 
 def _precision_key(config: Config, local_rank: int) -> str:
@@ -159,25 +156,37 @@ def _widen(model: nn.Module) -> list[Note]:
     return [Note(severity="warning", code="float64", message=message)] if doubles else []
 
 
-def _align_weights(job: Job, group: Group, materials: Materials) -> None:
-    """Give every worker rank 0's weights: its fresh ones, or those of the checkpoint."""
-    module, folder = materials.built.module, RunFolder(job.run_dir)
+def _align_weights(job: Job, group: Group, built: BuiltModel, saved: dict[str, Any] | None) -> str | None:
+    """Give every worker rank 0's weights: its fresh ones, or those of the checkpoint.
+
+    Returns the checksum of the file of frozen weights, on rank 0 and where there is one.
+    """
+    module, folder = built.module, RunFolder(job.run_dir)
     frozen = frozen_weights(module)
-    tensors = saved_tensors(module)
-    if group.rank == 0 and job.checkpoint:
-        stored = read_tensors(job.checkpoint / "model.safetensors")
-        if frozen and not materials.from_hub:
-            if not folder.frozen.exists():
-                raise InputError(
-                    f"{folder.frozen} is missing, and holds this run's frozen weights; restore it"
-                )
-            stored |= read_tensors(folder.frozen)
-        for name, tensor in stored.items():
-            tensors[name].detach().copy_(tensor)
+    from_hub = built.pinned and built.adapter_only  # fetched by revision, so neither saved nor sent
+    checksum = None
+    if group.rank == 0 and job.checkpoint and saved:
+        checksum = saved["frozen_sha256"]
+        stored = read_frozen(folder, checksum) if checksum else {}
+        module.load_state_dict(stored | read_tensors(job.checkpoint / "model.safetensors"), strict=False)
     elif group.rank == 0 and job.keep and not job.check:
-        materials.built.save_assets(job.run_dir)
-        if frozen and not materials.from_hub:
+        built.save_assets(job.run_dir)
+        folder.frozen.unlink(missing_ok=True)  # of an attempt that ended before its first checkpoint
+        if frozen and not from_hub:
             write_tensors(folder.frozen, {name: tensor.detach() for name, tensor in frozen.items()})
-    unique = {id(t): t for name, t in tensors.items() if not (materials.from_hub and name in frozen)}
-    for tensor in unique.values():
+            checksum = file_checksum(folder.frozen)
+    tensors = saved_tensors(module)
+    for tensor in {id(t): t for name, t in tensors.items() if not (from_hub and name in frozen)}.values():
         group.overwrite(tensor)
+    if extra := [name for name in tensors if name.endswith("_extra_state")]:
+        module.load_state_dict({name: tensors[name] for name in extra}, strict=False)
+    return checksum
+
+
+def _unsaved_state(model: nn.Module) -> list[Note]:
+    names = [name for name, value in model.state_dict().items() if not isinstance(value, torch.Tensor)]
+    message = (
+        f"The model's state {', '.join(names[:3])} is not a tensor, so checkpoints and model.safetensors "
+        "leave it out. Keep it in a buffer, or have get_extra_state return a tensor."
+    )
+    return [Note(severity="warning", code="unsaved-state", message=message)] if names else []

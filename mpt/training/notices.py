@@ -25,6 +25,11 @@ def opening_notes(trainer: Trainer) -> list[Note]:
             "Random draws, and whatever couples the samples of a pass (mixup, contrastive losses), depend on "
             "how the batch is divided."
         )
+    if workers > 1 and any(result.writes_weights for result in trainer.results):
+        said["writes-weights"] = (
+            "The model writes to its weights in the forward pass, and each worker writes its own values. "
+            "They take rank 0's at every validation and checkpoint, so the result is not one device's."
+        )
     if config.distributed.policy != trainer.policy_name:
         why = "there is one worker" if workers == 1 else "max_anchor is 0"
         said["el-che-off"] = f"el-che runs as balanced here, since {why}."

@@ -45,8 +45,8 @@ class ElCheLoop:
             raise ValueError("ElCheLoop needs fp32 weights; use autocast for half precision")
         layout, device = FlatLayout(parameters), next(iter(parameters.values())).device
         weights = torch.zeros(layout.size, dtype=torch.float32, device=device)
-        for parameter, view in zip(parameters.values(), layout.views(weights), strict=True):
-            parameter.data = view.copy_(parameter.detach())
+        self._homes = list(zip(parameters.values(), layout.views(weights), strict=True))
+        self._bring_home()
         for tensor in model.state_dict().values():
             staged = tensor.contiguous()
             torch.distributed.broadcast(staged, src=0)
@@ -88,6 +88,13 @@ class ElCheLoop:
             clock.resolve()
             clock.tell(post)
             post.row[Column.DRIFT] = self._averager.drift
+            self._bring_home()
             planner.report(self._averager.average(post))
             clock.lap(Column.LINK)
             start = window.stop
+
+    def _bring_home(self) -> None:
+        """Put the weights in the flat buffer, again if they moved, as `flatten_parameters()` moves them."""
+        for parameter, view in self._homes:
+            if parameter.data_ptr() != view.data_ptr():
+                parameter.data = view.copy_(parameter.detach())

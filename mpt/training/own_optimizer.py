@@ -37,6 +37,10 @@ class OwnOptimizer:
             else group["lr"] * scales.get(id(next(iter(group["params"]), None)), 1)
             for group in self._inner.param_groups
         ]
+        self._settings = [
+            {key: repr(value) for key, value in group.items() if key != "params"}
+            for group in self._inner.param_groups
+        ]
         self.base_lr = float(self._rates[0] or 0.0)
 
     def step(self, update: Update) -> None:
@@ -58,10 +62,10 @@ class OwnOptimizer:
         values = {
             "state": {name: _pack(entry, name, tensors) for name, entry in state.items()},
             "groups": [
-                _pack(
-                    {key: value for key, value in group.items() if key != "params"}, f"group{number}", tensors
+                _pack(_moved(group, settings), f"group{number}", tensors)
+                for number, (group, settings) in enumerate(
+                    zip(self._inner.param_groups, self._settings, strict=False)
                 )
-                for number, group in enumerate(self._inner.param_groups)
             ],
         }
         return OptimizerState(tensors, values)
@@ -76,10 +80,18 @@ class OwnOptimizer:
             for number, name in enumerate(order)
             if name is not None and name in saved
         }
-        # Some optimizers keep counters in their groups. The rates are set again at every step.
         for group, packed in zip(whole["param_groups"], state.values["groups"], strict=False):
             group.update(_unpack(packed, state.tensors, None))
         self._inner.load_state_dict(whole)
+
+
+def _moved(group: dict[str, Any], settings: dict[str, str]) -> dict[str, Any]:
+    """The counters that some optimizers keep in their groups. Settings are the config's to give."""
+    return {
+        key: value
+        for key, value in group.items()
+        if key not in ("params", "lr") and repr(value) != settings.get(key)
+    }
 
 
 def _pack(value: Any, path: str, tensors: dict[str, Tensor]) -> Any:

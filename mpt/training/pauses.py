@@ -41,8 +41,6 @@ class Pauses:
                 due.signal = max(trainer.group.gather(life.stop_signal))
         outcome = self._outcome(step, due)
         start = time.perf_counter()
-        # A slow disk is not a hang.
-        life.beat(Phase.EXEMPT if trainer.group.rank == 0 else Phase.WAITING)
         if self.keeper.offer(
             step, metrics or {}, due=due.save or bool(outcome), validated=metrics is not None
         ):
@@ -65,8 +63,9 @@ class Pauses:
         trainer.ledger.add_seconds(np.array([trainer.group.gather(post.row[SECONDS])]))
         self._flush()
         trainer.stepper.mail.deliver()
-        if len({result.plan.hardware for result in trainer.results}) > 1:
-            # Unlike devices round one update differently, and the replicas would creep apart.
+        unlike = len({result.plan.hardware for result in trainer.results}) > 1
+        if unlike or trainer.job.config.optimizer.target or any(r.writes_weights for r in trainer.results):
+            # Unlike devices round an update differently, and users' code may draw or write its own values.
             trainer.group.overwrite(weights)
             trainer.stepper.replica.masters.refresh()
 

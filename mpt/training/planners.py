@@ -113,7 +113,7 @@ class WindowPlanner(BatchPlanner):
 
     def plan(self, start: int, limit: int) -> Round:
         limit = min(limit, self._order.epoch_end(start) or limit)
-        self.anchor = self._rule.controller.anchor
+        self.anchor = self._rule.controller.anchor if self._whole else self._rule.shared_batches
         if self._whole:
             planned = self._dealt(start, self._rule.controller.capped(limit - start))
         else:
@@ -145,7 +145,7 @@ class WindowPlanner(BatchPlanner):
     def _dealt(self, start: int, counts: list[int]) -> Round:
         """Each worker's batches are spread over the window, so all follow the schedule at one pace."""
         turns = sorted(((turn + 0.5) / n, rank) for rank, n in enumerate(counts) for turn in range(n))
-        planned = Round(start, start + len(turns), [0] * self._workers)
+        planned = Round(start, start + len(turns), [0] * self._workers, whole=True)
         for step, (_, rank) in enumerate(turns, start):
             self._give(planned, rank, step, self._order.batch(step))
         return planned

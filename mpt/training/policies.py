@@ -79,7 +79,7 @@ class LocalSteps:
         self._stepper, self._schedule, self._averager = stepper, schedule, averager
         self._width = USED + len(stepper.replica.masters.parameters())
         self._in_flight: Round | None = None
-        self._work = 0.0
+        self._work = 0.0  # since the last full average
         self._table = np.zeros((0, USED))
 
     def run(self, planned: Round, sign: Sign) -> list[Synced]:
@@ -133,7 +133,7 @@ class LocalSteps:
         row[Column.TRANSFER] = self._averager.transfer_seconds
         if stepper.scaler:
             row[SCALER] = list(vars(stepper.scaler.statistics).values())
-        self._work = row[Column.WORK]
+        self._work += row[Column.WORK]
         stepper.clock.lap(Column.OPTIMIZER)
         stepper.clock.resolve()
         return post
@@ -147,7 +147,7 @@ class LocalSteps:
         if self._in_flight:
             self._averager.send(post)
         else:
-            table = self._averager.average(post)
+            table, self._work = self._averager.average(post), 0.0
             ended += [self._read(planned, table)] if planned else []
         stepper.life.beat(Phase.WORKING)
         stepper.replica.masters.refresh()
@@ -157,14 +157,15 @@ class LocalSteps:
     def _read(self, planned: Round, table: np.ndarray) -> Synced:
         self._table = table
         totals = table.sum(axis=0)
+        batches = totals if planned.whole else table.max(axis=0)
         scales = table[:, Column.SCALER]
         return Synced(
             planned,
             table,
             multiplier=self._schedule(planned.stop - 1),
             grad_norm=totals[Column.NORM] / totals[Column.UPDATES] if totals[Column.UPDATES] else math.nan,
-            updates=min(int(totals[Column.UPDATES]), planned.stop - planned.start),
-            skipped=min(int(totals[Column.SKIPPED]), planned.stop - planned.start),
+            updates=int(batches[Column.UPDATES]),
+            skipped=int(batches[Column.SKIPPED]),
             stuck=int(table[:, Column.STUCK].max()),
             scale=float(scales[scales > 0].min()) if scales.any() else None,
         )

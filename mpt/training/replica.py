@@ -1,6 +1,6 @@
 """This worker's copy of the model, ready to train."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor, nn
@@ -19,6 +19,7 @@ class Replica:
     buffers: LiveBuffers
     micro_batch_size: int | None  # shrinks when memory runs out
     min_batch_size: int
+    moved: set[str] = field(default_factory=set)  # frozen weights that the user's step has changed
 
     @property
     def module(self) -> nn.Module:
@@ -31,7 +32,7 @@ class Replica:
         return {
             name: trainable[id(tensor)] if id(tensor) in trainable else _private_copy(tensor)
             for name, tensor in saved_tensors(self.module).items()
-            if id(tensor) in trainable or not isinstance(tensor, nn.Parameter)
+            if id(tensor) in trainable or name in self.moved or not isinstance(tensor, nn.Parameter)
         }
 
 

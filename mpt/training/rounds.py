@@ -23,6 +23,7 @@ class Round:
     samples: list[int]  # by rank
     tasks: list[Task] = field(default_factory=list)
     tokens: int = 0
+    whole: bool = False  # each batch is one worker's alone
     overlap: bool = False  # its sync may run behind the next round
 
 

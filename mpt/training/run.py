@@ -42,7 +42,10 @@ def train(job: Job, group: Group, life: Lifeline) -> Outcome:
             outcome = Outcome(reason="completed")
         else:
             trace = folder.trace(group.rank) if job.profile else None
-            with profiling(trace, materials.device, materials.total_steps - step) as after_round:
+            keeper, steps_left = loop.pauses.keeper, materials.total_steps - step
+            if steps_left:
+                keeper.set_aside(step)
+            with contextlib.closing(keeper), profiling(trace, materials.device, steps_left) as after_round:
                 outcome = loop.run(bool(saved and not saved["validated"]), after_round)
         # Not on an error: peers would see the link close, and complain, before this worker says why.
         trainer.policy.close()

@@ -49,6 +49,8 @@ def capture(trainer: Trainer, step: int, validated: bool, score: float | None) -
         "validated": validated,
         "identity": trainer.materials.identity,
         "model_origin": trainer.materials.origin,
+        "frozen_sha256": trainer.materials.frozen_sha256,
+        "frozen_moved": sorted(stepper.replica.moved),
         "channels_last": trainer.channels_last,
         "own_state": own_state,
         "workers": workers,
@@ -73,7 +75,10 @@ def restore(trainer: Trainer, saved: dict[str, Any]) -> None:
     sources = [saved["workers"][group.rank]] if each_own else saved["workers"]
     scalers = [worker["scaler"] for worker in sources if worker["scaler"]]
     if stepper.scaler and scalers:
-        stepper.scaler.load_state_dict(min(scalers, key=lambda state: state["scale"]), keep_settings=True)
+        lowest = min(scalers, key=lambda state: state["scale"])
+        if "precision.scaler.initial_scale" in changed:
+            lowest = {**lowest, "scale": stepper.scaler.initial_scale}
+        stepper.scaler.load_state_dict(lowest, keep_settings=True)
     stuck = max(worker["stuck"] for worker in sources)
     stepper.stuck = stuck if stuck < trainer.job.config.precision.max_skipped_steps else 0
     if same_workers and not any(
@@ -87,6 +92,7 @@ def restore(trainer: Trainer, saved: dict[str, Any]) -> None:
             for name, view in stepper.replica.masters.storage.layout.named_views(trainer.ema.average).items():
                 view.copy_(stored[name])
         group.overwrite(trainer.ema.average)
+    stepper.replica.moved.update(saved["frozen_moved"])
     trainer.ledger.load_state_dict(saved["totals"])
 
     before, now = saved["lr"], _last_lr(trainer, saved["step"])

@@ -94,7 +94,7 @@ def assemble(job: Job, group: Group, life: Lifeline, materials: Materials, mail:
         if scaler.watches_peak and own.plan.precision == "fp16":
             masters.watch_peak()
     clock, optimizer = clock_for(device, materials.seat.slowdown), _optimizer(config, groups, masters, links)
-    accumulator = Accumulator(replica, feed, links.gradients, clock, mail)
+    accumulator = Accumulator(replica, feed, links.gradients, clock, mail, life)
     doctor = Doctor(model, trial.precision, config.precision, group.rank, materials.precision_key)
     stepper = Stepper(
         config, replica, accumulator, links.gradients, optimizer, scaler, doctor, clock, mail, life

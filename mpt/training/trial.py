@@ -2,11 +2,9 @@
 
 import socket
 import time
-from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
-from torch import Tensor, nn
 
 from mpt.config import Config
 from mpt.data.feed import choose_loader_workers
@@ -63,6 +61,9 @@ class Trial:
                 f"micro_batch_size is {self._micro}, and a pass needs {least} samples "
                 "(train.min_micro_batch_size, which is 2 with BatchNorm)"
             )
+        self._initial = {
+            n: p.detach().to("cpu", copy=True) for n, p in self._model.named_parameters() if p.requires_grad
+        }
         self._place()
         size = max(least, -(-self._config.train.batch_size // self._workers))
         size = min(size, self._micro or size, materials.data.train.size or size)
@@ -126,12 +127,12 @@ class Trial:
         )
         self.precision = choice.precision
         self._cast_frozen(self.precision.name)
-        live, writes, scalars = self._observe(sample)
+        live, scalars = self._observe(sample)
         layout = None
         if config.train.channels_last == "auto":
             layout = measure_channels_last(self._model, sample.forward, self.precision, key)
         seconds = self._time(sample)
-        self._mail.send(*choice.notes)
+        self._mail.send(*(replace(note, rank=rank) for note in choice.notes))
         return TrialResult(
             plan=self._plan(choice, self._loader_workers(sample, seconds)),
             requested=self._requested,
@@ -140,9 +141,9 @@ class Trial:
             launch=f"{socket.gethostname()} {self._job.scratch}",
             layout_seconds=layout,
             live_buffers=live,
-            writes_weights=writes,
             scalars=scalars,
             fixed_seconds=self._fixed_seconds(size, seconds) if self._workers > 1 else 0.0,
+            writes_weights=self._undo_writes(),
         )
 
     def _run(self, sample: Pass) -> list[str]:
@@ -154,12 +155,11 @@ class Trial:
         self._model.zero_grad()
         return list(output.scalars)
 
-    def _observe(self, sample: Pass) -> tuple[set[str], bool, list[str]]:
-        """Which buffers a pass changes, whether it writes to the weights, and what it logs."""
+    def _observe(self, sample: Pass) -> tuple[set[str], list[str]]:
+        """Which buffers a pass changes, and what it logs."""
         model = self._model
         saved = set(model.state_dict(keep_vars=True))
         buffers = {name: buffer.clone() for name, buffer in model.named_buffers() if name in saved}
-        marks = _marks(model.parameters())
         with preserved(model, self._forward.device):
             scalars = self._run(sample)
             live = running_statistics(model) | {
@@ -169,7 +169,17 @@ class Trial:
                 and now.shape == buffers[name].shape
                 and not torch.equal(now, buffers[name])
             }
-        return live & saved, marks != _marks(model.parameters()), scalars
+        return live & saved, scalars
+
+    def _undo_writes(self) -> bool:
+        """Put back any weight that the passes wrote to, and say whether there was one."""
+        written = False
+        for name, parameter in self._model.named_parameters():
+            before = self._initial.pop(name, None)
+            if before is not None and not torch.equal(parameter.detach().cpu(), before):
+                parameter.detach().copy_(before)
+                written = True
+        return written
 
     def _time(self, sample: Pass) -> float:
         device, times = self._forward.device, list[float]()
@@ -191,9 +201,9 @@ class Trial:
         return max(0.0, short - few * (seconds - short) / (size - few)) * self._materials.seat.slowdown
 
     def _loader_workers(self, sample: Pass, seconds: float) -> int:
-        if (given := self._config.data.loader_workers) != "auto":
-            return given
         seats, source = self._job.seats, self._forward.source
+        if (given := self._config.data.loader_workers) != "auto":
+            return given if source.size is not None else min(given, 1)
         start = time.perf_counter()
         if source.size is None:
             source.fetch(sample.indices + len(sample.indices), 0)  # the first ones are remembered
@@ -222,12 +232,6 @@ class Trial:
             loader_workers=loader_workers,
             slowdown=seat.slowdown,
         )
-
-
-def _marks(parameters: Iterable[nn.Parameter]) -> bytes:
-    """Sums, as bytes so that NaN equals itself: a write through `.data` leaves no other trace."""
-    sums: list[Tensor] = [p.detach().sum(dtype=torch.float32) for p in parameters if p.requires_grad]
-    return torch.stack(sums).cpu().numpy().tobytes()
 
 
 def wants_channels_last(config: Config, results: list[TrialResult], saved_choice: bool | None) -> bool:

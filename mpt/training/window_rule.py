@@ -40,6 +40,7 @@ class WindowRule:
         self._may_overlap = local and config.overlap == "auto" and self._auto and can_hide
         self._guarded = config.drift_guard
         self._target = self.controller.overhead_target
+        self.shared_batches = self.controller.anchor  # a window's length when batches are cut into shares
         self._syncs: deque[float] = deque(maxlen=7)
 
     def report(self, seconds: list[float], batches: list[Any], sync: float, drift: float) -> None:
@@ -64,6 +65,8 @@ class WindowRule:
         controller.report(seconds, batches, cost, drift=drift if self._guarded else None)
         if self._auto and wanted < controller.anchor:
             controller.nudge(wanted / controller.anchor)
+        change, most = controller.anchor - self.shared_batches, controller.max_batch_diff
+        self.shared_batches += change if most is None else min(max(change, -most), most)
 
     def state_dict(self) -> dict[str, Any]:
         return {
@@ -74,7 +77,7 @@ class WindowRule:
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.controller.load_state_dict(state["controller"])
-        self.overlap = state["overlap"]
+        self.overlap, self.shared_batches = state["overlap"], self.controller.anchor
         self._syncs.extend(state["syncs"])
 
     def _evenly_filled(self, least: int, paces: list[float]) -> int:

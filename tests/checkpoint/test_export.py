@@ -4,6 +4,7 @@ import typer
 from safetensors.torch import load_file, save_file
 from typer.testing import CliRunner
 
+from mpt.checkpoint.manifest import file_checksum
 from mpt.checkpoint.saver import Saver, Snapshot
 from mpt.checkpoint.weights import load_weights
 from mpt.errors import InputError
@@ -22,13 +23,19 @@ def run(tmp_path):
     """Each set of weights holds its own step, and its moving average the negative."""
     folder = tmp_path / "run"
     saver = Saver(folder / "checkpoints", 2, "min", lambda event: None)
+    folder.mkdir(exist_ok=True)
+    frozen = {"body.weight": torch.ones(2)}
+    save_file(frozen, folder / "frozen.safetensors")
+    state = {
+        "frozen_sha256": file_checksum(folder / "frozen.safetensors"),
+        "model_origin": {"adapter_only": False},
+    }
     for step, score in ((10, 0.1), (20, 0.5), (30, 0.7)):
-        saver.save(Snapshot(step, {"model": weights(step), "ema": weights(-step)}, {}, score))
+        saver.save(Snapshot(step, {"model": weights(step), "ema": weights(-step)}, state, score))
     saver.wait()
     (folder / "config.yaml").write_text(CONFIG)
-    save_file(weights(40), folder / "model.safetensors")
-    save_file(weights(-40), folder / "ema.safetensors")
-    save_file({"body.weight": torch.ones(2)}, folder / "frozen.safetensors")
+    save_file(weights(40) | frozen, folder / "model.safetensors")
+    save_file(weights(-40) | frozen, folder / "ema.safetensors")
     return folder
 
 
@@ -121,8 +128,8 @@ def test_a_checkpoints_folder_loads_like_a_run(run):
 
 
 def test_an_adapter_comes_without_its_base(run):
-    (run / "events").mkdir()
-    (run / "events/workers.jsonl").write_text(
-        '{"ev\n{"event":"started","model_origin":{"adapter_only":true}}\n'
-    )
-    assert load_weights(run).keys() == weights(0).keys()
+    state = {"frozen_sha256": "unread", "model_origin": {"adapter_only": True}}
+    saver = Saver(run / "checkpoints", 2, "min", lambda event: None)
+    saver.save(Snapshot(50, {"model": weights(50)}, state))
+    saver.wait()
+    assert load_weights(run, "latest").keys() == weights(0).keys()

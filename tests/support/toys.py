@@ -215,3 +215,55 @@ class Moving(nn.Module):
 
 def lazy():
     return nn.Sequential(nn.LazyLinear(5), nn.LazyBatchNorm1d(), nn.Linear(5, 3))
+
+
+class Counting(nn.Module):
+    """Keeps a number outside its buffers, and hands it to the state dict."""
+
+    def __init__(self):
+        super().__init__()
+        self.inner, self.gain = mlp(), 1.0
+
+    def forward(self, inputs):
+        return self.inner(inputs) * self.gain
+
+    def get_extra_state(self):
+        return torch.tensor(self.gain)
+
+    def set_extra_state(self, state):
+        self.gain = state.item()
+
+
+def counting(gain):
+    model = Counting()
+    model.gain = gain
+    return model
+
+
+def own_sgd(groups, weight_decay):
+    return torch.optim.SGD(groups, lr=0.1, momentum=0.9, weight_decay=weight_decay)
+
+
+def adversarial_step(model, batch):
+    inputs, labels = batch
+    inputs = inputs.clone().requires_grad_()
+    F.cross_entropy(model(inputs), labels).backward()
+    model.zero_grad()
+    return F.cross_entropy(model(inputs.detach() + 0.1 * inputs.grad.sign()), labels)
+
+
+class Teaching(nn.Module):
+    """Its teacher has no gradient, and follows the student."""
+
+    def __init__(self):
+        super().__init__()
+        self.student = nn.Linear(8, 3)
+        self.teacher = nn.Parameter(self.student.weight.detach().clone(), requires_grad=False)
+
+    def forward(self, inputs):
+        self.teacher.data.lerp_(self.student.weight.data, 0.5)
+        return self.student(inputs)
+
+
+def renormed():
+    return nn.Sequential(nn.Embedding(11, 6, max_norm=1.0), nn.Linear(6, 11))

@@ -50,16 +50,18 @@ def windows_of(run, folder):
     return windows
 
 
-def simulate(windows, late=(), clip=None):
+def simulate(windows, late=(), clip=None, rate=lambda step: 0.1):
     """Replicas with their own optimizers. The averages of the `late` windows land a window later."""
     replicas = [seeded(toys.mlp) for _ in windows[0]]
     optimizers, pending = [sgd(replica.parameters()) for replica in replicas], None
     for number, window in enumerate(windows):
         for replica, optimizer, batches in zip(replicas, optimizers, window, strict=True):
             if batches:
-                step = clip and (
-                    lambda *_, own=replica: torch.nn.utils.clip_grad_norm_(own.parameters(), clip)
-                )
+
+                def step(number, optimizer, own=replica, batches=batches):
+                    optimizer.param_groups[0]["lr"] = rate(batches[number][0] // 12)
+                    torch.nn.utils.clip_grad_norm_(own.parameters(), clip or 1e9)
+
                 plain_loop(replica, toys.points(SIZE), batches, optimizer, before_step=step)
         states = [replica.state_dict() for replica in replicas]
         if pending:
@@ -91,10 +93,11 @@ def test_averaged_weights_equal_a_simulation(pool, tmp_path, workers, clip, loca
         keys,
         data={"val": toy("Numbered")},
         train={"max_grad_norm": clip},
+        schedule={"name": "linear"},
         distributed={"shared_memory": shared_memory},
     )
     run = pool.train(config, tmp_path / "run")
-    model = simulate(windows_of(run, tmp_path), clip=clip)
+    model = simulate(windows_of(run, tmp_path), clip=clip, rate=lambda step: 0.1 * (1 - step / 10))
     assert_weights(run.weights(), model)
     assert run.metrics["val_loss"] == pytest.approx(
         loss_of(model, toys.points(), slice(None)).item(), abs=1e-5
@@ -108,19 +111,21 @@ def test_late_averages_equal_a_simulation(pool, tmp_path, shared_memory):
     config = job(one_epoch(tmp_path), keys, distributed={"shared_memory": shared_memory})
     run = pool.train(config, tmp_path / "run")
     windows = windows_of(run, tmp_path)
-    # A validation waits for the sync in flight, then averages at once, by the last window's work.
+    # A validation waits for the sync in flight, then averages at once, by the work since the last one.
     model = simulate_with_settling(windows, settle_after={4, 9})
     assert_weights(run.weights(), model)
     assert run.notes("overlap")
 
 
 def simulate_with_settling(windows, settle_after):
-    extended, late = [], []
+    extended, late, since = [], [], []
     for number, window in enumerate(windows):
         late.append(len(extended))
         extended.append(window)
+        since.append(window)
         if number in settle_after:
-            extended.append([Idle(batches) for batches in window])
+            extended.append([Idle(batch for each in since for batch in each[rank]) for rank in (0, 1)])
+            since = []
     return simulate(extended, late)
 
 
@@ -135,11 +140,16 @@ class Idle(list):
 @pytest.mark.parametrize("micro", ["auto", 5])
 def test_averaged_gradients_equal_a_plain_loop_on_large_batches(pool, tmp_path, local_batch, micro):
     keys = el_che(UNEQUAL[1:], average="gradients", local_batch=local_batch, anchor=2, max_anchor=2)
-    run = pool.train(job(keys, train={"micro_batch_size": micro}), tmp_path / "run")
+    run = pool.train(job(keys, train={"micro_batch_size": micro, "max_grad_norm": 0.3}), tmp_path / "run")
     stops = run.series("step")
     large = [sum(in_order()[start:stop], []) for start, stop in zip([0, *stops], stops, strict=False)]  # noqa: RUF017
     model = seeded(toys.mlp)
-    plain_loop(model, toys.points(), large)
+    plain_loop(
+        model,
+        toys.points(),
+        large,
+        before_step=lambda *_: torch.nn.utils.clip_grad_norm_(model.parameters(), 0.3),
+    )
     assert len(large) < 10
     assert_weights(run.weights(), model)
     assert f"effective batch is {len(large[0])} samples" in run.notes("effective-batch")[0]["message"]
@@ -203,3 +213,35 @@ def test_a_hint_sets_the_first_window(pool, tmp_path):
     config = job(keys, data={"train": toy("points", size=66)}, train={"batch_size": 2, "epochs": 1})
     run = pool.train(config, tmp_path / "run")
     assert [worker["samples"] for worker in run.progress["workers"]] == [46, 20]
+
+
+@pytest.mark.parametrize("overlap", [False, True])
+def test_batch_norm_statistics_are_averaged_by_work(pool, tmp_path, overlap):
+    hint = {"slow_rank": 1, "ratio": 3}
+    keys = el_che(local_batch="whole", anchor=1, speed_hint=hint, overlap=overlap)
+    config = job(keys, model=toy("mlp", norm=True), optimizer={"name": "sgd", "lr": 0}, train={"steps": 4})
+    weights = pool.train(config, tmp_path / "run").weights()
+    fast, slow = seeded(toys.mlp, norm=True), seeded(toys.mlp, norm=True)
+    for model, batch in zip([fast, fast, slow, fast], in_order(), strict=False):
+        loss_of(model, toys.points(), batch)
+    for name in "running_mean", "running_var":
+        torch.testing.assert_close(
+            weights[f"1.{name}"], 0.75 * getattr(fast[1], name) + 0.25 * getattr(slow[1], name)
+        )
+    assert weights["1.num_batches_tracked"].item() in (2, 3)
+
+
+def test_a_batch_that_both_shares_skip_counts_once(pool, tmp_path):
+    config = job(
+        el_che(anchor=3, max_anchor=3),
+        data={"train": toy("points", poisoned=[*range(12)])},
+        train={"steps": 3},
+    )
+    assert pool.train(config, tmp_path / "run").progress["skipped_steps"] == 1
+
+
+def test_each_worker_resumes_with_its_own_optimizer(pool, tmp_path):
+    config = job(one_epoch(tmp_path), el_che(anchor=2, max_anchor=2))
+    pool.train(config, tmp_path / "run", stop_after=2)
+    run = pool.train(config, tmp_path / "run", resume=True)
+    assert_weights(run.weights(), simulate(windows_of(run, tmp_path)))

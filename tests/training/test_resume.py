@@ -1,9 +1,12 @@
 """Stopping and resuming, on the same workers and on others."""
 
+import shutil
+
 import pytest
 import torch
 
 from mpt.checkpoint.store import read_state
+from mpt.checkpoint.weights import load_weights
 from mpt.errors import InputError
 from mpt.training.optimizer import OptimizerState
 from mpt.training.state import blend
@@ -69,20 +72,6 @@ def test_no_sample_is_repeated_or_skipped_across_policies(pool, tmp_path):
     ]
 
 
-def test_local_steps_resume_each_with_its_own_optimizer(pool, tmp_path):
-    el_che = {"local_batch": "whole", "anchor": 1, "max_anchor": 1}
-    # Two batches an epoch, one for each worker unless it is over three times as slow: timing decides nothing.
-    config = job(
-        model=toy("Sleeper", pace=[0.002, 0.002]),
-        data={"train": toy("points", size=24)},
-        train={"epochs": 4},
-        distributed={"policy": "el-che", "el_che": el_che},
-    )
-    whole = pool.train(config, tmp_path / "whole")
-    pool.train(config, tmp_path / "run", stop_after=2)
-    assert_weights(pool.train(config, tmp_path / "run", resume=True).weights(), whole.weights(), 0)
-
-
 def test_moments_are_blended_by_work():
     states = [
         OptimizerState({"w.exp_avg": torch.full((2,), value)}, {"steps": value}) for value in (1.0, 5.0)
@@ -141,3 +130,67 @@ def test_checkpoints_come_by_steps_and_the_best_is_kept(pool, tmp_path):
         worst,
         10,
     ]
+
+
+FROZEN = {"model": {**toy("mlp"), "freeze": ["0.*"]}}
+
+
+def test_an_earlier_attempts_frozen_weights_never_replace_trained_ones(pool, tmp_path):
+    pool.train(job(FROZEN), tmp_path / "run", stop_after=1)
+    shutil.rmtree(tmp_path / "run" / "checkpoints")
+    model = seeded(toys.mlp)
+    plain_loop(model, toys.points())
+    assert_weights(pool.train(job(), tmp_path / "run", resume=True).weights(), model)
+
+
+def test_altered_frozen_weights_are_refused(pool, tmp_path):
+    run = pool.train(job(FROZEN), tmp_path / "run", stop_after=1).folder
+    assert set(load_weights(run, "latest")) == set(toys.mlp().state_dict())
+    content = bytearray((run / "frozen.safetensors").read_bytes())
+    content[-1] ^= 1
+    (run / "frozen.safetensors").write_bytes(content)
+    with pytest.raises(InputError, match="does not match its checksum"):
+        pool.train(job(FROZEN), run, resume=True)
+    with pytest.raises(InputError, match="does not match its checksum"):
+        load_weights(run, "latest")
+
+
+def test_an_earlier_end_is_kept_but_is_no_longer_final(pool, tmp_path):
+    earlier = pool.train(job(), tmp_path / "run").weights()
+    run = pool.train(job(train={"epochs": 4}), tmp_path / "run", resume=True, stop_after=2).folder
+    assert_weights(load_weights(run / "model-step-10.safetensors"), earlier, 0)
+    with pytest.raises(InputError, match="not a finished run"):
+        load_weights(run)
+
+
+def test_an_own_optimizer_takes_its_new_settings(pool, tmp_path):
+    pool.train(job(optimizer=toy("own_sgd", weight_decay=0)), tmp_path / "run", stop_after=3)
+    run = pool.train(job(optimizer=toy("own_sgd", weight_decay=0.5)), tmp_path / "run", resume=True)
+    model = seeded(toys.mlp)
+    plain_loop(
+        model, toys.points(), before_step=lambda n, o: o.param_groups[0].update(weight_decay=0.5 * (n >= 3))
+    )
+    assert_weights(run.weights(), model)
+
+
+def test_a_new_initial_scale_takes_effect(pool, tmp_path):
+    def fp16(scale):
+        return job(precision={"mode": "fp16", "scaler": {"initial_scale": scale}})
+
+    pool.train(fp16(1), tmp_path / "run", stop_after=3)
+    assert pool.train(fp16(256), tmp_path / "run", resume=True).series("scale") == [1] * 3 + [256] * 7
+
+
+def test_a_change_in_the_number_of_batches_is_refused(pool, tmp_path):
+    data = {"train": toy("points", size=49)}
+    pool.train(job(data=data), tmp_path / "run", stop_after=6)
+    with pytest.raises(InputError, match="steps an epoch: 5 in the checkpoint, 4 now"):
+        pool.train(job(data=data, train={"min_micro_batch_size": 2}), tmp_path / "run", resume=True)
+
+
+def test_extra_state_comes_back_on_every_worker(pool, tmp_path):
+    pool.train(job(model=toy("counting", gain=2.0)), tmp_path / "run", stop_after=3)
+    run = pool.train(job(model=toy("counting", gain=1.0)), tmp_path / "run", resume=True)
+    model = seeded(toys.counting, gain=2.0)
+    plain_loop(model, toys.points())
+    assert_weights(run.weights(), model)

@@ -5,7 +5,7 @@ import pytest
 from mpt import OutOfMemory
 from mpt.errors import InputError
 from tests.support import toys
-from tests.support.oracle import assert_weights, job, plain_loop, seeded, toy
+from tests.support.oracle import assert_weights, in_order, job, plain_loop, seeded, sgd, toy
 
 
 @pytest.mark.parametrize("workers", [1, 2])
@@ -37,9 +37,7 @@ def test_profile_writes_a_trace_for_each_worker(pool, tmp_path):
 
 
 def test_a_pass_that_never_fits_ends_the_run_with_advice(pool, tmp_path):
-    with pytest.raises(
-        OutOfMemory, match=r"(?s)out of memory: even on the smallest pass.*gradient_checkpointing"
-    ):
+    with pytest.raises(OutOfMemory, match=r"(?s)even on the smallest pass.*gradient_checkpointing"):
         pool.train(job(model=toy("Cramped", room=0)), tmp_path / "run")
 
 
@@ -50,3 +48,33 @@ def test_validation_follows_a_shrunk_micro_batch(pool, tmp_path):
         train={"epochs": 4, "eval_every": None},
     )
     assert len(pool.train(config, tmp_path / "run").events("validated")) == 1
+
+
+@pytest.mark.parametrize("workers", [1, 2])
+def test_a_steps_own_backward_is_not_trained_on(pool, tmp_path, workers):
+    run = pool.train(job(step=toy("adversarial_step"), distributed={"workers": workers}), tmp_path / "run")
+    model = seeded(toys.mlp)
+    optimizer = sgd(model.parameters())
+    for batch in in_order():
+        toys.adversarial_step(model, toys.points()[batch]).backward()
+        optimizer.step()
+    assert_weights(run.weights(), model)
+
+
+def test_frozen_weights_that_the_step_moves_are_saved(pool, tmp_path):
+    run = pool.train(job(model=toy("Teaching")), tmp_path / "run")
+    model = seeded(toys.Teaching)
+    plain_loop(model, toys.points())
+    assert_weights(run.weights(), model)
+    assert "teacher" in run.notes("frozen-moved")[0]["message"]
+
+
+def test_a_forward_that_writes_weights_is_said(pool, tmp_path):
+    run = pool.train(job(model=toy("renormed"), data={"train": toy("sentences")}), tmp_path / "run")
+    assert run.notes("writes-weights")
+
+
+def test_an_odd_share_that_never_fits_is_not_retried_for_ever(pool, tmp_path):
+    config = job(model=toy("Cramped", room=2), train={"batch_size": 10, "min_micro_batch_size": 2})
+    with pytest.raises(OutOfMemory):
+        pool.train(config, tmp_path / "run")
