@@ -86,7 +86,7 @@ class Steps(Event):
     loss: list[float | None]
     lr: list[float]
     grad_norm: list[float | None]
-    scale: list[float] = field(default_factory=list)  # after the step, the lowest worker's; empty without fp16
+    scale: list[float] = field(default_factory=list)  # after the step, the lowest; empty without fp16
     skipped: list[int] = field(default_factory=list)  # the `step` of a row, once for each step it skipped
     scalars: dict[str, list[float | None]] = field(default_factory=dict)
 
