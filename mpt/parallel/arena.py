@@ -5,7 +5,9 @@ Neither has a name in the file system: peers reach them through /proc, so a kill
 
 import mmap
 import os
+import select
 import sys
+import time
 
 import torch
 from torch import Tensor
@@ -14,6 +16,8 @@ from mpt.errors import PeerLost
 from mpt.parallel.group import Group
 
 SHARED_FOLDER = "/dev/shm"
+# Waking a sleeping core costs more than most waits last, above all in a virtual machine.
+SPIN_SECONDS = 0.02
 
 
 class Arena:
@@ -21,6 +25,7 @@ class Arena:
         self._bytes = torch.frombuffer(memory, dtype=torch.uint8)
         self._used = 0
         self._incoming, self._outgoing = incoming, outgoing
+        self.spins = False  # before it sleeps at a barrier: for a worker with cores of its own
 
     @staticmethod
     def room_for(count: int, dtype: torch.dtype = torch.float32) -> int:
@@ -38,11 +43,21 @@ class Arena:
         try:
             for pipe in self._outgoing:
                 os.write(pipe, b".")
+            if self.spins:
+                self._spin()
             alive = all(os.read(pipe, 1) for pipe in self._incoming)
         except BrokenPipeError:
             alive = False
         if not alive:
             raise PeerLost("lost contact with another worker of this host")
+
+    def _spin(self) -> None:
+        deadline = time.perf_counter() + SPIN_SECONDS
+        for pipe in self._incoming:
+            poller = select.poll()
+            poller.register(pipe, select.POLLIN)
+            while not poller.poll(0) and time.perf_counter() < deadline:
+                os.sched_yield()
 
     def close(self) -> None:
         _close(self._incoming + self._outgoing)

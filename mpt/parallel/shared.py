@@ -28,12 +28,17 @@ class SharedLink(Link):
     alone = False
 
     @classmethod
-    def open(cls, group: Group, cargo: Cargo, *, copies: int = 0, delay: float = 0.0) -> "SharedLink | None":
+    def open(
+        cls, group: Group, cargo: Cargo, *, copies: int = 0, delay: float = 0.0, spins: bool = False
+    ) -> "SharedLink | None":
         size = (group.size + copies) * Arena.room_for(cargo.payload)
         size += Arena.room_for(group.size * cargo.buffers)
         size += Arena.room_for(group.size * (cargo.post + 1), torch.float64)
         arena = open_arena(group, size)
-        return cls(group, cargo, arena, copies > 0, delay) if arena else None
+        if arena is None:
+            return None
+        arena.spins = spins
+        return cls(group, cargo, arena, copies > 0, delay)
 
     def __init__(self, group: Group, cargo: Cargo, arena: Arena, sharded: bool, delay: float) -> None:
         self._arena, self._sharded, self._delay = arena, sharded, delay

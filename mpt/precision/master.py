@@ -6,6 +6,7 @@ from functools import partial
 
 import torch
 from torch import Tensor, nn
+from torch.utils.hooks import RemovableHandle
 
 from mpt.precision.flat import FlatLayout, FlatStorage
 from mpt.precision.modules import fp32_parameters
@@ -35,6 +36,7 @@ class MasterWeights:
         self._gradients = layout.views(self.storage.gradients)
         kept = fp32_parameters(model, list(fp32_modules))
         self._homes: list[Tensor] = []
+        self._hooks: list[RemovableHandle] = []
         self._halves: list[Tensor] = []
         self._sources: list[Tensor] = []
         for index, (name, working) in enumerate(zip(layout.names, self._working, strict=True)):
@@ -46,7 +48,7 @@ class MasterWeights:
             working.grad = None
             working.data = home
             self._homes.append(home)
-            working.register_post_accumulate_grad_hook(partial(self._fold, index))
+            self._hooks.append(working.register_post_accumulate_grad_hook(partial(self._fold, index)))
         self._factor: float | Tensor = 1.0
         self._discard: Tensor | None = None
         self._adopt = False
@@ -65,6 +67,11 @@ class MasterWeights:
         """Round the masters into the half working copies, to nearest even."""
         if self._halves:
             torch._foreach_copy_(self._halves, self._sources)
+
+    def close(self) -> None:
+        """Take the hooks off. They keep the model alive, in a cycle that the garbage collector misses."""
+        while self._hooks:
+            self._hooks.pop().remove()
 
     def zero_grad(self) -> None:
         for master in self._masters:

@@ -50,6 +50,7 @@ def train(job: Job, group: Group, life: Lifeline) -> Outcome:
         # Not on an error: peers would see the link close, and complain, before this worker says why.
         trainer.policy.close()
         trainer.feed.close()
+        trainer.stepper.replica.masters.close()
         return outcome
 
 

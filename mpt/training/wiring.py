@@ -102,7 +102,11 @@ class Wiring:
         section = self._config.distributed
         if not (self._neighbours and section.shared_memory):
             return None
-        return SharedLink.open(self._group, cargo, copies=copies, delay=section.sync_delay)
+        # An overlapped sync runs beside the worker's own compute, and must not spin on its core.
+        spins = bool(self._materials.seat.cores) and not (
+            section.sync_delay or section.el_che.overlap is True
+        )
+        return SharedLink.open(self._group, cargo, copies=copies, delay=section.sync_delay, spins=spins)
 
     def _collective(self, cargo: Cargo, layout: FlatLayout | None) -> Link:
         """Gradients go in buckets where an accelerator can send them while it computes."""

@@ -70,3 +70,7 @@ def test_without_shared_memory_a_run_falls_back_on_gloo(pool, tmp_path):
 
 def test_a_barrier_notices_a_lost_peer(pool):
     assert pool.call(2, on_ranks.notices_a_lost_peer) == [True, False]
+
+
+def test_a_finished_run_lets_go_of_its_memory(pool, tmp_path):
+    assert pool.call(2, on_ranks.models_left_after, pool.job(job(), tmp_path / "run")) == [0, 0]

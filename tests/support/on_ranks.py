@@ -1,5 +1,7 @@
 """Functions that the pool runs on each of its ranks."""
 
+import gc
+
 import torch
 import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
@@ -9,6 +11,7 @@ from mpt.parallel import arena
 from mpt.parallel.collective import CollectiveLink, cut_buckets
 from mpt.parallel.link import Cargo
 from mpt.parallel.post import Post
+from mpt.precision.master import MasterWeights
 from mpt.training import wiring
 from tests.support import oracle, pool, toys
 
@@ -83,3 +86,14 @@ def collectives_in(group, job):
     finally:
         dist.all_reduce = real
     return len(calls)
+
+
+def models_left_after(group, job):
+    before = _models()
+    pool._train(group, job, None)
+    return _models() - before
+
+
+def _models():
+    gc.collect()
+    return sum(type(each) is MasterWeights for each in gc.get_objects())
