@@ -129,10 +129,12 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as scratch:
         run = ScriptedRun(Path(scratch, "long")).start(options.steps, workers=4)
         rows = watching(run, options.steps, spikes)
-        rows += inspecting(run.end().folder.path, spikes, options.repeats)
+        unaided = next(inspecting(run.end().folder.path, spikes, options.repeats))
+        rows.append(("inspect-run --html, from the events alone", unaided[1], "", True))
         rows.append(
             ("writing both reports, CPU", f"{cpu_seconds(lambda: write_reports(run.folder)):.2f} s", "", True)
         )
+        rows += inspecting(run.folder.path, spikes, options.repeats)  # as every ended run is left
         rows += overhead(Path(scratch, "live"), 4, options.repeats)
         print(f"{options.steps:,} steps, {run.folder.worker_events.stat().st_size / 1e6:.0f} MB of events")
     for what, measured, target, holds in rows:

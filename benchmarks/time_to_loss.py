@@ -25,18 +25,18 @@ GRID = (1e-3, 2e-3, 4e-3, 8e-3, 16e-3)
 #   cnn  0.3740  0.3710  0.3681  0.3726  0.3796
 #   gpt  2.2903  2.1874  3.0482  2.3784  2.4032
 TUNED = {"cnn": 4e-3, "gpt": 2e-3}
-STEPS = 200
+STEPS = 100
 FASHION = "/usr/share/datasets/fashion-mnist/train-images-idx3-ubyte.gz"
 MODELS = {
     "cnn": {
-        "model": {"name": "cnn", "args": {"width": 8}},
+        "model": "cnn",
         "data": {"train": FASHION, "val_fraction": 0.02},
         "train": {"batch_size": 128},
     },
     "gpt": {
         "model": {"name": "gpt", "args": {"width": 64, "depth": 2}},
-        "data": {"train": "bible.txt", "max_length": 32, "val_fraction": 0.003},
-        "train": {"batch_size": 32},
+        "data": {"train": "bible.txt", "max_length": 64, "val_fraction": 0.003},
+        "train": {"batch_size": 64},
     },
 }
 EL_CHE = ["distributed.policy=el-che", "distributed.el_che.overhead_target=0.02"]

@@ -21,6 +21,10 @@ class RunFolder:
         return self.path / "events" / "workers.jsonl"
 
     @property
+    def thinned(self) -> Path:
+        return self.path / "events" / ".thinned.npz"
+
+    @property
     def checkpoints(self) -> Path:
         return self.path / "checkpoints"
 

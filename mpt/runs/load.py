@@ -12,6 +12,7 @@ from mpt.runs.events import Event, Started
 from mpt.runs.folder import RunFolder
 from mpt.runs.reader import EventReader
 from mpt.runs.run import Run
+from mpt.runs.thinned import kept_thinned
 
 REPORT_ROWS = 200_000
 
@@ -21,19 +22,22 @@ def load_run(directory: str | os.PathLike[str], row_limit: int | None = None) ->
     folder = RunFolder(Path(directory))
     if not is_run(folder.path):
         raise InputError(_why_no_run(folder.path))
-    follower = RunFollower(folder, row_limit)
+    kept = kept_thinned(folder, row_limit) if row_limit else None
+    follower = RunFollower(folder, row_limit, with_steps=kept is None)
     for _ in follower.poll():
         pass
+    if kept is not None:
+        follower.run.series = kept
     return follower.run
 
 
 class RunFollower:
     """Keeps a Run up to date with its folder."""
 
-    def __init__(self, folder: RunFolder, row_limit: int | None) -> None:
+    def __init__(self, folder: RunFolder, row_limit: int | None, with_steps: bool = True) -> None:
         self.run = Run(folder, row_limit)
         self._launcher = EventReader(folder.launcher_events)
-        self._workers = EventReader(folder.worker_events)
+        self._workers = EventReader(folder.worker_events, with_steps)
 
     def poll(self) -> Iterator[Event]:
         """Each new event, once the run has taken it in."""

@@ -26,7 +26,8 @@ def _adapter(kind: bytes) -> TypeAdapter[Event]:
 class EventReader:
     """Gives each whole line of one events file once. Unknown events and fields are passed over."""
 
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, with_steps: bool = True) -> None:
+        self._with_steps = with_steps
         self.path = path
         self.damaged_lines = 0
         self.torn = False
@@ -35,6 +36,8 @@ class EventReader:
     def read(self) -> Iterator[Event]:
         """The events written since the last call."""
         for kind, line in self._spaced_lines():
+            if kind == b"steps" and not self._with_steps:
+                continue
             if kind == b"launched":
                 self._check_format(line)
             try:

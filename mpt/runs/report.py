@@ -16,6 +16,7 @@ from mpt.runs.html import run_page
 from mpt.runs.load import REPORT_ROWS, load_run
 from mpt.runs.reader import FORMAT
 from mpt.runs.run import Run
+from mpt.runs.thinned import events_mark, keep_thinned
 
 _TOTALS = ("train_seconds", "startup_seconds", "validation_seconds", "checkpoint_seconds")
 _WINDOW = ("anchor", "drift", "effective_batch", "window_samples")
@@ -23,7 +24,10 @@ _WINDOW = ("anchor", "drift", "effective_batch", "window_samples")
 
 def write_reports(folder: RunFolder) -> None:
     """Write report.json and report.html from the run's events."""
+    mark = events_mark(folder, REPORT_ROWS)
     run = load_run(folder.path, REPORT_ROWS)
+    if not run.gaps:  # or the damaged lines would go unsaid next time
+        keep_thinned(folder, run.series, mark)
     replace_file(folder.report, strict_json(build_report(run)) + "\n")
     replace_file(folder.report_html, run_page(run))
 

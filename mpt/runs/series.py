@@ -62,6 +62,24 @@ class Series:
         """The columns that the user's own step added."""
         return self.names[len(STANDARD) :]
 
+    @property
+    def thinned(self) -> bool:
+        return len(self._even) > 0
+
+    def as_rows(self) -> np.ndarray:
+        """Each column in the order of `names`, then whether each row is of the even sample."""
+        even = np.pad(self._even, (0, len(self) - len(self._even)), constant_values=True)
+        return np.vstack([*self._columns.values(), even])
+
+    @classmethod
+    def from_rows(cls, names: Sequence[str], rows: np.ndarray, limit: int) -> "Series":
+        series = cls(limit)
+        series._columns = {
+            name: array("d", row.tobytes()) for name, row in zip(names, rows[:-1], strict=True)
+        }
+        series._even = rows[-1].astype(bool)
+        return series
+
     def even(self, name: str) -> tuple[np.ndarray, np.ndarray]:
         """Steps and finite values, without the rows kept for being extreme, which would bias a mean."""
         values = self[name]

@@ -12,6 +12,8 @@ from mpt.config.distributed import ElCheConfig
 SETTLING = 3
 # A sync is worth hiding once a blocking one would need a longer window than this.
 LONGEST_BLOCKING = 3
+# A window that only just covers its sync is as slow as the sync whenever compute is quick.
+COVER = 1.15
 # How far past the shortest window to look for one that whole batches fill evenly.
 ROUNDING_SEARCH = 10
 
@@ -56,8 +58,8 @@ class WindowRule:
         if self._may_overlap and cost > LONGEST_BLOCKING * budget:
             self.overlap = True
         if self.overlap:
-            # Only what outlasts the window is overhead, which is over the target exactly when this is.
-            cost *= self._target / (1 + self._target)
+            # The window need only cover the sync: this is over the target exactly when it does not.
+            cost *= self._target * COVER
         wanted = max(1, math.ceil(cost / budget))
         if self._auto and self.whole:
             wanted = self._evenly_filled(wanted, paces)
