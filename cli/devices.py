@@ -27,9 +27,9 @@ def devices(as_json: Annotated[bool, typer.Option("--json", help="Print one JSON
 
 
 def print_survey(found: "Survey") -> None:
-    from rich.console import Console
+    from mpt_cli.terminal import make_console
 
-    console = Console(markup=False, highlight=False, emoji=False)
+    console = make_console()
     build = found.torch
     runtime = f"CUDA {build.cuda}" if build.cuda else f"ROCm {build.hip}" if build.hip else "CPU only"
     driver = f", NVIDIA driver {found.driver}" if found.driver else ""

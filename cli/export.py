@@ -54,8 +54,9 @@ def export(
     if checkpoint == "final" and not run.model.is_file():
         raise InputError(f"{run_dir} has no final weights, as it has not finished; try --checkpoint latest")
 
-    from mpt.checkpoint.export import DTYPES, cast_weights, write_weights
+    from mpt.checkpoint.export import cast_weights, write_weights
     from mpt.checkpoint.weights import load_weights
+    from mpt.devices.local import DTYPES
 
     weights = load_weights(run_dir, checkpoint, ema)
     if chosen == "pretrained":

@@ -34,11 +34,12 @@ def parity(
 
 
 def print_results(results: "Results") -> None:
-    from rich.console import Console
     from rich.table import Table
     from rich.text import Text
 
-    console = Console(markup=False, highlight=False, emoji=False)
+    from mpt_cli.terminal import make_console
+
+    console = make_console()
     for (backend, device, name), group in itertools.groupby(
         results.checks, lambda check: (check.backend, check.device, check.name)
     ):

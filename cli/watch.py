@@ -27,13 +27,13 @@ _ESCAPE_CODE = re.compile(r"\x1b\[[0-?]*[ -/]*[@-~]")
 class RunView:
     """Call `refresh` a few times a second. A `guest` watches another process's run, and writes nothing."""
 
-    def __init__(self, folder: RunFolder, plain: bool = False, guest: bool = False) -> None:
+    def __init__(self, folder: RunFolder, guest: bool = False) -> None:
         self._follower = RunFollower(folder, _ROWS)
         self.run = self._follower.run
         self._guest = guest
         self._console = make_console()
         self._live: Live | None = None
-        if is_interactive() and not plain:
+        if is_interactive():
             self._live = Live(
                 console=self._console,
                 auto_refresh=False,

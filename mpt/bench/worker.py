@@ -1,6 +1,5 @@
 """The process that torchrun starts for a benchmark. It takes trials until it is killed."""
 
-import contextlib
 import ctypes
 import gc
 import os
@@ -12,7 +11,7 @@ from typing import TYPE_CHECKING
 from mpt.bench.rig import STOCK, TRIAL_FILE, inbox, receipt
 from mpt.bench.trial import Trial
 from mpt.launch.job import Job, Outcome
-from mpt.launch.lifeline import Lifeline
+from mpt.launch.lifeline import Lifeline, pin_threads
 from mpt.launch.torchrun import ALLOCATOR
 
 if TYPE_CHECKING:
@@ -47,7 +46,7 @@ def _take(folder: Path, rank: int, all_cores: list[int] | None) -> None:
     os.chdir(trial.config.workdir)
     torch.set_num_threads(seat.threads)
     if all_cores:
-        _pin(seat.cores if seat.cores and trial.runner == "mpt" else all_cores)
+        pin_threads(seat.cores if seat.cores and trial.runner == "mpt" else all_cores)
     device = torch.device(seat.device)
     peak_is_fresh = _forget_memory(device)
     if trial.runner == "mpt":
@@ -72,12 +71,6 @@ def _take(folder: Path, rank: int, all_cores: list[int] | None) -> None:
     draft = receipt(folder, rank).with_suffix(".tmp")
     draft.write_text(f"{memory}\n{outcome.model_dump_json()}", encoding="utf-8")
     draft.replace(receipt(folder, rank))
-
-
-def _pin(cores: list[int]) -> None:
-    for thread in os.listdir("/proc/self/task"):
-        with contextlib.suppress(OSError):
-            os.sched_setaffinity(int(thread), cores)
 
 
 def _forget_memory(device: "torch.device") -> bool:

@@ -9,8 +9,6 @@ from mpt.checkpoint.durable import atomic_file
 from mpt.checkpoint.tensors import write_tensors
 from mpt.errors import InputError
 
-DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
-
 
 def cast_weights(weights: Mapping[str, torch.Tensor], dtype: torch.dtype) -> dict[str, torch.Tensor]:
     """Cast the floating-point tensors, unless that would turn a finite value into an infinite one."""

@@ -9,6 +9,7 @@ import numpy as np
 
 from mpt.errors import InputError
 from mpt.runs.events import Note
+from mpt.runs.units import listed
 
 WHOLE_NUMBER = re.compile(r"[+-]?[0-9]{1,18}(\.0*)?")
 NUMBER = re.compile(r"[+-]?([0-9]+\.?[0-9]*|\.[0-9]+)(e[+-]?[0-9]+)?|nan|-?inf")
@@ -69,7 +70,7 @@ class Classes:
             if name not in index:
                 raise InputError(
                     f'{place}: the label "{name}" is not among the {len(self.names)} classes of the training '
-                    f"data ({_listed(self.names)})."
+                    f"data ({listed(self.names)})."
                 )
         return np.array([index[name] for name in places], np.int64)
 
@@ -78,23 +79,17 @@ class Classes:
         if self.unused:
             message = (
                 f"The labels run to {self.names[-1]}, which makes {len(self.names)} classes, "
-                f"but no training sample has {_listed(self.unused)}. Classes are numbered from 0."
+                f"but no training sample has {listed(self.unused)}. Classes are numbered from 0."
             )
             notes.append(Note(severity="warning", code="unused-classes", message=message))
         if len({name.lower() for name in self.names}) < len(self.names):
-            message = (
-                f"Some labels differ only in case, and count as separate classes: {_listed(self.names)}."
-            )
+            message = f"Some labels differ only in case, and count as separate classes: {listed(self.names)}."
             notes.append(Note(severity="warning", code="label-case", message=message))
         words = [name for name in self.names if not NUMBER.fullmatch(name)]
         if 0 < len(words) < len(self.names):
             message = (
                 f'The labels mix numbers with words such as "{words[0]}", so all are taken as words '
-                f"and numbered in this order: {_listed(self.names)}."
+                f"and numbered in this order: {listed(self.names)}."
             )
             notes.append(Note(severity="warning", code="mixed-labels", message=message))
         return notes
-
-
-def _listed(names: Sequence[str]) -> str:
-    return ", ".join(names[:12]) + (", ..." if len(names) > 12 else "")

@@ -1,4 +1,4 @@
-"""The choice of torch.distributed back end."""
+"""The choice of torch.distributed backend."""
 
 from collections.abc import Sequence
 from typing import Literal

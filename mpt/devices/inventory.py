@@ -43,3 +43,7 @@ class Inventory:
     driver: str | None = None  # the version of NVIDIA's kernel driver
     visible_devices: str | None = None  # CUDA_VISIBLE_DEVICES, if it is set
     failure: str | None = None  # why CUDA did not start
+
+    @property
+    def hides_every_gpu(self) -> bool:
+        return self.visible_devices is not None and self.visible_devices.strip() in ("", "-1")

@@ -13,6 +13,8 @@ from mpt.devices.cores import memory_budget
 from mpt.devices.errors import DeviceRuntimeError, InitializationFailed, InvalidDevice, OutOfMemory
 from mpt.devices.support import cpu_native_precisions, gpu_native_precisions
 
+DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+
 # Only torch's CUDA allocator raises OutOfMemoryError; the other allocators raise a RuntimeError.
 _OUT_OF_MEMORY = (
     "DefaultCPUAllocator: can't allocate memory",

@@ -66,7 +66,6 @@ def _usable_gpus(inventory: Inventory) -> tuple[list[str], list[str]]:
         else:
             usable.append(gpu.device)
     # Hiding the GPUs is a choice; any other way of losing them is probably a surprise.
-    hidden = inventory.visible_devices is not None and inventory.visible_devices.strip() in ("", "-1")
-    if not inventory.gpus and not hidden and (inventory.cards or inventory.failure):
+    if not inventory.gpus and not inventory.hides_every_gpu and (inventory.cards or inventory.failure):
         warnings.append(f"Using the CPU: {why_no_gpus(inventory)}")
     return usable, warnings

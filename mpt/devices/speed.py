@@ -4,9 +4,8 @@ import time
 
 import torch
 
-from mpt.devices.local import tf32_allowed
+from mpt.devices.local import DTYPES, tf32_allowed
 
-DTYPES = {"fp32": torch.float32, "tf32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 _LONG_ENOUGH_SECONDS = 0.02
 _LARGEST = {"cpu": 2048, "cuda": 8192}
 _REPEATS = 3
@@ -18,10 +17,11 @@ def matmul_gflops(device: torch.device, precision: str) -> float:
     The size grows only while a product is quick: a CPU's software fp16 can be 100 times slower than its fp32.
     """
     best, size, seconds = 0.0, 64, 0.0
+    dtype = torch.float32 if precision == "tf32" else DTYPES[precision]
     with tf32_allowed(precision == "tf32"):
         while seconds < _LONG_ENOUGH_SECONDS and size <= _LARGEST[device.type]:
             generator = torch.Generator(device).manual_seed(0)
-            matrix = torch.randn(size, size, device=device, dtype=DTYPES[precision], generator=generator)
+            matrix = torch.randn(size, size, device=device, dtype=dtype, generator=generator)
             product = matrix @ matrix  # the first call chooses and loads the kernel
             seconds = min(_seconds(matrix, product) for _ in range(_REPEATS))
             best = max(best, 2 * size**3 / seconds / 1e9)

@@ -74,7 +74,7 @@ def why_no_gpus(inventory: Inventory) -> str:
                 f"Install a CUDA build: {INSTALL_PAGE}"
             )
         return f"no NVIDIA GPU was found, and torch {build.version} is a CPU-only build"
-    if inventory.visible_devices is not None and inventory.visible_devices.strip() in ("", "-1"):
+    if inventory.hides_every_gpu:
         return f"CUDA_VISIBLE_DEVICES={inventory.visible_devices!r} hides every GPU. Unset it to use them"
     if cards and not inventory.driver:
         return f"this machine has {cards}, but NVIDIA's driver is not loaded. Install it, then try nvidia-smi"

@@ -7,6 +7,7 @@ import time
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
+from mpt.checkpoint.durable import atomic_file
 from mpt.config import Config, dump_config
 from mpt.launch.claim import Claim, events_of, owned_paths
 from mpt.launch.provenance import describe_launch
@@ -146,9 +147,5 @@ def _append(folder: RunFolder, event: Event) -> None:
 
 
 def _replace(path: Path, content: bytes) -> None:
-    draft = path.with_name(f".{path.name}.tmp")
-    with draft.open("wb") as file:
+    with atomic_file(path) as file:
         file.write(content)
-        file.flush()
-        os.fsync(file.fileno())
-    draft.replace(path)

@@ -49,7 +49,7 @@ class Lifeline:
     def __enter__(self) -> Self:
         self._handle_signals()
         if self.seat.cores:
-            _pin(self.seat.cores)
+            pin_threads(self.seat.cores)
         os.chdir(self.job.config.workdir)
         return self
 
@@ -108,7 +108,7 @@ class Lifeline:
         faulthandler.register(signal.SIGUSR2, stack)
 
 
-def _pin(cores: list[int]) -> None:
+def pin_threads(cores: list[int]) -> None:
     """Affinity belongs to threads, and importing torch has already started some."""
     for thread in os.listdir("/proc/self/task"):
         with contextlib.suppress(OSError):

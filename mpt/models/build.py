@@ -15,9 +15,10 @@ from mpt.data.build import Data
 from mpt.data.seeding import seed_like_a_script
 from mpt.errors import InputError
 from mpt.models.builtin import build_builtin
-from mpt.models.hf import ASSETS, ORIGIN, load_hf
+from mpt.models.hf import ORIGIN, load_hf
 from mpt.models.init_from import start_from
 from mpt.runs.events import Note
+from mpt.runs.folder import RunFolder
 
 
 @dataclass
@@ -31,10 +32,11 @@ class BuiltModel:
 
     def save_assets(self, run_dir: Path) -> None:
         """What an export needs beside the weights."""
+        folder = RunFolder(run_dir).pretrained
         for asset in self.assets:
-            asset.save_pretrained(str(run_dir / ASSETS))
+            asset.save_pretrained(str(folder))
         if self.assets:
-            (run_dir / ASSETS / ORIGIN).write_text(json.dumps(self.origin, indent=2))
+            (folder / ORIGIN).write_text(json.dumps(self.origin, indent=2))
 
 
 def build_model(config: Config, data: Data) -> BuiltModel:

@@ -15,8 +15,8 @@ from mpt.data.source import spread
 from mpt.errors import InputError
 from mpt.models.lora import add_lora
 from mpt.runs.events import Note
+from mpt.runs.units import listed
 
-ASSETS = "pretrained"  # in the run folder: the model's config, its tokenizer and its adapter's config
 ORIGIN = "origin.json"
 LABELS_SCANNED = 2048
 
@@ -151,7 +151,6 @@ def _refuse_unless_causal(pretrained: Pretrained) -> None:
 def _notes(name: str, fresh: list[str], task: str) -> list[Note]:
     if not fresh:
         return []
-    listed = ", ".join(fresh[:6]) + (f" and {len(fresh) - 6} more" if len(fresh) > 6 else "")
     only_head = task == "classification" and len(fresh) <= 6
-    message = f"{name} has no weights of the right shape for {listed}. They start from random values."
+    message = f"{name} has no weights of the right shape for {listed(fresh)}. They start from random values."
     return [Note(severity="info" if only_head else "warning", code="fresh-weights", message=message)]

@@ -12,7 +12,7 @@ from mpt.checkpoint.export import cast_weights
 from mpt.checkpoint.tensors import read_tensors
 from mpt.data.pretrained import Pretrained, require_extra
 from mpt.errors import InputError
-from mpt.models.hf import ASSETS, ORIGIN, auto_class, quietly
+from mpt.models.hf import ORIGIN, auto_class, quietly
 from mpt.runs.folder import RunFolder
 
 MODEL_FILES = ("config.json", "generation_config.json")
@@ -24,9 +24,9 @@ def export_pretrained(
 ) -> None:
     """Write `weights` and the tokenizer to `out`. A LoRA run gives its adapter, unless merged."""
     require_extra("transformers", "exporting a Hugging Face model")
-    assets = run_dir / ASSETS
+    assets = RunFolder(run_dir).pretrained
     if not (assets / ORIGIN).is_file():
-        raise InputError(f"{run_dir} is not a run of model.hf: it has no {ASSETS}/{ORIGIN}.")
+        raise InputError(f"{run_dir} is not a run of model.hf: it has no {assets.name}/{ORIGIN}.")
     origin = json.loads((assets / ORIGIN).read_bytes())
     if merge and not origin["lora"]:
         raise InputError(f"{run_dir} trained no adapter, so there is nothing to merge.")
@@ -49,7 +49,7 @@ def export_pretrained(
 def _restore(folder: RunFolder, origin: dict[str, Any], weights: dict[str, Tensor]) -> Any:
     from transformers import AutoConfig
 
-    assets, trust = folder.path / ASSETS, origin["trust_remote_code"]
+    assets, trust = folder.pretrained, origin["trust_remote_code"]
     config = AutoConfig.from_pretrained(assets, trust_remote_code=trust)
     config.name_or_path = origin["hf"]
     from_hub = origin["lora"] and not folder.frozen.is_file()

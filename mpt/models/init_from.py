@@ -7,6 +7,7 @@ from torch import Tensor, nn
 from mpt.checkpoint.weights import load_weights
 from mpt.errors import InputError
 from mpt.runs.events import Note
+from mpt.runs.units import listed
 
 WRAPPER_PREFIXES = ("module.", "_orig_mod.")  # left by DistributedDataParallel and torch.compile
 
@@ -23,7 +24,7 @@ def start_from(module: nn.Module, path: Path, adapter_only: bool) -> tuple[set[s
     if not fitting:
         raise InputError(
             f"model.init_from: nothing in {path} fits the model by name and shape. "
-            f"It has {_listed(list(saved))}; the model has {_listed(list(own))}."
+            f"It has {listed(list(saved))}; the model has {listed(list(own))}."
         )
     module.load_state_dict(fitting, strict=False)
     loaded = {id(own[name]) for name in fitting}  # a tied weight may be saved under any one of its names
@@ -37,7 +38,7 @@ def start_from(module: nn.Module, path: Path, adapter_only: bool) -> tuple[set[s
         Note(
             severity="warning",
             code="init-from",
-            message=f"model.init_from: these tensors of {path.name} {remark}: {_listed(names)}.",
+            message=f"model.init_from: these tensors of {path.name} {remark}: {listed(names)}.",
         )
         for remark, names in remarks.items()
         if names
@@ -49,7 +50,3 @@ def _unwrapped(name: str, own: dict[str, Tensor]) -> str:
     while name not in own and name.startswith(WRAPPER_PREFIXES):
         name = name.partition(".")[2]
     return name
-
-
-def _listed(names: list[str]) -> str:
-    return ", ".join(names[:6]) + (f" and {len(names) - 6} more" if len(names) > 6 else "")

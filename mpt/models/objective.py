@@ -17,6 +17,7 @@ from mpt.errors import InputError
 from mpt.models import losses
 from mpt.models.build import BuiltModel
 from mpt.models.output import Output, read_output
+from mpt.precision.emulation import widen
 
 ACCURACY = "mpt.accuracy"  # among the sums: (right, counted)
 
@@ -77,7 +78,7 @@ class LossStep:
         output, target = self.predict(model, batch)
         device = _autocasting()
         if self.in_fp32:
-            output = map_tensors(_widened, output)
+            output = map_tensors(widen, output)
         with torch.autocast(device, enabled=False) if self.in_fp32 and device else contextlib.nullcontext():
             result = self._measure(output, target, samples)
         if score and self.loss == "bce":
@@ -142,10 +143,6 @@ def _scores(output: Any) -> Tensor:
             f"a built-in loss needs one tensor from the model, not {outline(output)}. Set `loss` or `step`."
         )
     return scores
-
-
-def _widened(tensor: Tensor) -> Tensor:
-    return tensor.float() if tensor.dtype in (torch.float16, torch.bfloat16) else tensor
 
 
 def _autocasting() -> str | None:

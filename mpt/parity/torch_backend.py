@@ -8,12 +8,12 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from mpt.devices import local
+from mpt.devices.local import DTYPES
 from mpt.parity.block import Block
 from mpt.parity.cases import LARGE_MEAN, standard_cases
 from mpt.parity.checks import Check, Checker, Results, tolerance
 from mpt.parity.ops import OPS, Op
 
-DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 _CPU = torch.device("cpu")
 
 

@@ -7,11 +7,11 @@ import torch
 from torch import nn
 
 from mpt.cache import recall, remember
-from mpt.devices.local import describe, is_out_of_memory
+from mpt.devices.local import DTYPES, describe, is_out_of_memory
 from mpt.precision.autocast import is_native
 from mpt.precision.compare import PassResult, agreement, pass_result, settled_result, time_pass
 from mpt.precision.layout import convolution_weights, trying_channels_last
-from mpt.precision.mode import DTYPES, Precision
+from mpt.precision.mode import Precision
 from mpt.precision.replay import Forward
 from mpt.runs.events import Note
 

@@ -11,10 +11,10 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor, nn
 
-from mpt.devices.local import is_out_of_memory
+from mpt.devices.local import DTYPES, is_out_of_memory
 from mpt.precision.emulation import HALVES, EagerMode, widen
 from mpt.precision.gradients import has_non_finite
-from mpt.precision.mode import DTYPES, Precision
+from mpt.precision.mode import Precision
 from mpt.precision.replay import Forward, replaying, run_pass
 from mpt.runs.events import PrecisionTrial
 

@@ -20,17 +20,13 @@ from mpt.precision.ranges import FLUSH_LIMIT, Range
 from mpt.precision.replay import Forward, ReplayablePass, fp32_weights, preserved, stays_finite
 from mpt.precision.scale_rule import FP16_MAX
 from mpt.runs.events import Note
+from mpt.runs.units import listed
 
 if TYPE_CHECKING:
     from mpt.config import PrecisionConfig
 
 _MOST_FP32_MODULES = 6
 _HARMFUL_LOSS = 0.1  # of a gradient's magnitude. By count, a healthy softmax flushes most of its values
-
-
-def _listed(items: list[Any], most: int = 8) -> str:
-    more = f" and {len(items) - most} more" if len(items) > most else ""
-    return ", ".join(map(str, items[:most])) + more
 
 
 def _place(origin: Origin) -> str:
@@ -61,7 +57,7 @@ def bad_samples(replay: ReplayablePass) -> list[int]:
 
 
 def bad_samples_note(samples: list[int]) -> Note:
-    subject = f"sample {samples[0]} holds" if len(samples) == 1 else f"samples {_listed(samples)} hold"
+    subject = f"sample {samples[0]} holds" if len(samples) == 1 else f"samples {listed(samples)} hold"
     message = f"The input is bad: training {subject} NaN or infinity. No setting helps; repair the data."
     return Note(severity="warning", code="bad-input", message=message)
 
@@ -112,13 +108,13 @@ class Diagnosis:
         if origin.given and (samples := bad_samples(replay)):
             return bad_samples_note(samples)
         if weights := [name for name, each in self.model.named_parameters() if has_non_finite(each)]:
-            message = f"These weights are not finite: {_listed(weights)}. Check their start, or lower the lr."
+            message = f"These weights are not finite: {listed(weights)}. Check their start, or lower the lr."
             return Note(severity="warning", code="bad-weights", message=message)
         return Note(
             severity="warning",
             code="non-finite",
             message=f"NaN or infinity first appears in the {'backward' if origin.backward else 'forward'} "
-            f"pass, in {_place(origin)}, on a batch with samples {_listed([*map(int, replay.indices)])}. "
+            f"pass, in {_place(origin)}, on a batch with samples {listed([*map(int, replay.indices)])}. "
             "It does so in fp32, so neither a precision nor a loss scale helps. Look for a log, root or "
             "division at zero, or a learning rate so high that the values explode.",
         )
@@ -141,7 +137,7 @@ class Diagnosis:
         fix = f"{self.mode_key}={wider}"
         if modules := self._curing_modules(forward, origin):
             message += (
-                f" The batch is finite with {_listed(modules)} in precision.fp32_modules, or with {fix}."
+                f" The batch is finite with {listed(modules)} in precision.fp32_modules, or with {fix}."
             )
             globs = [*self.config.fp32_modules, *map(glob.escape, modules)]
             fix = shlex.quote(f"precision.fp32_modules={json.dumps(globs, separators=(',', ':'))}")
@@ -174,7 +170,7 @@ class Diagnosis:
         )
         if not harmed:
             return None
-        shares = _listed([f'{each.flushed:.0%} in "{each.module}"' for each in harmed], most=5)
+        shares = listed([f'{each.flushed:.0%} in "{each.module}"' for each in harmed], most=5)
         message = f"At a loss scale of {scale:g}, fp16 flushes gradient values to zero (underflow): {shares}."
         room = FP16_MAX / 8 / max(each.gradient_max for each in ranges)
         growth = 2.0 ** min(math.floor(math.log2(room)), 64)

@@ -6,10 +6,9 @@ from dataclasses import replace
 
 import torch
 
+from mpt.devices.local import DTYPES
 from mpt.precision.autocast import AutocastState, is_native
 from mpt.precision.fp32_ops import DEFAULT_FP32_OPS, checked_categories
-
-DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 
 
 class Precision:

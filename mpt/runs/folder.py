@@ -42,6 +42,11 @@ class RunFolder:
         return self.path / "frozen.safetensors"
 
     @property
+    def pretrained(self) -> Path:
+        """A Hugging Face model's config, its tokenizer and its adapter's config."""
+        return self.path / "pretrained"
+
+    @property
     def report(self) -> Path:
         return self.path / "report.json"
 

@@ -8,9 +8,9 @@ from pathlib import Path
 from pydantic import TypeAdapter, ValidationError
 
 from mpt.errors import InputError
-from mpt.runs.events import Event
+from mpt.runs.events import Event, Launched
 
-FORMAT = 1
+FORMAT = Launched.format
 
 _KINDS = {kind.__name__.lower().encode(): kind for kind in Event.__subclasses__()}
 _KIND = re.compile(rb'"event"\s*:\s*"([^"]*)"')

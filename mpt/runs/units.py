@@ -1,6 +1,7 @@
 """Numbers as people read them. A value that is not known is a dash."""
 
 import math
+from collections.abc import Sequence
 
 UNKNOWN = "–"
 
@@ -62,3 +63,8 @@ def metric(name: str, value: float | None) -> str:
     if name.endswith("accuracy") and value is not None and 0 <= value <= 1:
         return f"{value:.2%}"
     return number(value)
+
+
+def listed(items: Sequence[object], most: int = 8) -> str:
+    more = f" and {len(items) - most} more" if len(items) > most else ""
+    return ", ".join(map(str, items[:most])) + more
