@@ -60,6 +60,8 @@ def progress_bar() -> Iterator[TrialBar]:
 def print_report(report: Report, command: list[str]) -> None:
     console, rows = make_console(), [result.as_json() for result in report.results]
     keys = [key for key in _COLUMNS if any(row[key] is not None for row in rows)]
+    if "spread" in keys and all(len(result.readings) < 2 for result in report.results):
+        keys.remove("spread")  # one round would read as ±0%
     if report.recommended and "loss" in keys:
         keys.remove("loss")  # trials stopped by the clock end at different steps
     cells = [

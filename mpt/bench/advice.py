@@ -4,9 +4,9 @@ import json
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from mpt.bench.results import Progress, Report, Result, interleave
+from mpt.bench.results import LOCAL_STEPS, ROUNDING, Report, Result, TrialCounter, interleave
 from mpt.bench.rig import Rig
-from mpt.bench.trial import NO_VALIDATION, Trial
+from mpt.bench.trial import ENDLESS, NO_VALIDATION, Trial
 from mpt.config import Config, with_overrides
 from mpt.errors import InputError, MptError
 from mpt.launch.job import Seat
@@ -16,15 +16,12 @@ PRECISIONS = ("fp32", "bf16", "fp16")
 POLICIES = ("balanced", "ddp", "el-che")
 MARGIN = 1.03  # by which a choice must beat a plainer one: less is noise
 PATIENCE = 2.0  # a racer is stopped at this many times the best time so far
-ENDLESS = "train.steps=1000000000"
-ROUNDING = "rounds to half precision"
-LOCAL_STEPS = "syncs less often than every batch"
 
 
 @dataclass(frozen=True)
 class Advisor:
     config: Config
-    progress: Progress
+    progress: TrialCounter
     seconds: float
     rounds: int
     target_loss: float | None = None
@@ -43,7 +40,7 @@ class Advisor:
         self.progress.expect((len(tried) + layouts) * self.rounds + layouts * (self.target_loss is not None))
         with Rig.open(config) as rig:
             interleave(rig, tried, self.rounds, self.progress)
-            fastest = {kind: _best(results).trial.seats[0].precision for kind, results in probes.items()}
+            fastest = {kind: fastest_precision(results) for kind, results in probes.items()}
             seats = [seat.model_copy(update={"precision": fastest[_kind(seat)]}) for seat in seats]
             results = self._layouts(seats)
             interleave(rig, results, self.rounds, self.progress)
@@ -53,6 +50,8 @@ class Advisor:
             races = self._race(rig, results) if self.target_loss is not None else []
         report = Report([*tried, *results, *races])
         recommend(report, results, races)
+        if len(seats) == 1:
+            report.notes.append("No policy was tried, as distributed.workers gives one worker here.")
         if config.distributed.sync_delay or any(seat.slowdown > 1 for seat in seats):
             report.notes.append("The config's slowdown and sync_delay are simulated.")
         return report
@@ -128,6 +127,12 @@ def recommend(report: Report, results: Sequence[Result], races: Sequence[Result]
     report.recommended = winner.overrides
     if winner.changes_maths:
         report.notes.insert(0, f"The recommendation changes the maths: it {winner.changes_maths}.")
+
+
+def fastest_precision(results: Sequence[Result]) -> str:
+    """Never an emulated one: it computes in fp32 and then rounds, so any lead that it has is noise."""
+    real = [result for result in results if not any(reading.emulated for reading in result.readings)]
+    return _best(real).trial.seats[0].precision
 
 
 def _best(results: Sequence[Result]) -> Result:

@@ -6,9 +6,9 @@ import statistics
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from mpt.bench.results import Progress, Ratio, Report, Result, interleave
+from mpt.bench.results import LOCAL_STEPS, Ratio, Report, Result, TrialCounter, interleave
 from mpt.bench.rig import Rig
-from mpt.bench.trial import NO_VALIDATION, Runner, Trial
+from mpt.bench.trial import ENDLESS, NO_VALIDATION, Runner, Trial
 from mpt.config import Config, Target, with_overrides
 from mpt.errors import InputError
 from mpt.launch.seats import assign_seats
@@ -54,7 +54,7 @@ def require_peers(cases: Sequence[Case]) -> None:
         raise InputError(f"--peers needs {' and '.join(missing)}: install mpt with its `bench` extra")
 
 
-def compare_config(config: Config, progress: Progress, seconds: float, rounds: int) -> Report:
+def compare_config(config: Config, progress: TrialCounter, seconds: float, rounds: int) -> Report:
     """`mpt bench CONFIG --peers`."""
     _refuse_unfair(config)
     case, report = Case("", [], {"mpt": []}, ALL_PEERS), Report(notes=[CONDITIONS])
@@ -70,13 +70,13 @@ def compare(
     config: Config,
     cases: Sequence[Case],
     report: Report,
-    progress: Progress,
+    progress: TrialCounter,
     seconds: float,
     rounds: int,
 ) -> None:
     """Add one model's results to the report. All take as many steps as mpt does in `seconds`."""
     progress.begin(f"{config.name}: warming up")
-    config = with_overrides(config, [*COMMON_GROUND, "train.steps=1000000000"])
+    config = with_overrides(config, [*COMMON_GROUND, ENDLESS])
     pace = rig.run(Trial.of(config, seconds=seconds / 2)).samples_per_second / config.train.batch_size
     config = with_overrides(config, [f"train.steps={max(MIN_STEPS, math.ceil(pace * seconds))}"])
     for case in cases:
@@ -87,7 +87,7 @@ def compare(
         }
         for result in ours.values():
             if result.trial.config.distributed.policy == "el-che" and len(result.trial.seats) > 1:
-                result.changes_maths = "syncs less often than every batch"
+                result.changes_maths = LOCAL_STEPS
         theirs: dict[str, Result] = {
             peer: Result(f"{place}: {peer}", Trial.of(config, case.workers, runner=peer))
             for peer in case.peers

@@ -8,8 +8,12 @@ from typing import Any, Protocol
 from mpt.bench.rig import Rig, TrialFailed
 from mpt.bench.trial import Reading, Trial, seconds_to
 
+# The ways in which a contender may change the maths.
+ROUNDING = "rounds to half precision"
+LOCAL_STEPS = "syncs less often than every batch"
 
-class Progress(Protocol):
+
+class TrialCounter(Protocol):
     def expect(self, trials: int) -> None:
         """This many more trials are to come."""
 
@@ -102,7 +106,7 @@ class Report:
         }
 
 
-def interleave(rig: Rig, results: Sequence[Result], rounds: int, progress: Progress) -> None:
+def interleave(rig: Rig, results: Sequence[Result], rounds: int, progress: TrialCounter) -> None:
     """Give each contender one trial a round, so that a machine's changing mood touches all alike."""
     for number in range(rounds):
         for result in results[:: -1 if number % 2 else 1]:

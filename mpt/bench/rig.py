@@ -3,6 +3,7 @@
 import contextlib
 import os
 import shutil
+import signal
 import tempfile
 import time
 from collections.abc import Iterator
@@ -26,7 +27,6 @@ from mpt.runs.reader import EventReader
 
 TRIAL_FILE = "trial.json"
 STOCK = "stock"  # the worker's argument for a process without mpt's allocator settings
-_STOP = 15
 
 
 class TrialFailed(MptError):
@@ -80,6 +80,8 @@ class Rig:
         shutil.rmtree(folder, ignore_errors=True)
         if outcome.reason == "diverged":
             raise TrialFailed("it diverged")
+        if all(loss is None for loss in reading.losses):  # too short to diverge, and quick for its skips
+            raise TrialFailed("no step had a finite loss")
         return reading
 
 
@@ -111,7 +113,7 @@ class _Launch:
             for event in events.read():
                 reading.take(event)
             if reading.is_enough_for(trial):
-                pulses[0].request_stop(_STOP)
+                pulses[0].request_stop(signal.SIGTERM)
         receipts = [receipt(folder, rank).read_text("utf-8").split("\n", 1) for rank in trial.ranks]
         reading.memory_bytes = max(int(memory) for memory, _ in receipts) or None
         return reading, Outcome.model_validate_json(receipts[0][1])

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from mpt.bench.peers import ALL_PEERS, CONDITIONS, Case, compare, require_peers
-from mpt.bench.results import Progress, Ratio, Report
+from mpt.bench.results import Ratio, Report, TrialCounter
 from mpt.bench.rig import Rig
 from mpt.config import parse_config, with_overrides
 from mpt.errors import InputError
@@ -46,7 +46,7 @@ def run_suite(
     models: Sequence[str],
     case_names: Sequence[str],
     overrides: Sequence[str],
-    progress: Progress,
+    progress: TrialCounter,
     *,
     peers: bool,
     seconds: float,

@@ -19,6 +19,7 @@ WARM_UP = 0.25  # the share of every trial's steps that is left out of its speed
 MIN_SYNCS = 8  # in a trial that is stopped by the clock
 
 _UNINTERRUPTED = ["preview=null", "checkpoint.every=null", "train.max_time=null"]
+ENDLESS = "train.steps=1000000000"
 NO_VALIDATION = ["data.val=null", "data.val_fraction=0", "data.val_collate=null", "train.eval_every=null"]
 
 
@@ -50,6 +51,7 @@ class Reading:
     curve: list[tuple[float, float]] = field(default_factory=list)  # (seconds, validation loss)
     samples_per_step: float = 0.0
     precision: str = ""
+    emulated: bool = False
     anchor: int | None = None
     memory_bytes: int | None = None
 
@@ -61,6 +63,7 @@ class Reading:
         elif isinstance(event, Started):
             self.samples_per_step = event.batch_size
             self.precision = "+".join(dict.fromkeys(worker.precision for worker in event.workers))
+            self.emulated = any(worker.emulated for worker in event.workers)
         elif isinstance(event, Progress) and event.step:
             self.samples_per_step, self.anchor = event.samples / event.step, event.anchor
         elif isinstance(event, Validated) and (loss := event.metrics.get("val_loss")) is not None:

@@ -22,6 +22,11 @@ def net(fail=False):
         file.write(os.environ.get("MALLOC_TOP_PAD_", "stock"))
     return torch.nn.Linear(4, 2)
 
+def loud():
+    model = net()
+    torch.nn.init.constant_(model.weight, 1e6)
+    return model
+
 def points():
     inputs = torch.randn(512, 4, generator=torch.Generator().manual_seed(0))
     return torch.utils.data.TensorDataset(inputs, (inputs[:, 0] > 0).long())
@@ -64,6 +69,14 @@ def test_a_config_is_measured_raced_and_given_overrides_that_load(project):
     (seat,) = assign_seats(load_config("toy.yaml", results["rank 1 alone"]["overrides"]))
     assert seat.slowdown == 2
     assert not (project / "runs").exists()
+
+
+def test_a_precision_that_overflows_at_every_step_fails_before_it_would_diverge(project):
+    overrides = ["model=toy.py:loud", "distributed.workers=1", "precision.max_skipped_steps=1000000"]
+    report = json.loads(run_mpt("bench", "toy.yaml", *overrides, "--json", *QUICK, cwd=project).stdout)
+    failures = {result["name"]: result["failure"] for result in report["results"] if result["failure"]}
+    assert failures == {"rank 0 in fp16": "no step had a finite loss"}
+    assert any("No policy was tried" in note for note in report["notes"])
 
 
 def plain_losses(steps):

@@ -3,9 +3,9 @@ from pathlib import Path
 
 import pytest
 
-from mpt.bench.advice import LOCAL_STEPS, ROUNDING, recommend
+from mpt.bench.advice import fastest_precision, recommend
 from mpt.bench.peers import check_losses
-from mpt.bench.results import Ratio, Report, Result
+from mpt.bench.results import LOCAL_STEPS, ROUNDING, Ratio, Report, Result
 from mpt.bench.suite import geometric_means
 from mpt.bench.trial import Reading, Trial, seconds_to
 from mpt.config import parse_config
@@ -65,6 +65,14 @@ def test_speed_alone_never_recommends_local_steps():
     assert "2.00×" in report.notes[0]
 
 
+@pytest.mark.parametrize(("emulated", "chosen"), [(False, "fp16"), (True, "fp32")])
+def test_an_emulated_precision_is_never_recommended(emulated, chosen):
+    full, half = result("fp32"), result("fp16", 120)
+    full.trial, half.trial = (Trial.of(CONFIG, [f"precision.mode={name}"]) for name in ("fp32", "fp16"))
+    half.readings[0].emulated = emulated
+    assert fastest_precision([full, half]) == chosen
+
+
 def test_a_race_recommends_the_first_to_arrive_and_says_what_it_changes():
     report = Report()
     races = [
@@ -92,6 +100,7 @@ def test_failed_contenders_are_shown_and_never_recommended(capsys):
     shown = capsys.readouterr().out
     assert "mpt train 'my run.yaml' 'name=half [x]'" in shown
     assert "half [x] *" in shown
+    assert "spread" not in shown
     assert "broken failed: no [bold]kernel" in shown
     assert json.loads(json.dumps(report.as_json()))["results"][0]["samples_per_second"] is None
     with pytest.raises(MptError, match="kernel"):
