@@ -129,6 +129,12 @@ class ScheduleConfig(Section):
 
     def _conflicts(self) -> Iterator[Conflict]:
         yield from _name_or_target_conflicts(self, "schedule")
+        if self.target and self.target.startswith("torch.optim"):
+            yield (
+                "target",
+                "cannot be one of torch's schedulers; set schedule.name to cosine, linear or wsd, or name "
+                "a function of (step, total_steps) that returns the factor on optimizer.lr",
+            )
         if self.warmup is not None and self.warmup.seconds is not None:
             yield (
                 "warmup",

@@ -88,6 +88,7 @@ def test_intervals(written, steps, seconds):
         ("optimizer: {name: sgd, nesterov: true}", "needs momentum"),
         ("optimizer: {args: {a: 1}}", "is for optimizer.target"),
         ("optimizer: {target: a.py:b, eps: 1}", "put it under optimizer.args"),
+        ("schedule: torch.optim.lr_scheduler:StepLR", "a function of (step, total_steps)"),
         ("schedule: {warmup: 10min}", "cannot be a time"),
         ("schedule: {min_lr_ratio: 0.1}", "does nothing unless"),
         ("model: {lora: {rank: 4}}", "model.lora: does nothing without model.hf"),
