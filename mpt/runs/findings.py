@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from mpt.runs.finding import Finding
 from mpt.runs.loss_findings import loss_spikes, worsening_validation
-from mpt.runs.precision_findings import overflows, with_cost
+from mpt.runs.precision_findings import overflows, with_cost, with_settled_scale
 from mpt.runs.run import Run
 from mpt.runs.speed_findings import speed_findings
 from mpt.runs.trend_findings import growing_memory, slowed_workers
@@ -27,7 +27,7 @@ def find_all(run: Run) -> list[Finding]:
         "epoch-overflows" if {"frequent-overflows", "scale-at-floor"} & {f.code for f in ruled} else None
     )
     noted = [with_cost(run, Finding.of(note)) for note in run.notes if note.code != covered]
-    findings = [*_ending(run), *noted, *ruled]
+    findings = [*_ending(run), *(with_settled_scale(run, finding) for finding in noted), *ruled]
     if run.gain and run.gain.fix and not any(finding.speedup for finding in ruled):
         findings.append(Finding.of_gain(run.gain))
     findings += [Finding("warning", "unreadable", gap) for gap in run.gaps]

@@ -27,6 +27,16 @@ def with_cost(run: Run, finding: Finding) -> Finding:
     return replace(finding, cost_seconds=lost * run.step)
 
 
+def with_settled_scale(run: Run, finding: Finding) -> Finding:
+    """An epoch's overflows are noted before it is known where the scale will settle."""
+    if finding.code != "epoch-overflows" or not (run.progress and run.progress.scaler):
+        return finding
+    scale = run.progress.scaler["loss_scale"]
+    if scale >= run.setting("precision.scaler.initial_scale", 65536):
+        return finding
+    return replace(finding, fix=f"precision.scaler.initial_scale={scale:.10g}")
+
+
 def overflows(run: Run) -> Iterator[Finding]:
     progress, series = run.progress, run.series
     if progress is None or not progress.scaler or not progress.skipped_steps or not len(series):

@@ -101,6 +101,14 @@ def test_the_fix_for_overflows_reaches_a_worker_that_sets_its_own_precision(tmp_
     assert (finding.code, finding.fix) == ("scale-at-floor", "distributed.workers.1.precision=bf16")
 
 
+def test_overflows_on_the_way_down_are_told_where_the_scale_settled(scripted):
+    scaler = SCALER | {"loss_scale": 512.0}
+    scripted.start().train(100, scale=lambda step: 512.0, skipped=[2, 4, 6], scaler=scaler)
+    scripted.emit(events.Note(severity="warning", code="epoch-overflows", message="Epoch 1", step=40)).end()
+    [finding] = find_all(load_run(scripted.folder.path))
+    assert finding.fix == "precision.scaler.initial_scale=512"
+
+
 def test_a_slow_precision_costs_its_part_of_the_compute_time(scripted):
     scripted.start(workers=[plan(0, precision="fp16", pass_seconds={"fp32": 1.0, "fp16": 3.0})]).train(100)
     scripted.emit(events.Note(severity="warning", code="slow-precision", message="It is slow.", rank=0)).end()
