@@ -22,8 +22,8 @@ from mpt_cli.terminal import heading, make_console, show, table
 
 GRID = (1e-3, 2e-3, 4e-3, 8e-3, 16e-3)
 # The lone worker's loss at each rate of the grid, on seed 0:
-#   cnn  0.3740  0.3710  0.3681  0.3726  0.3796
-#   gpt  2.2903  2.1874  3.0482  2.3784  2.4032
+#   cnn  0.3877  0.3908  0.3838  0.4158  0.4134
+#   gpt  2.5310  2.3359  2.4079  2.8803  3.0597
 TUNED = {"cnn": 4e-3, "gpt": 2e-3}
 STEPS = 100
 FASHION = "/usr/share/datasets/fashion-mnist/train-images-idx3-ubyte.gz"
