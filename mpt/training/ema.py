@@ -3,7 +3,7 @@
 from torch import Tensor
 
 
-class Ema:
+class MovingAverage:
     """It starts at the initial weights. Buffers are the model's own."""
 
     def __init__(self, weights: Tensor, decay: float, every: int) -> None:

@@ -7,7 +7,6 @@ from torch import nn
 
 from mpt.config import Config
 from mpt.config.globs import select
-from mpt.errors import InputError
 
 
 @dataclass
@@ -20,8 +19,6 @@ class ParameterGroup:
 def group_parameters(config: Config, model: nn.Module) -> list[ParameterGroup]:
     """The first matching rule wins. The parameters that match none come first, if there are any."""
     left = {name: p for name, p in model.named_parameters() if p.requires_grad}
-    if not left:
-        raise InputError("model: no parameter is trainable; check model.freeze and requires_grad")
     # A tied weight answers to each of its names.
     aliases = dict(model.named_parameters(remove_duplicate=False))
     groups = []

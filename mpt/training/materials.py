@@ -59,8 +59,6 @@ def gather_materials(job: Job, group: Group, life: Lifeline, mail: Mail) -> Mate
     with life.build_turn():
         seed_generators(device, config.seed)
         data = build_data(config)
-        # Exactly `torch.manual_seed(seed)` and then the constructor, as in a script of the user's own.
-        torch.manual_seed(config.seed)
         built = build_model(config, data)
         objective = build_objective(config, built, data)
     mail.announce(*data.notes, *built.notes)
@@ -114,8 +112,6 @@ def _min_batch_size(config: Config, model: nn.Module) -> int:
 
 def _sample_order(config: Config, data: Data, least: int) -> SampleOrder:
     size, batch_size = data.train.size, config.train.batch_size
-    if size is None and config.train.steps is None:
-        raise InputError("data.train is a stream with no length, so it has no epochs: set train.steps")
     if min(batch_size, size or batch_size) < least:
         raise InputError(
             f"train.batch_size: a batch would hold {min(batch_size, size or batch_size)} samples, and a "

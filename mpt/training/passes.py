@@ -36,7 +36,7 @@ def cut_passes(indices: np.ndarray, most: int | None, least: int) -> list[np.nda
 
 
 @dataclass(frozen=True)
-class Forward:
+class PassContext:
     """What a pass needs, apart from its samples."""
 
     model: nn.Module
@@ -48,7 +48,7 @@ class Forward:
 
 
 class Pass:
-    def __init__(self, context: Forward, step: int, epoch: int, number: int, indices: np.ndarray) -> None:
+    def __init__(self, context: PassContext, step: int, epoch: int, number: int, indices: np.ndarray) -> None:
         self.indices = indices
         self._context, self._step, self._epoch, self._number = context, step, epoch, number
         self._batch: Any = None

@@ -8,12 +8,12 @@ from torch import Tensor, nn
 from mpt.parallel.buffers import LiveBuffers
 from mpt.precision.master import MasterWeights
 from mpt.precision.mode import Precision
-from mpt.training.passes import Forward
+from mpt.training.passes import PassContext
 
 
 @dataclass
 class Replica:
-    forward: Forward
+    forward: PassContext
     precision: Precision
     masters: MasterWeights
     buffers: LiveBuffers

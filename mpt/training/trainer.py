@@ -21,14 +21,14 @@ from mpt.runs.events import Note
 from mpt.training.backward import Accumulator
 from mpt.training.clock import clock_for
 from mpt.training.columns import Column
-from mpt.training.ema import Ema
+from mpt.training.ema import MovingAverage
 from mpt.training.groups import ParameterGroup, group_parameters
 from mpt.training.ledger import Ledger
 from mpt.training.mail import Mail
 from mpt.training.materials import Materials
 from mpt.training.optimizer import FlatOptimizer, Optimizer
 from mpt.training.own_optimizer import OwnOptimizer
-from mpt.training.passes import Forward
+from mpt.training.passes import PassContext
 from mpt.training.planners import BatchPlanner
 from mpt.training.policies import LocalSteps, Lockstep, Policy
 from mpt.training.replica import Replica
@@ -52,7 +52,7 @@ class Trainer:
     schedule: Schedule
     planner: BatchPlanner
     policy: Policy
-    ema: Ema | None
+    ema: MovingAverage | None
     ledger: Ledger
 
 
@@ -60,7 +60,7 @@ def assemble(job: Job, group: Group, life: Lifeline, materials: Materials, mail:
     config, model, device, source = job.config, materials.built.module, materials.device, materials.data.train
     groups = group_parameters(config, model)
     schedule = build_schedule(config, materials.order.steps_per_epoch, materials.total_steps)
-    forward = Forward(model, materials.objective, source, device, config.seed, group.rank)
+    forward = PassContext(model, materials.objective, source, device, config.seed, group.rank)
     trial = Trial(job, materials, forward, group.size, mail)
     results = group.gather(trial.run())
     own = results[group.rank]
@@ -115,7 +115,7 @@ def assemble(job: Job, group: Group, life: Lifeline, materials: Materials, mail:
         schedule=schedule,
         planner=wiring.planner(links),
         policy=policy,
-        ema=Ema(storage.weights, config.ema.decay, config.ema.every) if config.ema else None,
+        ema=MovingAverage(storage.weights, config.ema.decay, config.ema.every) if config.ema else None,
         ledger=Ledger(
             mail, group.size, materials.order.steps_per_epoch, source.tokens_per_sample, optimizer.base_lr
         ),
@@ -123,7 +123,7 @@ def assemble(job: Job, group: Group, life: Lifeline, materials: Materials, mail:
 
 
 def _master_weights(
-    config: Config, forward: Forward, precision: Precision, storage: FlatStorage
+    config: Config, forward: PassContext, precision: Precision, storage: FlatStorage
 ) -> MasterWeights:
     section = config.precision
     dtype = precision.dtype if section.cast_model else torch.float32

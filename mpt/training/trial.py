@@ -9,7 +9,7 @@ import torch
 from mpt.config import Config
 from mpt.data.feed import choose_loader_workers
 from mpt.devices.cores import core_budget
-from mpt.devices.local import is_out_of_memory
+from mpt.devices.local import DTYPES, is_out_of_memory
 from mpt.errors import InputError
 from mpt.launch.job import Job
 from mpt.parallel.buffers import running_statistics
@@ -22,10 +22,9 @@ from mpt.runs.events import Compared, WorkerPlan
 from mpt.training.footprint import check_fit, halved
 from mpt.training.mail import Mail
 from mpt.training.materials import Materials
-from mpt.training.passes import Forward, Pass
+from mpt.training.passes import Pass, PassContext
 
 TIMING_SECONDS = 0.15  # to spend on repeats of one measurement
-_DTYPES = {"fp16": torch.float16, "bf16": torch.bfloat16}
 
 
 @dataclass
@@ -45,7 +44,9 @@ class TrialResult:
 
 
 class Trial:
-    def __init__(self, job: Job, materials: Materials, forward: Forward, workers: int, mail: Mail) -> None:
+    def __init__(
+        self, job: Job, materials: Materials, forward: PassContext, workers: int, mail: Mail
+    ) -> None:
         self._job, self._config, self._materials = job, job.config, materials
         self._forward, self._workers, self._mail = forward, workers, mail
         self._model = forward.model
@@ -100,7 +101,7 @@ class Trial:
         kept = fp32_parameters(self._model, self._config.precision.fp32_modules)
         for name, parameter in self._model.named_parameters():
             if not parameter.requires_grad and parameter.is_floating_point() and parameter.itemsize in (2, 4):
-                dtype = torch.float32 if name in kept else _DTYPES.get(precision, torch.float32)
+                dtype = torch.float32 if name in kept else DTYPES.get(precision, torch.float32)
                 parameter.data = parameter.data.to(dtype)
 
     def _pass(self, size: int) -> Pass:

@@ -18,7 +18,7 @@ from mpt.launch.lifeline import Lifeline, Phase
 from mpt.parallel.group import Group
 from mpt.runs.events import Previewed
 from mpt.runs.folder import RunFolder
-from mpt.training.ema import Ema
+from mpt.training.ema import MovingAverage
 from mpt.training.passes import seed_generators
 from mpt.training.replica import Replica
 
@@ -55,7 +55,7 @@ class Validator:
         life: Lifeline,
         replica: Replica,
         source: Source | None,
-        ema: Ema | None,
+        ema: MovingAverage | None,
     ) -> None:
         self._group, self._life, self._replica, self._source = group, life, replica, source
         self._ema, self._train = ema, job.config.train
