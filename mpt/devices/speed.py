@@ -1,5 +1,6 @@
 """Measured matmul speed."""
 
+import math
 import time
 
 import torch
@@ -15,16 +16,19 @@ def matmul_gflops(device: torch.device, precision: str) -> float:
     """The best rate over square matmuls of doubling size.
 
     The size grows only while a product is quick: a CPU's software fp16 can be 100 times slower than its fp32.
+    A time that does not grow with the size is a stall, as on a busy machine, and says nothing of the device.
     """
-    best, size, seconds = 0.0, 64, 0.0
+    best, size, seconds = 0.0, 64, math.inf
     dtype = torch.float32 if precision == "tf32" else DTYPES[precision]
     with tf32_allowed(precision == "tf32"):
-        while seconds < _LONG_ENOUGH_SECONDS and size <= _LARGEST[device.type]:
+        while size <= _LARGEST[device.type]:
             generator = torch.Generator(device).manual_seed(0)
             matrix = torch.randn(size, size, device=device, dtype=dtype, generator=generator)
             product = matrix @ matrix  # the first call chooses and loads the kernel
-            seconds = min(_seconds(matrix, product) for _ in range(_REPEATS))
+            before, seconds = seconds, min(_seconds(matrix, product) for _ in range(_REPEATS))
             best = max(best, 2 * size**3 / seconds / 1e9)
+            if seconds >= max(_LONG_ENOUGH_SECONDS, 3 * before):
+                break
             size *= 2
     return best
 

@@ -4,7 +4,7 @@ import pytest
 import torch
 from typer.testing import CliRunner
 
-from mpt.devices import local, survey
+from mpt.devices import local, speed, survey
 from mpt.devices.discovery import installed_build
 from mpt.devices.errors import DeviceRuntimeError, InvalidDevice, OutOfMemory
 from mpt.devices.probe import probe
@@ -62,6 +62,11 @@ def test_devices_prints_one_json_value_with_measured_speeds():
     assert (cpu["device"], cpu["usable"], len(gpus)) == ("cpu", True, torch.cuda.device_count())
     assert cpu["memory_bytes"] > 2**28
     assert all(0 < cpu["matmul_gflops"][name] < 1e6 for name in ("fp32", "bf16", "fp16"))
+
+
+def test_a_stall_in_every_matmul_does_not_end_the_measurement_early(monkeypatch):
+    monkeypatch.setattr(speed, "_seconds", lambda matrix, _: 0.03 + 2 * len(matrix) ** 3 / 1e9)
+    assert 0.8 < speed.matmul_gflops(CPU, "fp32") < 1
 
 
 def test_an_unusable_gpu_is_explained_and_a_failed_measurement_is_reported(monkeypatch, capsys):
