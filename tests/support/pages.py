@@ -8,7 +8,7 @@ from pathlib import Path
 ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 _FENCE = re.compile(r"^ *```(\w*)\n(.*?)^ *```$", re.MULTILINE | re.DOTALL)
-_PROGRAM = re.compile(r"(\S*/)?(mpt|pip|python3?|pytest)|\.ci/run|(scripts|benchmarks)/\S+")
+_PROGRAM = re.compile(r"(\S*/)?(mpt|pip|python3?|pytest)|cd|\.ci/run|(scripts|benchmarks)/\S+")
 
 
 @dataclass(frozen=True)
