@@ -69,22 +69,28 @@ def _serve(source: Source, connection: Connection, parent: int) -> None:
         signal.signal(number, signal.SIG_IGN)
     threading.Thread(target=_die_with, args=(parent,), daemon=True).start()
     torch.set_num_threads(1)
+    sharing = True
     with contextlib.suppress(EOFError, ConnectionError):
         while (request := connection.recv()) is not None:
             try:
-                _send(connection, source.fetch(*request))
+                sharing = _send(connection, source.fetch(*request), sharing)
             except MptError as error:
                 connection.send((None, error))
             except Exception:
                 connection.send((None, MptError(f"loading a batch failed:\n{traceback.format_exc()}")))
 
 
-def _send(connection: Connection, batch: Any) -> None:
-    try:
-        connection.send((batch, None))
-    except RuntimeError:
-        # Tensors travel through shared memory, of which a container may have too little.
-        connection.send_bytes(pickle.dumps((batch, None)))
+def _send(connection: Connection, batch: Any, sharing: bool) -> bool:
+    """Returns whether tensors can still go through shared memory, and not through the pipe itself.
+
+    A container may have too little of it, and a long TMPDIR has no room for the socket that hands it over.
+    """
+    if sharing:
+        with contextlib.suppress(RuntimeError, OSError):
+            connection.send((batch, None))
+            return True
+    connection.send_bytes(pickle.dumps((batch, None)))
+    return False
 
 
 def _die_with(parent: int) -> None:

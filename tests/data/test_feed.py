@@ -42,6 +42,14 @@ def test_loader_processes_give_the_inline_batches_in_order(dataset):
     assert set(multiprocessing.active_children()) == before
 
 
+def test_a_temporary_folder_too_long_for_a_socket_changes_no_batch(tmp_path, monkeypatch):
+    (folder := tmp_path / ("long" * 30)).mkdir()
+    monkeypatch.setitem(multiprocessing.current_process()._config, "tempdir", str(folder))
+    shared = source(user_data.Augmented())
+    with contextlib.closing(Feed(shared, CPU, 1)) as feed:
+        torch.testing.assert_close(drain(feed), drain(Feed(shared, CPU, 0)), rtol=0, atol=0)
+
+
 def test_a_loader_outlasts_the_signals_that_stop_a_run():
     before = set(multiprocessing.active_children())
     with contextlib.closing(Feed(source(user_data.Augmented()), CPU, 1)) as feed:
