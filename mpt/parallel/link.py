@@ -30,13 +30,13 @@ class Summed:
 
 def sum_of_squares(tensors: Sequence[Tensor]) -> Tensor:
     """One pass that serves as both the norm and the finite check."""
-    total = None
+    squares = []
     for tensor in tensors:
-        flat = tensor.as_strided((tensor.numel(),), (1,))
-        for part in flat.split(_LONGEST_DOT) if len(flat) > _LONGEST_DOT else (flat,):
-            squares = torch.dot(part, part)
-            total = squares if total is None else total + squares
-    return torch.zeros(()) if total is None else total
+        size = tensor.numel()
+        flat = tensor if tensor.ndim == 1 else tensor.as_strided((size,), (1,))
+        for part in flat.split(_LONGEST_DOT) if size > _LONGEST_DOT else (flat,):
+            squares.append(part.dot(part))
+    return torch.stack(squares).sum() if squares else torch.zeros(())
 
 
 class Link:

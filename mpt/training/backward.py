@@ -24,13 +24,14 @@ class Accumulator:
     """Leaves the sum of each pass's gradient × its weight ÷ `unit`, unscaled.
 
     What is back-propagated is always a mean times the loss scale, so fp16 sees the same sizes
-    whatever the weights are.
+    whatever the weights are. A lone worker's only pass is its own unit, so its gradient needs no copy.
     """
 
     def __init__(
         self, replica: Replica, feed: Feed, link: Link, clock: Clock, mail: Mail, life: Lifeline
     ) -> None:
         self.passes: list[Pass] = []  # of the last step
+        self.unit = 1.0  # of the last step
         self._replica, self._feed, self._link, self._clock, self._mail = replica, feed, link, clock, mail
         self._life = life
         self._unread = 0
@@ -45,12 +46,12 @@ class Accumulator:
         """With `loose`, gradients may stay outside the flat buffer. Out of memory, it asks for a retry."""
         masters = self._replica.masters
         masters.zero_grad()
-        self.passes = []
+        self.passes, self.unit = [], unit
         self._unread = sum(len(task.queued) for task in tasks)
         try:
             for current, batch, last in self._batches(tasks):
                 self._clock.lap(Column.DATA)
-                self._pass(current, batch, post, scale, unit, loose, last)
+                self._pass(current, batch, post, scale, loose, last)
                 self._clock.work(Column.COMPUTE)
                 self._life.beat(Phase.WORKING)
         except RuntimeError as error:
@@ -91,9 +92,7 @@ class Accumulator:
         self._unread -= 1
         return self._feed.pop()
 
-    def _pass(
-        self, current: Pass, batch: Any, post: Post, scale: float, unit: float, loose: bool, last: bool
-    ) -> None:
+    def _pass(self, current: Pass, batch: Any, post: Post, scale: float, loose: bool, last: bool) -> None:
         precision = self._replica.precision
         # A step may call backward() itself, as adversarial training does. Only its loss is trained on.
         with self._replica.masters.paused(), precision.forward():
@@ -114,8 +113,10 @@ class Accumulator:
                 post.add(column + 1, weight)
         if not output.loss.requires_grad:
             return
+        if loose and last and len(self.passes) == 1:
+            self.unit = float(weight)
         arrived = self._link.arrived if last and not loose else None
-        self._replica.masters.expect(weight / (unit * scale), adopt=loose, on_fold=arrived)
+        self._replica.masters.expect(weight / (self.unit * scale), adopt=loose, on_fold=arrived)
         with precision.backward():
             (output.loss if scale == 1 else output.loss.float() * scale).backward()
 

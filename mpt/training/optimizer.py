@@ -8,7 +8,6 @@ from typing import Any, Protocol
 import numpy as np
 import torch
 from torch import Tensor
-from torch.optim.adam import adam
 from torch.optim.sgd import sgd
 
 from mpt.precision.flat import FlatStorage
@@ -127,17 +126,17 @@ class FlatOptimizer:
         divisor: Tensor | None,
     ) -> None:
         gradients, weights, means, squares, *peaks = tensors
-        counts = torch.full((len(weights),), steps, dtype=torch.float32, device=weights[0].device)
-        adam(
+        count = torch.full((), steps + 1, dtype=torch.float32, device=weights[0].device)
+        # torch.optim's wrapper sorts the tensors and counts for each, which costs a small model 2% of a step.
+        kernel = torch._fused_adamw_ if self._name == "adamw" else torch._fused_adam_
+        kernel(
             weights,
             gradients,
             means,
             squares,
             peaks[0] if options["amsgrad"] else [],
-            list(counts.unbind()),
-            fused=True,
+            [count] * len(weights),
             grad_scale=divisor,
-            decoupled_weight_decay=self._name == "adamw",
             amsgrad=options["amsgrad"],
             beta1=options["betas"][0],
             beta2=options["betas"][1],

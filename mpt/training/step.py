@@ -74,7 +74,7 @@ class Stepper:
             replica.buffers.roll_back()
             post.clear(STEP)
 
-        divisor = float(totals[Column.WEIGHT]) / samples
+        divisor = float(totals[Column.WEIGHT]) / self.accumulator.unit
         norm = math.sqrt(summed.squares) / divisor if divisor else 0.0
         finite = math.isfinite(norm) and math.isfinite(totals[Column.LOSS])
         applied = finite and divisor != 0
