@@ -47,9 +47,10 @@ def cross_entropy(output: Tensor, target: Tensor) -> tuple[Tensor, Tensor | floa
     output, target = _rows(output, target)
     counted = (target != IGNORE).sum()
     try:
-        if output.dtype != torch.float16:
-            return F.cross_entropy(output, target), counted
-        total = F.cross_entropy(output, target, reduction="none").sum(dtype=torch.float32)
+        if output.dtype == torch.float16:
+            total = F.cross_entropy(output, target, reduction="none").sum(dtype=torch.float32)
+        else:
+            total = F.cross_entropy(output, target, reduction="sum")
     except IndexError:
         wrong = target[(target != IGNORE) & ((target < 0) | (target >= output.shape[1]))]
         raise label_out_of_range(int(wrong[0]), output.shape[1]) from None

@@ -48,13 +48,12 @@ class MasterWeights:
             working.grad = None
             working.data = home
             self._homes.append(home)
-            self._hooks.append(working.register_post_accumulate_grad_hook(partial(self._fold, index)))
+        self._hook()
         self._factor: float | Tensor = 1.0
         self._discard: Tensor | None = None
         self._adopt = False
         self._on_fold: Callable[[int], None] | None = None
         self._paused = False
-        self._strays: list[Tensor] = []
         self._extremes: list[Tensor] | None = None
 
     def parameters(self) -> list[nn.Parameter]:
@@ -88,10 +87,22 @@ class MasterWeights:
 
         Its gradients are multiplied by `factor`; a tensor factor of 0 discards them, even NaN.
         With `adopt` and a factor of 1, an fp32 gradient is kept where autograd put it, which saves
-        a copy but leaves the flat buffer stale. `on_fold` gets the index of each one that arrives.
+        a copy but leaves the flat buffer stale; call `collect` after such a pass.
+        `on_fold` gets the index of each one that arrives.
         """
         self._factor, self._adopt, self._on_fold = factor, adopt, on_fold
         self._discard = factor <= 0 if isinstance(factor, Tensor) else None
+        # Where no gradient would be freed, one loop afterwards is cheaper than a hook for each.
+        if adopt and not self._halves and self._discard is None and factor == 1 and self._is_clear():
+            self.close()
+        elif not self._hooks:
+            self._hook()
+
+    def collect(self) -> None:
+        """Fold the gradients that the backward pass left for its end."""
+        for index, working in enumerate(self._working):
+            if working.grad is not None:
+                self._fold(index, working)
 
     def watch_peak(self) -> None:
         """Have `take_peak` follow the gradients as they arrive, at the cost of one more read of each."""
@@ -112,8 +123,9 @@ class MasterWeights:
             yield
         finally:
             self._paused = False
-            while self._strays:
-                self._strays.pop().grad = None
+            for working in self._working:
+                if working.grad is not None:
+                    working.grad = None
 
     @contextmanager
     def swapped(self, weights: Tensor) -> Iterator[None]:
@@ -126,10 +138,19 @@ class MasterWeights:
             for working, home in zip(self._working, self._homes, strict=True):
                 working.data = home
 
+    def _hook(self) -> None:
+        self._hooks = [
+            working.register_post_accumulate_grad_hook(partial(self._fold, index))
+            for index, working in enumerate(self._working)
+            if working.requires_grad  # a step may freeze a weight for a while, and `collect` covers it later
+        ]
+
+    def _is_clear(self) -> bool:
+        return all(master.grad is None for master in self._masters)
+
     def _fold(self, index: int, working: Tensor) -> None:
         gradient = working.grad
         if self._paused or gradient is None:
-            self._strays += [working] if self._paused else []
             return
         working.grad = None
         home = self._homes[index]

@@ -119,6 +119,7 @@ class Accumulator:
         self._replica.masters.expect(weight / (self.unit * scale), adopt=loose, on_fold=arrived)
         with precision.backward():
             (output.loss if scale == 1 else output.loss.float() * scale).backward()
+        self._replica.masters.collect()
 
     def _shrink(self, error: RuntimeError) -> None:
         replica = self._replica

@@ -6,6 +6,7 @@ from torch import nn
 
 from mpt.errors import InputError
 from mpt.precision.compare import saved_bytes
+from mpt.precision.master import MasterWeights
 from mpt.precision.mode import Precision
 from mpt.precision.modules import checkpoint_modules, fp32_parameters, keep_fp32
 from mpt.precision.replay import run_pass
@@ -148,3 +149,18 @@ def test_the_compiler_leaves_mpts_own_rules_alone_in_code_that_it_skips():
     with FP16.forward():
         assert compiled(torch.ones(2, 2)).dtype == torch.float32
     assert graphs == []
+
+
+def test_adopted_and_folded_passes_may_alternate_while_a_weight_is_frozen_and_thawed():
+    model, inputs = nn.Linear(3, 2), torch.randn(4, 3)
+    expected = torch.autograd.grad(model(inputs).square().sum(), list(model.parameters()))
+    masters = MasterWeights(model, torch.float32)
+    for factor, frozen in (1.0, False), (0.5, True), (0.5, False), (1.0, False):
+        model.bias.requires_grad_(not frozen)
+        masters.zero_grad()
+        masters.expect(factor, adopt=True)
+        model(inputs).square().sum().backward()
+        masters.collect()
+        weight, bias = (factor * gradient for gradient in expected)
+        torch.testing.assert_close(masters.gradients(), [weight, None if frozen else bias])
+        assert all(parameter.grad is None for parameter in model.parameters())
