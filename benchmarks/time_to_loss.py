@@ -15,17 +15,17 @@ from pathlib import Path
 
 from mpt.bench.results import Ratio, Result, interleave
 from mpt.bench.rig import Rig
-from mpt.bench.trial import NO_VALIDATION, Reading, Trial, seconds_to
+from mpt.bench.trial import NO_VALIDATION, WARM_UP, Reading, Trial, seconds_to
 from mpt.config import Config, parse_config, with_overrides
 from mpt_cli.bench_view import progress_bar
 from mpt_cli.terminal import heading, make_console, show, table
 
 GRID = (1e-3, 2e-3, 4e-3, 8e-3, 16e-3)
 # The lone worker's loss at each rate of the grid, on seed 0:
-#   cnn  0.3877  0.3908  0.3838  0.4158  0.4134
-#   gpt  2.5310  2.3359  2.4079  2.8803  3.0597
-TUNED = {"cnn": 4e-3, "gpt": 2e-3}
-STEPS = 100
+#   cnn  0.3083  0.2953  0.3032  0.3246  0.3687
+#   gpt  2.0564  1.8873  1.8267  2.0690  2.3484
+TUNED = {"cnn": 2e-3, "gpt": 4e-3}
+STEPS = 300
 FASHION = "/usr/share/datasets/fashion-mnist/train-images-idx3-ubyte.gz"
 MODELS = {
     "cnn": {
@@ -65,6 +65,25 @@ def final_loss(reading: Reading) -> float:
     return statistics.fmean(loss for _, loss in reading.curve[-3:])
 
 
+def steps_to(target: float, reading: Reading, config: Config) -> float:
+    """Validations fall a tenth of the lone worker's run apart, whatever the policy."""
+    every = config.train.steps // 10
+    curve = [(number * every, loss) for number, (_, loss) in enumerate(reading.curve, 1)]
+    return seconds_to(target, curve) or math.inf
+
+
+def idle_share(reading: Reading, slowdowns: list[float]) -> float:
+    """The share of the workers' time that went on waiting and syncing, each weighed by its speed."""
+    last = reading.progress[-1]
+    first = next(each for each in reading.progress if each.step >= WARM_UP * last.step)
+    idle = [
+        after.wait_seconds + after.sync_seconds - before.wait_seconds - before.sync_seconds
+        for before, after in zip(first.workers, last.workers, strict=True)
+    ]
+    speeds = [1 / slowdown for slowdown in slowdowns]
+    return statistics.fmean(idle, speeds) / (last.train_seconds - first.train_seconds)
+
+
 def tune(rig: Rig, config: Config) -> list[str]:
     runs = (rig.run(Trial.of(config, [workers(1), f"optimizer.lr={lr}"])) for lr in GRID)
     return [config.name, *(f"{final_loss(reading):.4f}" for reading in runs)]
@@ -80,6 +99,7 @@ def race(rig: Rig, config: Config, seeds: int, progress) -> list[list[str]]:
         ("slow", "el-che"),
     ]
     times: dict[tuple[str, str], list[float]] = {contender: [] for contender in contenders}
+    samples: dict[tuple[str, str], list[float]] = {contender: [] for contender in contenders}
     alone, targets, anchors = [], [], {}
     progress.expect(seeds * (1 + len(contenders)))
     for seed in range(seeds):
@@ -98,6 +118,8 @@ def race(rig: Rig, config: Config, seeds: int, progress) -> list[list[str]]:
             overrides.append(f"distributed.sync_delay={step_seconds if link == 'slow' else 0:.5f}s")
             reading = rig.run(Trial.of(config, overrides, target_loss=targets[-1]))
             times[link, policy].append(seconds_to(targets[-1], reading.curve) or math.inf)
+            needed = [steps_to(targets[-1], each, config) for each in (reading, lone)]
+            samples[link, policy].append(needed[0] / needed[1])
             anchors[link, policy] = reading.anchor
 
     def sooner(others: list[float], own: list[float]) -> str:
@@ -105,7 +127,7 @@ def race(rig: Rig, config: Config, seeds: int, progress) -> list[list[str]]:
         return f"target missed on {misses} of {seeds} seeds" if misses else str(Ratio.of("", others, own))
 
     loss = f"{statistics.fmean(targets):.3f}"
-    rows = [[config.name, "", "alone", loss, "", f"{statistics.median(alone):.1f}", "", ""]]
+    rows = [[config.name, "", "alone", loss, "", "", f"{statistics.median(alone):.1f}", "", ""]]
     for (link, policy), own in times.items():
         row = [
             config.name,
@@ -113,6 +135,7 @@ def race(rig: Rig, config: Config, seeds: int, progress) -> list[list[str]]:
             policy,
             loss,
             str(anchors[link, policy] or ""),
+            f"{statistics.median(samples[link, policy]):.2f}×",
             f"{statistics.median(own):.1f}",
         ]
         rows.append([*row, sooner(alone, own), "" if policy == "ddp" else sooner(times[link, "ddp"], own)])
@@ -138,7 +161,9 @@ def speed_shares(rig: Rig, config: Config, slowdowns: list[float], options, prog
         if failure := lone.failure or result.failure:
             raise SystemExit(f"{result.name}: {failure}")
         share = Ratio.of(name, result.speeds, summed)
-        rows.append([config.name, name, f"{share.median:.1%} ({share.low:.1%} to {share.high:.1%})"])
+        idle = statistics.median(idle_share(reading, slowdowns) for reading in result.readings)
+        spread = f"{share.median:.1%} ({share.low:.1%} to {share.high:.1%})"
+        rows.append([config.name, name, spread, f"{idle:.1%}"])
     return rows
 
 
@@ -164,8 +189,8 @@ def main() -> None:
     )
     parser.add_argument("--steps", type=int, default=STEPS, help="of the lone worker; at least 10")
     parser.add_argument("--seeds", type=int, default=3)
-    parser.add_argument("--rounds", type=int, default=3, help="of each speed trial")
-    parser.add_argument("--seconds", type=float, default=1.5, help="of each speed trial")
+    parser.add_argument("--rounds", type=int, default=5, help="of each speed trial")
+    parser.add_argument("--seconds", type=float, default=3.0, help="of each speed trial")
     parser.add_argument("--tune", action="store_true", help="only try the grid of learning rates")
     options, console = parser.parse_args(), make_console()
     races, shares = [], []
@@ -186,10 +211,11 @@ def main() -> None:
         if "sleep" in options.parts:
             shares += sleepers(options, progress)
     if races:
-        header = ["model", "link", "policy", "target", "anchor", "seconds", "sooner than alone", "than ddp"]
+        header = ["model", "link", "policy", "target", "anchor", "samples", "seconds"]
+        header += ["sooner than alone", "than ddp"]
         show(console, heading("Time to the target loss: median (range) over seeds"), table(header, races, 3))
     if shares:
-        header = ["model", "policy", "median (range)"]
+        header = ["model", "policy", "median (range)", "waiting and syncing"]
         show(console, heading("Share of the workers' summed speed"), table(header, shares, 2))
 
 

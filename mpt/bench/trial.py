@@ -49,6 +49,7 @@ class Reading:
     seconds: list[float] = field(default_factory=list)
     losses: list[float | None] = field(default_factory=list)
     curve: list[tuple[float, float]] = field(default_factory=list)  # (seconds, validation loss)
+    progress: list[Progress] = field(default_factory=list)
     samples_per_step: float = 0.0
     precision: str = ""
     emulated: bool = False
@@ -66,6 +67,7 @@ class Reading:
             self.emulated = any(worker.emulated for worker in event.workers)
         elif isinstance(event, Progress) and event.step:
             self.samples_per_step, self.anchor = event.samples / event.step, event.anchor
+            self.progress.append(event)
         elif isinstance(event, Validated) and (loss := event.metrics.get("val_loss")) is not None:
             self.curve.append((event.seconds, loss))
 
