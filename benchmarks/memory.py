@@ -36,6 +36,7 @@ def peak_mib(command: list[str]) -> float:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("overrides", nargs="*", metavar="KEY=VALUE", help="for mpt")
     parser.add_argument("--models", nargs="+", choices=["mlp", "cnn"], default=["mlp", "cnn"])
     parser.add_argument("--steps", type=int, default=20)
     options, rows = parser.parse_args(), []
@@ -43,7 +44,7 @@ def main() -> None:
         for model in options.models:
             stock = peak_mib(torchrun_command(model, options.steps))
             short, long = (
-                peak_mib(mpt_command(model, steps, Path(folder, f"{model}{steps}")))
+                peak_mib(mpt_command(model, steps, Path(folder, f"{model}{steps}")) + options.overrides)
                 for steps in (options.steps, 10 * options.steps)
             )
             sizes = [f"{size:.0f} MiB" for size in (stock, short, long)]
