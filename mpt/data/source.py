@@ -28,6 +28,7 @@ class Source(ABC):
         """A cheap mark of the content, or None where the content cannot be had twice."""
 
     def one_pass(self, batch_size: int, rank: int, world_size: int) -> Iterator[tuple[Any, int]]:
+        """This worker's batches, each with its sample count. Over all workers, every sample comes once."""
         assert self.size is not None
         # Neighbours in length need the least padding.
         order = np.arange(self.size) if self.lengths is None else np.argsort(-self.lengths, kind="stable")
@@ -35,11 +36,6 @@ class Source(ABC):
         for start in range(0, len(own), batch_size):
             indices = own[start : start + batch_size]
             yield self.fetch(indices, 0), len(indices)
-
-
-def eval_batches(source: Source, batch_size: int, rank: int, world_size: int) -> Iterator[tuple[Any, int]]:
-    """This worker's batches, each with its sample count. Over all workers, every sample comes once."""
-    return source.one_pass(batch_size, rank, world_size)
 
 
 class Subset(Source):

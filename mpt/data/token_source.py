@@ -30,7 +30,10 @@ class TokenSource(Source):
         self.shift = int(not named and classes is None)
         self.tokens_per_sample = window
         if window is None:
-            self.lengths = np.diff(store.ends, prepend=0).astype(np.int32) - self.shift
+            # In place, as there may be tens of millions. Ends past 32 bits wrap, and their differences hold.
+            self.lengths = store.ends.astype(np.int32)
+            np.subtract(self.lengths[1:], store.ends[:-1], out=self.lengths[1:], casting="unsafe")
+            self.lengths -= self.shift
             self.size = len(self.lengths)
         else:
             self.size = -(-(store.summary.tokens - 1) // window)

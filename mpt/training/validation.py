@@ -12,7 +12,7 @@ from torch import Tensor
 
 from mpt.config.targets import load_target
 from mpt.data.batches import to_device
-from mpt.data.source import Source, eval_batches
+from mpt.data.source import Source
 from mpt.launch.job import Job
 from mpt.launch.lifeline import Lifeline, Phase
 from mpt.parallel.group import Group
@@ -98,9 +98,7 @@ class Validator:
         self, source: Source, weights: Tensor | None, most_batches: int | None
     ) -> dict[str, float] | None:
         group = self._group
-        batches = itertools.islice(
-            eval_batches(source, self._batch_size(), group.rank, group.size), most_batches
-        )
+        batches = itertools.islice(source.one_pass(self._batch_size(), group.rank, group.size), most_batches)
         with self._evaluating(weights):
             own = self._tally(batches)
         self._life.beat(Phase.WAITING)

@@ -8,7 +8,6 @@ from torch.utils.data import DataLoader, TensorDataset, random_split
 from mpt.data.batches import map_tensors
 from mpt.data.collate import PadTokens, stack
 from mpt.data.from_targets import source_of
-from mpt.data.source import eval_batches
 from mpt.errors import InputError
 from tests.support import user_data
 from tests.support.building import data_of, whole
@@ -91,7 +90,7 @@ def test_validation_has_its_own_collate_or_else_the_training_one():
 @pytest.mark.parametrize("dataset", [TensorDataset(torch.ones(10), torch.arange(10)), user_data.Shuffled()])
 @pytest.mark.parametrize("workers", [1, 3, 12])
 def test_validation_gives_each_sample_once(dataset, workers):
-    batches = [pair for rank in range(workers) for pair in eval_batches(source(dataset), 3, rank, workers)]
+    batches = [pair for rank in range(workers) for pair in source(dataset).one_pass(3, rank, workers)]
     assert sorted(torch.cat([batch[1] for batch, _ in batches]).tolist()) == list(range(10))
     assert all(count == len(batch[1]) for batch, count in batches)
 
