@@ -52,6 +52,7 @@ class MasterWeights:
         self._factor: float | Tensor = 1.0
         self._discard: Tensor | None = None
         self._adopt = False
+        self._adopted: set[int] = set()  # the addresses of their storages
         self._on_fold: Callable[[int], None] | None = None
         self._paused = False
         self._extremes: list[Tensor] | None = None
@@ -73,6 +74,7 @@ class MasterWeights:
             self._hooks.pop().remove()
 
     def zero_grad(self) -> None:
+        self._adopted.clear()
         for master in self._masters:
             master.grad = None
 
@@ -178,7 +180,11 @@ class MasterWeights:
             # Widened first: a half gradient times its factor may leave the half range.
             return view.copy_(gradient) if unscaled else view.copy_(gradient).mul_(factor)
         if self._adopt and unscaled and gradient.stride() == view.stride():
-            return gradient
+            # Autograd may give two weights the same memory, which clipping would then divide twice.
+            address = gradient.untyped_storage().data_ptr()
+            if address not in self._adopted:
+                self._adopted.add(address)
+                return gradient
         return torch.mul(gradient, factor, out=view)
 
 

@@ -267,3 +267,15 @@ class Teaching(nn.Module):
 
 def renormed():
     return nn.Sequential(nn.Embedding(11, 6, max_norm=1.0), nn.Linear(6, 11))
+
+
+class Twins(nn.Module):
+    """Autograd gives both weights one gradient, in the same memory."""
+
+    def __init__(self):
+        super().__init__()
+        self.body = mlp()
+        self.left, self.right = nn.Parameter(torch.ones(3)), nn.Parameter(torch.ones(3))
+
+    def forward(self, inputs):
+        return self.body(inputs) * (self.left.view(1, 3) + self.right.view(1, 3))

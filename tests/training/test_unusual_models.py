@@ -1,6 +1,7 @@
 import json
 
 import pytest
+import torch
 
 from mpt import OutOfMemory
 from mpt.errors import InputError
@@ -78,3 +79,16 @@ def test_an_odd_share_that_never_fits_is_not_retried_for_ever(pool, tmp_path):
     config = job(model=toy("Cramped", room=2), train={"batch_size": 10, "min_micro_batch_size": 2})
     with pytest.raises(OutOfMemory):
         pool.train(config, tmp_path / "run")
+
+
+def test_weights_that_share_a_gradients_memory_are_each_clipped_once(pool, tmp_path):
+    config = job(model=toy("Twins"), train={"max_grad_norm": 0.1}, distributed={"workers": 1})
+    model = seeded(toys.Twins)
+    plain_loop(model, toys.points(), before_step=lambda *_: clip_copies(model, 0.1))
+    assert_weights(pool.train(config, tmp_path / "run").weights(), model)
+
+
+def clip_copies(model, limit):
+    for parameter in model.parameters():
+        parameter.grad = parameter.grad.clone()
+    torch.nn.utils.clip_grad_norm_(model.parameters(), limit)
