@@ -23,10 +23,13 @@ addEventListener("load", () => setTimeout(() => {
     bubbles: true, clientX: box.left + x * box.width, clientY: box.top + 20, movementX: 1}));
   mouse("mousemove", 0.25); mouse("mousedown", 0.25); mouse("mousemove", 0.5); mouse("mouseup", 0.5);
   const painted = ({ctx}) => ctx.getImageData(0, 0, ctx.canvas.width, ctx.canvas.height).data.some(Boolean);
+  const ruler = Object.assign(document.createElement("canvas").getContext("2d"), {font: "11px sans-serif"});
+  const clipped = charts.flatMap(({axes: [, y]}) =>
+    y._values.filter((label) => ruler.measureText(label).width + y.gap > y._size));
   setTimeout(() => document.body.dataset.seen = JSON.stringify({
     title: document.title, heading: document.querySelector("h1").firstChild.textContent.trim(), errors,
     plots: [...document.querySelectorAll("h3")].map((h) => h.textContent), painted: charts.every(painted),
-    zoom: [chart.scales.x.min, chart.scales.x.max],
+    zoom: [chart.scales.x.min, chart.scales.x.max], clipped,
     background: getComputedStyle(document.body).backgroundColor,
     width: document.body.scrollWidth, image: document.querySelector("img").naturalWidth,
   }), 100);
@@ -88,7 +91,7 @@ def test_previews_go_inside_the_page_while_they_fit(scripted, tmp_path):
 @pytest.mark.parametrize(("flags", "dark"), [([], False), ([DARK], True)], ids=["light", "dark"])
 def test_in_chromium_the_plots_draw_zoom_and_fit_a_phone(tmp_path, flags, dark):
     scripted = ScriptedRun(tmp_path / "run", name=HOSTILE).start(1000)
-    scripted.train(1000, scale=lambda step: 2.0 ** (step // 200), skipped={400}, scaler=SCALER, anchor=3)
+    scripted.train(1000, scale=lambda step: 32.0 ** (step // 200), skipped={400}, scaler=SCALER, anchor=3)
     scripted.emit(
         events.Steps(step=[1001], seconds=[101], loss=[1], lr=[0], grad_norm=[0], scalars={HOSTILE: [1]})
     )
@@ -113,5 +116,6 @@ def test_in_chromium_the_plots_draw_zoom_and_fit_a_phone(tmp_path, flags, dark):
     }
     assert set(seen["plots"]) >= wanted | {HOSTILE, "Rank 1: cpu, fp32", "Share of the samples"}
     assert seen["painted"] and seen["image"] == 1 and seen["width"] == 360
+    assert seen["clipped"] == []
     assert seen["zoom"] == pytest.approx([250, 500], abs=15)
     assert (int(re.search(r"\d+", seen["background"])[0]) < 128) == dark

@@ -60,6 +60,8 @@ function axis(format, options) {
   return { stroke: () => color("muted"), font: "11px sans-serif", grid: line, ticks: { show: false }, values, ...options };
 }
 
+const roomFor = (_, labels) => Math.max(58, ...(labels ?? []).map((label) => 8 + 7 * (label ?? "").length));
+
 function draw(plot, parent) {
   const card = parent.appendChild(document.createElement("section"));
   card.className = "card";
@@ -80,7 +82,7 @@ function draw(plot, parent) {
     scales: { x: { time: false }, y: yScale(plot.y) },
     axes: [
       axis(formatX, { size: 26, space: 70, ...(plot.x === "step" && { incrs: wholeSteps }) }),
-      axis(formatY, { size: 58, space: 26 }),
+      axis(formatY, { size: roomFor, space: 26 }),
     ],
     series: [{ label: plot.x === "step" ? "step" : "time", value: (_, value) => formatX(value) }, ...series],
     legend: { markers: { width: 0, fill: (_, i) => series[i - 1].stroke() } },
