@@ -1,5 +1,8 @@
 """Where things are in a run folder."""
 
+import contextlib
+import os
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -71,3 +74,14 @@ class RunFolder:
 
     def previews(self, step: int) -> Path:
         return self.path / "previews" / f"step-{step:09d}"
+
+
+@contextlib.contextmanager
+def replacing(path: Path) -> Iterator[Path]:
+    """A draft that takes the place of `path`. A reader sees the old file or the new one, never a part."""
+    draft = path.with_name(f".{path.name}.{os.getpid()}")
+    try:
+        yield draft
+        draft.replace(path)
+    finally:
+        draft.unlink(missing_ok=True)

@@ -1,6 +1,5 @@
 """A run's report.json, and writing both reports."""
 
-import os
 from collections.abc import Sequence
 from dataclasses import asdict
 from pathlib import Path
@@ -11,7 +10,7 @@ from pydantic_core import to_json
 from mpt.runs import compare, timing
 from mpt.runs.events import WorkerTotals
 from mpt.runs.findings import find_all
-from mpt.runs.folder import RunFolder
+from mpt.runs.folder import RunFolder, replacing
 from mpt.runs.html import run_page
 from mpt.runs.load import REPORT_ROWS, load_run
 from mpt.runs.reader import FORMAT
@@ -33,13 +32,8 @@ def write_reports(folder: RunFolder) -> None:
 
 
 def replace_file(path: Path, text: str) -> None:
-    """A reader sees the old file or the new one, never a part."""
-    partial = path.with_name(f".{path.name}.{os.getpid()}")
-    try:
-        partial.write_text(text, encoding="utf-8", errors="replace")
-        partial.replace(path)
-    finally:
-        partial.unlink(missing_ok=True)
+    with replacing(path) as draft:
+        draft.write_text(text, encoding="utf-8", errors="replace")
 
 
 def strict_json(value: object) -> str:

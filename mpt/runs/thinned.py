@@ -7,7 +7,7 @@ import zipfile
 
 import numpy as np
 
-from mpt.runs.folder import RunFolder
+from mpt.runs.folder import RunFolder, replacing
 from mpt.runs.series import Series
 
 _TAIL = 4096
@@ -28,14 +28,8 @@ def keep_thinned(folder: RunFolder, series: Series, mark: str) -> None:
     """`mark` is of the events from before they were read, so one that came meanwhile makes this stale."""
     if not series.thinned:
         return
-    draft = folder.thinned.with_name(f"{folder.thinned.name}.{os.getpid()}")
-    with contextlib.suppress(OSError):
-        try:
-            with draft.open("wb") as file:
-                np.savez(file, mark=mark, names=series.names, rows=series.as_rows())
-            draft.replace(folder.thinned)
-        finally:
-            draft.unlink(missing_ok=True)
+    with contextlib.suppress(OSError), replacing(folder.thinned) as draft, draft.open("wb") as file:
+        np.savez(file, mark=mark, names=series.names, rows=series.as_rows())
 
 
 def kept_thinned(folder: RunFolder, limit: int) -> Series | None:
