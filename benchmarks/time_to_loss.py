@@ -120,7 +120,7 @@ def race(rig: Rig, config: Config, seeds: int, progress) -> list[list[str]]:
             times[link, policy].append(seconds_to(targets[-1], reading.curve) or math.inf)
             needed = [steps_to(targets[-1], each, config) for each in (reading, lone)]
             samples[link, policy].append(needed[0] / needed[1])
-            anchors[link, policy] = reading.anchor
+            anchors[link, policy] = reading.progress[-1].anchor
 
     def sooner(others: list[float], own: list[float]) -> str:
         misses = sum(math.inf in pair for pair in zip(others, own, strict=True))

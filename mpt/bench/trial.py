@@ -53,7 +53,6 @@ class Reading:
     samples_per_step: float = 0.0
     precision: str = ""
     emulated: bool = False
-    anchor: int | None = None
     memory_bytes: int | None = None
 
     def take(self, event: Event) -> None:
@@ -66,7 +65,7 @@ class Reading:
             self.precision = "+".join(dict.fromkeys(worker.precision for worker in event.workers))
             self.emulated = any(worker.emulated for worker in event.workers)
         elif isinstance(event, Progress) and event.step:
-            self.samples_per_step, self.anchor = event.samples / event.step, event.anchor
+            self.samples_per_step = event.samples / event.step
             self.progress.append(event)
         elif isinstance(event, Validated) and (loss := event.metrics.get("val_loss")) is not None:
             self.curve.append((event.seconds, loss))
