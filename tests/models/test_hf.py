@@ -192,3 +192,12 @@ def test_a_real_model_is_pinned_learns_and_exports(pool, tmp_path):
     assert sum(file.stat().st_size for file in Path(run.folder).rglob("*.safetensors")) < 5e6
     assert held_out_loss(export(run, tmp_path / "out")) == pytest.approx(run.metrics["val_loss"], abs=1e-4)
     assert run.metrics["val_loss"] < held_out_loss("distilbert/distilgpt2")
+
+
+def test_the_task_key_makes_a_language_model_of_labelled_records(pool, gpt, tmp_path):
+    def labelled(text):
+        return {"text": text, "label": len(text) % 2}
+
+    model = {"hf": str(gpt), "task": "causal-lm"}
+    run = pool.train(job(tmp_path, model, labelled, steps=1), tmp_path / "run")
+    assert "val_perplexity" in run.events("validated")[-1]["metrics"]

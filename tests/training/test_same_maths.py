@@ -181,6 +181,18 @@ def test_the_first_matching_group_wins(pool, tmp_path):
     assert_weights(run.weights(), model)
 
 
+def test_min_ndim_leaves_the_biases_out_of_a_group(pool, tmp_path):
+    groups = [{"match": "*", "min_ndim": 2, "lr_scale": 0.1}]
+    run = pool.train(job(optimizer={**SGD, "groups": groups}), tmp_path / "run")
+    model = seeded(toys.mlp)
+    plain = [
+        {"params": [model[0].weight, model[4].weight], "lr": 0.01},
+        {"params": [model[0].bias, model[4].bias]},
+    ]
+    plain_loop(model, toys.points(), optimizer=torch.optim.SGD(plain, 0.1, 0.9, weight_decay=0.01))
+    assert_weights(run.weights(), model)
+
+
 def test_a_group_that_matches_nothing_is_refused(pool, tmp_path):
     with pytest.raises(InputError, match="bakbone"):
         pool.train(
