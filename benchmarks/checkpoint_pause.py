@@ -21,8 +21,7 @@ from torch.utils.data import TensorDataset
 
 from mpt.checkpoint.store import listed, newest_whole
 from mpt.config import parse_config
-from mpt.launch.job import Job, Seat
-from mpt.parallel.group import Group
+from mpt.distributed.group import Group
 from mpt.runs.folder import RunFolder
 from mpt.runs.writer import EventWriter
 from mpt.training.keeper import Keeper
@@ -30,6 +29,7 @@ from mpt.training.loop import Loop
 from mpt.training.mail import Mail
 from mpt.training.materials import gather_materials
 from mpt.training.trainer import Trainer, assemble
+from mpt.worker.job import Job, WorkerSpec
 
 LAYERS = 100
 
@@ -52,7 +52,7 @@ def trainer_after_one_step(width: int, run: RunFolder) -> Trainer:
     }
     job = Job(
         config=parse_config(mapping, Path.cwd()),
-        seats=[Seat(device="cpu", threads=1, precision="fp32")],
+        workers=[WorkerSpec(device="cpu", threads=1, precision="fp32")],
         run_dir=run.path,
         scratch=run.path,
         launched_at=time.time(),

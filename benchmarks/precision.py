@@ -17,7 +17,7 @@ from torch.profiler import profile
 from mpt import LossScaler, Precision, checkpoint_modules
 from mpt.config import PrecisionConfig
 from mpt.models.gpt import GPT
-from mpt.precision.doctor import SAMPLE_EVERY, Doctor
+from mpt.precision.overflow_debugger import SAMPLE_EVERY, OverflowDebugger
 from mpt.precision.ranges import sample_ranges
 from mpt.precision.replay import run_pass
 
@@ -58,7 +58,7 @@ def diagnosis(rounds: int) -> None:
     """Each round times steps, then all that the doctor does over one whole period of clean steps."""
     model, scaler = GPT(256, 64), LossScaler()
     optimizer = torch.optim.AdamW(model.parameters(), fused=True)
-    doctor, current, shares = Doctor(model, FP16, PrecisionConfig(), rank=0), draw(model, 16), []
+    doctor, current, shares = OverflowDebugger(model, FP16, PrecisionConfig(), rank=0), draw(model, 16), []
     train_step(current, optimizer, scaler)
     for number in range(rounds):
         start = time.perf_counter()

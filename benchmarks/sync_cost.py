@@ -24,11 +24,11 @@ import torch
 import torch.distributed as dist
 
 from mpt.devices.cores import core_budget
-from mpt.parallel.collective import CollectiveLink
-from mpt.parallel.group import Group
-from mpt.parallel.link import Cargo
-from mpt.parallel.post import Post
-from mpt.parallel.shared import SharedLink
+from mpt.distributed.collective import CollectiveLink
+from mpt.distributed.group import Group
+from mpt.distributed.link import Cargo
+from mpt.distributed.post import Post
+from mpt.distributed.shared import SharedLink
 from mpt_cli.terminal import heading, make_console, show, table, text
 
 SIZES = (1, 500_000, 3_300_000)
@@ -131,7 +131,7 @@ def main() -> None:
     options = parser.parse_args()
     if options.member:
         return member(int(options.member[0]), 2, options.member[1], "link0", options.repeats)
-    multiprocessing.set_forkserver_preload(["mpt.parallel.shared", "mpt.parallel.collective"])
+    multiprocessing.set_forkserver_preload(["mpt.distributed.shared", "mpt.distributed.collective"])
     costs = {
         (link, workers): times
         for workers in sorted({2, *options.workers})

@@ -17,8 +17,8 @@ def check(
 ) -> None:
     """Validate a config, build everything, try a step on each worker and print the plan. Writes no run."""
     from mpt.config import dump_config, load_config
+    from mpt.launch.placement import choose_devices
     from mpt.launch.run import launch
-    from mpt.launch.seats import choose_devices
     from mpt.runs.folder import RunFolder
     from mpt_cli.plan import print_plan
     from mpt_cli.train import print_ending

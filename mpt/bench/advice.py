@@ -9,8 +9,8 @@ from mpt.bench.rig import Rig
 from mpt.bench.trial import ENDLESS, NO_VALIDATION, Trial
 from mpt.config import Config, with_overrides
 from mpt.errors import InputError, MptError
-from mpt.launch.job import Seat
-from mpt.launch.seats import assign_seats
+from mpt.launch.placement import place_workers
+from mpt.worker.job import WorkerSpec
 
 PRECISIONS = ("fp32", "bf16", "fp16")
 POLICIES = ("balanced", "ddp", "el-che")
@@ -30,7 +30,7 @@ class Advisor:
         config = self.config
         if self.target_loss is not None and config.data.val is None and not config.data.val_fraction:
             raise InputError("--target-loss is a validation loss: set data.val or data.val_fraction")
-        seats = assign_seats(config)
+        seats = place_workers(config)
         kinds = list(dict.fromkeys(_kind(seat) for seat in seats))
         probes = {
             kind: self._precisions(seats, [_kind(seat) for seat in seats].index(kind)) for kind in kinds
@@ -63,7 +63,7 @@ class Advisor:
         reasons += [LOCAL_STEPS] * ("distributed.policy=el-che" in overrides)
         return Result(name, trial, overrides, "; ".join(reasons) or None)
 
-    def _precisions(self, seats: Sequence[Seat], rank: int) -> list[Result]:
+    def _precisions(self, seats: Sequence[WorkerSpec], rank: int) -> list[Result]:
         return [
             self._timed(
                 f"rank {rank} in {name}",
@@ -73,7 +73,7 @@ class Advisor:
             for name in PRECISIONS
         ]
 
-    def _layouts(self, seats: Sequence[Seat]) -> list[Result]:
+    def _layouts(self, seats: Sequence[WorkerSpec]) -> list[Result]:
         """Plainest first, since a later one must beat an earlier one by a margin."""
         precisions = self._precision_overrides(seats)
         if len(seats) == 1:
@@ -86,9 +86,9 @@ class Advisor:
             results.append(self._timed(f"one worker of {merged.threads} threads", [_workers([merged])]))
         return results + [self._timed(name, [*precisions, f"distributed.policy={name}"]) for name in POLICIES]
 
-    def _precision_overrides(self, seats: Sequence[Seat]) -> list[str]:
+    def _precision_overrides(self, seats: Sequence[WorkerSpec]) -> list[str]:
         shared = [f"precision.mode={seats[0].precision}"]
-        outcome = assign_seats(with_overrides(self.config, shared))
+        outcome = place_workers(with_overrides(self.config, shared))
         return shared if [s.precision for s in outcome] == [s.precision for s in seats] else [_workers(seats)]
 
     def _race(self, rig: Rig, results: Sequence[Result]) -> list[Result]:
@@ -145,10 +145,10 @@ def _best(results: Sequence[Result]) -> Result:
     return best
 
 
-def _kind(seat: Seat) -> tuple[str, int]:
+def _kind(seat: WorkerSpec) -> tuple[str, int]:
     return seat.device, seat.threads
 
 
-def _workers(seats: Sequence[Seat]) -> str:
+def _workers(seats: Sequence[WorkerSpec]) -> str:
     entries = [seat.model_dump(exclude={"cores"}, exclude_defaults=True) for seat in seats]
     return "distributed.workers=" + json.dumps(entries).replace('"', "")

@@ -20,7 +20,7 @@ from torch.utils.data import DataLoader, DistributedSampler, TensorDataset
 from mpt import cache
 from mpt.bench.trial import Trial
 from mpt.bench.workload import Workload
-from mpt.parallel.group import Group
+from mpt.distributed.group import Group
 from mpt.runs.events import Started, Steps, WorkerPlan
 from mpt.runs.folder import RunFolder
 from mpt.runs.writer import EventWriter

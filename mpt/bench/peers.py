@@ -11,7 +11,7 @@ from mpt.bench.rig import Rig
 from mpt.bench.trial import ENDLESS, NO_VALIDATION, Runner, Trial
 from mpt.config import Config, Target, with_overrides
 from mpt.errors import InputError
-from mpt.launch.seats import assign_seats
+from mpt.launch.placement import place_workers
 
 AS_DOCUMENTED: tuple[Runner, ...] = ("DDP", "Accelerate", "Lightning")
 ALL_PEERS: tuple[Runner, ...] = (*AS_DOCUMENTED, "hand-tuned")
@@ -126,7 +126,7 @@ def check_losses(results: Sequence[Result]) -> list[str]:
 
 
 def _refuse_unfair(config: Config) -> None:
-    seats = assign_seats(config)
+    seats = place_workers(config)
     if any(seat.device != "cpu" for seat in seats):
         raise InputError("--peers compares CPU workers only: add 'distributed.workers=[cpu, cpu]'")
     if config.step or config.model.hf or isinstance(config.loss, Target) or config.optimizer.target:

@@ -13,10 +13,8 @@ from mpt.bench.trial import Reading, Trial
 from mpt.config import Config
 from mpt.errors import InputError, MptError
 from mpt.launch.crew import LocalCrew
-from mpt.launch.job import Job, Outcome, Seat
-from mpt.launch.pulse import Pulse, WorkerFiles
+from mpt.launch.placement import place_workers
 from mpt.launch.reaper import guarded_scratch
-from mpt.launch.seats import assign_seats
 from mpt.launch.signals import Signals
 from mpt.launch.state import WorkerState
 from mpt.launch.supervisor import POLL_SECONDS
@@ -24,6 +22,8 @@ from mpt.launch.verdict import BAD_INPUT, verdict
 from mpt.launch.watchdog import Watchdog
 from mpt.runs.folder import RunFolder
 from mpt.runs.reader import EventReader
+from mpt.worker.heartbeat import Heartbeat, WorkerFiles
+from mpt.worker.job import Job, Outcome, WorkerSpec
 
 TRIAL_FILE = "trial.json"
 STOCK = "stock"  # the worker's argument for a process without mpt's allocator settings
@@ -51,7 +51,7 @@ class Rig:
 
     def __init__(self, config: Config, scratch: Path) -> None:
         self._config, self._scratch = config, scratch
-        self._seats = assign_seats(config)
+        self._seats = place_workers(config)
         self._launches: dict[bool, _Launch] = {}
 
     @classmethod
@@ -86,9 +86,9 @@ class Rig:
 
 
 class _Launch:
-    def __init__(self, config: Config, seats: list[Seat], scratch: Path, stock: bool) -> None:
+    def __init__(self, config: Config, seats: list[WorkerSpec], scratch: Path, stock: bool) -> None:
         unpinned = [seat.model_copy(update={"cores": None}) for seat in seats]  # each trial pins its own
-        job = Job(config=config, seats=unpinned, run_dir=scratch, scratch=scratch, launched_at=time.time())
+        job = Job(config=config, workers=unpinned, run_dir=scratch, scratch=scratch, launched_at=time.time())
         self._crew = LocalCrew(job, ["mpt.bench.worker", *([STOCK] if stock else [])], Signals())
         self._inboxes = []
         for rank in range(len(seats)):
@@ -97,7 +97,7 @@ class _Launch:
 
     def run(self, trial: Trial, folder: Path) -> tuple[Reading, Outcome]:
         (folder / TRIAL_FILE).write_text(trial.model_dump_json(), encoding="utf-8")
-        pulses = [Pulse.create(WorkerFiles(folder, index).pulse) for index in range(len(trial.seats))]
+        pulses = [Heartbeat.create(WorkerFiles(folder, index).pulse) for index in range(len(trial.seats))]
         for rank in trial.ranks:
             os.write(self._inboxes[rank], os.fsencode(folder) + b"\n")
         reading, events = Reading(), EventReader(RunFolder(folder).worker_events)

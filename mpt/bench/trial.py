@@ -9,9 +9,9 @@ from typing import Literal
 from pydantic import BaseModel
 
 from mpt.config import Config, with_overrides
-from mpt.launch.job import Seat
-from mpt.launch.seats import assign_seats
+from mpt.launch.placement import place_workers
 from mpt.runs.events import Event, Progress, Started, Steps, Validated
+from mpt.worker.job import WorkerSpec
 
 Runner = Literal["mpt", "DDP", "Accelerate", "Lightning", "hand-tuned"]
 
@@ -25,7 +25,7 @@ NO_VALIDATION = ["data.val=null", "data.val_fraction=0", "data.val_collate=null"
 
 class Trial(BaseModel):
     config: Config
-    seats: list[Seat]
+    seats: list[WorkerSpec]
     runner: Runner = "mpt"
     lone_rank: int = 0  # which process takes a trial of one worker
     seconds: float | None = None  # of training, after which it is stopped
@@ -34,7 +34,7 @@ class Trial(BaseModel):
     @classmethod
     def of(cls, config: Config, overrides: Iterable[str] = (), **fields: object) -> "Trial":
         config = with_overrides(config, [*_UNINTERRUPTED, *overrides])
-        return cls.model_validate({"config": config, "seats": assign_seats(config), **fields})
+        return cls.model_validate({"config": config, "seats": place_workers(config), **fields})
 
     @property
     def ranks(self) -> list[int]:

@@ -10,9 +10,9 @@ from typing import TYPE_CHECKING
 
 from mpt.bench.rig import STOCK, TRIAL_FILE, inbox, receipt
 from mpt.bench.trial import Trial
-from mpt.launch.job import Job, Outcome
-from mpt.launch.lifeline import Lifeline, pin_threads
 from mpt.launch.torchrun import ALLOCATOR
+from mpt.worker.context import WorkerContext, pin_threads
+from mpt.worker.job import Job, Outcome
 
 if TYPE_CHECKING:
     import torch
@@ -23,8 +23,8 @@ def main() -> None:
         # glibc reads its settings once, as a process starts.
         environment = {name: value for name, value in os.environ.items() if ALLOCATOR.get(name) != value}
         os.execve(sys.executable, [sys.executable, "-u", "-P", "-m", "mpt.bench.worker"], environment)
-    with Lifeline.attach() as life:
-        from mpt.parallel.rendezvous import join
+    with WorkerContext.attach() as life:
+        from mpt.distributed.rendezvous import join
 
         join(life)
         all_cores = sorted(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else None
@@ -37,7 +37,7 @@ def _take(folder: Path, rank: int, all_cores: list[int] | None) -> None:
     import torch
 
     from mpt.devices.local import MemoryGauge
-    from mpt.parallel.group import Group
+    from mpt.distributed.group import Group
 
     trial = Trial.model_validate_json((folder / TRIAL_FILE).read_bytes())
     group = Group(trial.ranks)
@@ -54,13 +54,13 @@ def _take(folder: Path, rank: int, all_cores: list[int] | None) -> None:
 
         job = Job(
             config=trial.config,
-            seats=trial.seats,
+            workers=trial.seats,
             run_dir=folder,
             scratch=folder,
             keep=False,
             launched_at=time.time(),
         )
-        outcome = train(job, group, Lifeline(job, group.rank, group.rank, group.size))
+        outcome = train(job, group, WorkerContext(job, group.rank, group.rank, group.size))
         memory = MemoryGauge(device).read()[peak_is_fresh]
     else:
         from mpt.bench.baselines import run_baseline

@@ -14,7 +14,7 @@ from mpt.data.build import build_data
 from mpt.data.order import SampleOrder
 from mpt.errors import InputError
 from mpt.models.build import build_model
-from mpt.models.losses import ELEMENTWISE, input_and_target
+from mpt.tasks.losses import ELEMENTWISE, input_and_target
 from mpt.training.schedule import build_schedule
 
 OPTIMIZERS: dict[str, Callable[..., torch.optim.Optimizer]] = {

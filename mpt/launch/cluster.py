@@ -11,8 +11,8 @@ from mpt.cache import digest
 from mpt.config import Config
 from mpt.devices.cores import usable_cores
 from mpt.errors import InputError
+from mpt.launch.placement import choose_devices
 from mpt.launch.provenance import version
-from mpt.launch.seats import choose_devices
 from mpt.launch.wire import Hello
 
 

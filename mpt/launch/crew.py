@@ -11,12 +11,12 @@ from collections.abc import Callable, Sequence
 
 import psutil
 
-from mpt.launch.job import Farewell, Job
-from mpt.launch.pulse import JOB_FILE, Pulse, WorkerFiles
 from mpt.launch.reaper import is_alive, sweep
 from mpt.launch.signals import Signals
 from mpt.launch.state import CrewState, WorkerState
 from mpt.launch.torchrun import LOG_FILE, Rendezvous, exit_code_in, start_torchrun
+from mpt.worker.heartbeat import JOB_FILE, Heartbeat, WorkerFiles
+from mpt.worker.job import ExitReport, Job
 
 _PIPE_BYTES = 2**20
 _PROMPT = re.compile(r"(\(Pdb\+*\)|ipdb>|>>>) (\x1b\[[0-9;?]*[A-Za-z])*\Z")
@@ -27,7 +27,7 @@ class _Worker:
 
     def __init__(self, files: WorkerFiles, host: str | None) -> None:
         self.files = files
-        self.pulse = Pulse.create(files.pulse)
+        self.pulse = Heartbeat.create(files.pulse)
         self.pid: int | None = None
         self.state = WorkerState(rank=files.local_rank, host=host)
         os.mkfifo(files.output)
@@ -44,7 +44,7 @@ class _Worker:
         # In this order, a worker that speaks and then exits is never taken for one that died in silence.
         state.gone = state.gone or not is_alive(self.pid or 0)
         if state.farewell is None and self.files.farewell.exists():
-            state.farewell = Farewell.model_validate_json(self.files.farewell.read_bytes())
+            state.farewell = ExitReport.model_validate_json(self.files.farewell.read_bytes())
         text = self.read()
         if self.pulse.beats != state.beats:
             state.at_prompt = False
@@ -99,7 +99,7 @@ class LocalCrew:
         self._scratch = job.scratch
         self._signals = signals
         self._host = host
-        self._workers = [_Worker(WorkerFiles(job.scratch, index), host) for index in range(len(job.seats))]
+        self._workers = [_Worker(WorkerFiles(job.scratch, index), host) for index in range(len(job.workers))]
         self._torchrun = start_torchrun(job, worker, rendezvous)
 
     def poll(self) -> CrewState:

@@ -10,16 +10,16 @@ from mpt.config import Config
 from mpt.errors import MptError
 from mpt.launch.cluster import Cluster, arrival_seconds, is_loopback, node_name
 from mpt.launch.crew import LocalCrew
-from mpt.launch.job import Job
+from mpt.launch.placement import choose_devices, place_workers
 from mpt.launch.reaper import guarded_scratch
 from mpt.launch.screen import Screen, View
-from mpt.launch.seats import assign_seats, choose_devices
 from mpt.launch.signals import Signals
 from mpt.launch.supervisor import POLL_SECONDS
 from mpt.launch.torchrun import Rendezvous
 from mpt.launch.verdict import failed, interrupted
 from mpt.launch.wire import End, Halt, Report, Start, Wire
 from mpt.runs.events import Ended
+from mpt.worker.job import Job
 
 
 def follow(config: Config, cluster: Cluster, worker: Sequence[str], view: View) -> Ended:
@@ -43,7 +43,7 @@ def follow(config: Config, cluster: Cluster, worker: Sequence[str], view: View) 
                         timeout = start.timeout
                         job = Job(
                             config=config,
-                            seats=assign_seats(config, start.neighbours),
+                            workers=place_workers(config, start.neighbours),
                             run_dir=root,
                             scratch=root / f"start-{next(attempts)}",
                             profile=start.profile,

@@ -11,7 +11,7 @@ import time
 from collections.abc import Iterator
 from pathlib import Path
 
-from mpt.launch.pulse import SCRATCH_VARIABLE
+from mpt.worker.heartbeat import SCRATCH_VARIABLE
 
 _SWEEP_SECONDS = 10.0  # a process stuck in a driver or on a dead disk may never die
 

@@ -14,17 +14,17 @@ from mpt.errors import InputError, MptError
 from mpt.launch.claim import claim_folder, find_checkpoint, is_finished
 from mpt.launch.cluster import Cluster, node_name
 from mpt.launch.crew import LocalCrew
-from mpt.launch.job import Job
 from mpt.launch.leader import Leader
 from mpt.launch.ledger import Ledger
+from mpt.launch.placement import choose_devices, place_workers
 from mpt.launch.reaper import guarded_scratch
 from mpt.launch.screen import PlainView, Screen, View
-from mpt.launch.seats import assign_seats, choose_devices
 from mpt.launch.signals import Signals
 from mpt.launch.supervisor import supervise
 from mpt.launch.verdict import BAD_INPUT, failed, interrupted
 from mpt.runs.events import Ended, Note
 from mpt.runs.folder import RunFolder
+from mpt.worker.job import Job
 
 WORKER = ("mpt.training.worker",)
 
@@ -48,7 +48,7 @@ def launch(
     with Signals() as signals, guarded_scratch() as root:
         job = Job(
             config=config,
-            seats=assign_seats(config),
+            workers=place_workers(config),
             run_dir=run_dir.absolute(),
             scratch=root / "start-0",
             check=check,
@@ -96,7 +96,7 @@ def train(
                     leader.gather(signals, plain)
                 job = Job(
                     config=config,
-                    seats=assign_seats(config, leader.neighbours(leader.hello) if leader else 0),
+                    workers=place_workers(config, leader.neighbours(leader.hello) if leader else 0),
                     run_dir=folder.path,
                     scratch=root,
                     profile=profile,

@@ -4,8 +4,8 @@ from typing import Protocol
 
 from pydantic import BaseModel
 
-from mpt.launch.job import Farewell
-from mpt.launch.pulse import Phase
+from mpt.worker.heartbeat import Phase
+from mpt.worker.job import ExitReport
 
 
 class WorkerState(BaseModel):
@@ -17,7 +17,7 @@ class WorkerState(BaseModel):
     at_prompt: bool = False  # of a debugger
     suspended: bool = False
     gone: bool = False
-    farewell: Farewell | None = None
+    farewell: ExitReport | None = None
     exit_code: int | None = None
     stack: str | None = None
 

@@ -11,8 +11,8 @@ from dataclasses import dataclass
 
 import psutil
 
-from mpt.launch.job import Job
-from mpt.launch.pulse import SCRATCH_VARIABLE
+from mpt.worker.heartbeat import SCRATCH_VARIABLE
+from mpt.worker.job import Job
 
 LOG_FILE = "torchrun.log"
 
@@ -72,7 +72,7 @@ def start_torchrun(job: Job, worker: Sequence[str], rendezvous: Rendezvous | Non
         ]
     command = [
         *(sys.executable, "-P", "-m", "torch.distributed.run", *meeting),
-        f"--nproc-per-node={len(job.seats)}",
+        f"--nproc-per-node={len(job.workers)}",
         "--max-restarts=0",
         f"--log-dir={job.scratch / 'torchrun'}",
         *("--no-python", "/bin/sh", str(script)),
@@ -92,7 +92,7 @@ def worker_environment(
 ) -> dict[str, str]:
     environment = ALLOCATOR | {name: value for name, value in inherited.items() if not _STALE.fullmatch(name)}
     environment[SCRATCH_VARIABLE] = str(job.scratch)
-    environment["OMP_NUM_THREADS"] = str(max(seat.threads for seat in job.seats))
+    environment["OMP_NUM_THREADS"] = str(max(seat.threads for seat in job.workers))
     environment["PET_SIGNALS_TO_HANDLE"] = "SIGQUIT"
     # Left alone, gloo listens wherever the host's name resolves, if it does.
     interface = interface_of(rendezvous.address if rendezvous else "127.0.0.1")

@@ -3,10 +3,10 @@
 import signal
 from collections.abc import Sequence
 
-from mpt.launch.job import Outcome
-from mpt.launch.pulse import Phase
 from mpt.launch.state import CrewState
 from mpt.runs.events import Ended
+from mpt.worker.heartbeat import Phase
+from mpt.worker.job import Outcome
 
 BAD_INPUT = 2
 

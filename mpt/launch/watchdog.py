@@ -2,8 +2,8 @@
 
 from collections.abc import Sequence
 
-from mpt.launch.pulse import Phase
 from mpt.launch.state import WorkerState
+from mpt.worker.heartbeat import Phase
 
 # A longer gap between two looks means that the launcher itself was held up, or the whole job suspended.
 _LONGEST_GAP = 1.0

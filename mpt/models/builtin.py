@@ -16,8 +16,8 @@ from mpt.data.source import Source, spread
 from mpt.errors import InputError
 from mpt.models.cnn import CNN
 from mpt.models.gpt import GPT
-from mpt.models.losses import input_and_target
 from mpt.models.mlp import MLP
+from mpt.tasks.losses import input_and_target
 
 MODELS: dict[str, type[nn.Module]] = {"mlp": MLP, "cnn": CNN, "gpt": GPT}
 SAMPLES_SCANNED = 2048  # for the largest class or token, where the data is not in memory

@@ -7,9 +7,9 @@ import numpy as np
 
 from mpt.config import Config
 from mpt.config.intervals import Interval
-from mpt.launch.lifeline import Lifeline
-from mpt.parallel.post import Post
+from mpt.distributed.post import Post
 from mpt.training.columns import REQUESTS, Column
+from mpt.worker.context import WorkerContext
 
 
 class Cadence:
@@ -52,7 +52,7 @@ class Agenda:
     def __init__(
         self,
         config: Config,
-        life: Lifeline,
+        life: WorkerContext,
         leader: bool,
         began_at: float,
         steps_per_epoch: int | None,

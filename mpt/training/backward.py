@@ -6,11 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from mpt.data.feed import Feed
+from mpt.data.prefetch import Prefetcher
 from mpt.devices.local import is_out_of_memory
-from mpt.launch.lifeline import Lifeline, Phase
-from mpt.parallel.link import Link
-from mpt.parallel.post import Post
+from mpt.distributed.link import Link
+from mpt.distributed.post import Post
 from mpt.training.clock import Clock
 from mpt.training.columns import USED, Column
 from mpt.training.footprint import halved
@@ -18,6 +17,7 @@ from mpt.training.mail import Mail
 from mpt.training.passes import Pass, cut_passes
 from mpt.training.replica import Replica
 from mpt.training.rounds import Task
+from mpt.worker.context import Phase, WorkerContext
 
 
 class Accumulator:
@@ -28,7 +28,7 @@ class Accumulator:
     """
 
     def __init__(
-        self, replica: Replica, feed: Feed, link: Link, clock: Clock, mail: Mail, life: Lifeline
+        self, replica: Replica, feed: Prefetcher, link: Link, clock: Clock, mail: Mail, life: WorkerContext
     ) -> None:
         self.passes: list[Pass] = []  # of the last step
         self.unit = 1.0  # of the last step

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from mpt.parallel.post import Post
+from mpt.distributed.post import Post
 from mpt.training.columns import Column
 
 

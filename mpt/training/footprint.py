@@ -2,10 +2,10 @@
 
 from mpt.devices.errors import OutOfMemory
 from mpt.errors import InputError
-from mpt.launch.job import Job
 from mpt.runs.events import Note
 from mpt.training.materials import Materials
 from mpt.training.optimizer import state_kinds
+from mpt.worker.job import Job
 
 GIB = 2**30
 

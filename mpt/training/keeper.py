@@ -11,12 +11,12 @@ from mpt.checkpoint.saver import Saver
 from mpt.checkpoint.tensors import write_tensors
 from mpt.checkpoint.weights import read_frozen
 from mpt.errors import MptError
-from mpt.launch.lifeline import Phase
 from mpt.runs.events import Note
 from mpt.runs.folder import RunFolder
 from mpt.training.replica import frozen_weights
 from mpt.training.state import capture
 from mpt.training.trainer import Trainer
+from mpt.worker.context import Phase
 
 
 class Keeper:

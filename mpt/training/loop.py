@@ -6,15 +6,15 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 from mpt.devices.local import MemoryGauge
-from mpt.launch.job import Outcome
-from mpt.launch.lifeline import Phase
-from mpt.parallel.post import Post
+from mpt.distributed.post import Post
 from mpt.training.agenda import Agenda, Due
 from mpt.training.columns import Column
 from mpt.training.notices import Notices
 from mpt.training.pauses import Pauses
 from mpt.training.rounds import Round, Synced
 from mpt.training.trainer import Trainer
+from mpt.worker.context import Phase
+from mpt.worker.job import Outcome
 
 # Steps planned ahead for each loader process, so that prefetching survives a changing split.
 LOOKAHEAD = 2

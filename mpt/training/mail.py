@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 
-from mpt.parallel.group import Group
+from mpt.distributed.group import Group
 from mpt.runs.events import Event, Note
 from mpt.runs.writer import EventWriter
 from mpt.training.columns import MAX_SCALARS, SCALARS

@@ -14,23 +14,23 @@ from mpt.config import Config
 from mpt.data.build import Data, build_data
 from mpt.data.order import SampleOrder
 from mpt.devices.local import DeviceInfo, activate, describe
+from mpt.distributed.group import Group
 from mpt.errors import InputError
-from mpt.launch.job import Job, Seat
-from mpt.launch.lifeline import Lifeline
 from mpt.models.build import BuiltModel, build_model
-from mpt.models.objective import Objective, build_objective
-from mpt.parallel.group import Group
 from mpt.runs.events import Note
 from mpt.runs.folder import RunFolder
+from mpt.tasks.objective import Objective, build_objective
 from mpt.training.identity import check_hosts, check_resume, identify
 from mpt.training.mail import Mail
 from mpt.training.passes import seed_generators
 from mpt.training.replica import frozen_weights, saved_tensors
+from mpt.worker.context import WorkerContext
+from mpt.worker.job import Job, WorkerSpec
 
 
 @dataclass(frozen=True)
 class Materials:
-    seat: Seat
+    seat: WorkerSpec
     precision_key: str  # the override that sets this worker's precision
     device: torch.device
     hardware: DeviceInfo
@@ -49,8 +49,8 @@ class Materials:
         return {**self.built.origin, "adapter_only": self.built.adapter_only}
 
 
-def gather_materials(job: Job, group: Group, life: Lifeline, mail: Mail) -> Materials:
-    seat = job.seats[life.local_rank]
+def gather_materials(job: Job, group: Group, life: WorkerContext, mail: Mail) -> Materials:
+    seat = job.workers[life.local_rank]
     device = torch.device(seat.device)
     torch.set_num_threads(seat.threads)
     activate(device, job.config.precision.tf32)

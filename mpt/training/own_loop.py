@@ -9,12 +9,12 @@ from torch import nn
 from mpt.balance import BatchSplitter
 from mpt.config.distributed import ElCheConfig
 from mpt.data.order import SampleOrder
-from mpt.parallel.averaging import Averager
-from mpt.parallel.buffers import LiveBuffers, running_statistics
-from mpt.parallel.collective import CollectiveLink
-from mpt.parallel.group import Group
-from mpt.parallel.link import Cargo
-from mpt.parallel.post import Post
+from mpt.distributed.averaging import Averager
+from mpt.distributed.buffers import LiveBuffers, running_statistics
+from mpt.distributed.collective import CollectiveLink
+from mpt.distributed.group import Group
+from mpt.distributed.link import Cargo
+from mpt.distributed.post import Post
 from mpt.precision.flat import FlatLayout
 from mpt.training.clock import clock_for
 from mpt.training.columns import Column

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from mpt.data.batches import to_device
 from mpt.data.source import Source
-from mpt.models.objective import Objective, Output
+from mpt.tasks.objective import LossOutput, Objective
 
 
 def seed_generators(device: torch.device, *key: int) -> None:
@@ -56,7 +56,7 @@ class Pass:
     def fetch(self) -> Any:
         return to_device(self._context.source.fetch(self.indices, self._epoch), self._context.device)
 
-    def run(self, batch: Any) -> Output:
+    def run(self, batch: Any) -> LossOutput:
         context = self._context
         if context.source.size is None and self._batch is None:
             self._batch = batch  # a stream cannot go back for it
@@ -73,7 +73,7 @@ class Pass:
         """Fetched again when a replay asks, so that clean steps hold on to nothing."""
         return self.loaded()._batch
 
-    def replay(self) -> Output:
+    def replay(self) -> LossOutput:
         """On a copy, since a step may change its batch in place."""
         return self.run(copy.deepcopy(self.batch))
 

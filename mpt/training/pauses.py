@@ -6,15 +6,15 @@ from collections.abc import Callable
 
 import numpy as np
 
-from mpt.launch.job import Outcome
-from mpt.launch.lifeline import Phase
-from mpt.parallel.post import Post
+from mpt.distributed.post import Post
 from mpt.runs.events import Validated
 from mpt.training.agenda import Agenda, Due
 from mpt.training.columns import SECONDS, USED
 from mpt.training.keeper import Keeper
 from mpt.training.trainer import Trainer
 from mpt.training.validation import Validator
+from mpt.worker.context import Phase
+from mpt.worker.job import Outcome
 
 
 class Pauses:

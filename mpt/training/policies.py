@@ -7,14 +7,14 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from mpt.launch.lifeline import Phase
-from mpt.parallel.averaging import Averager
-from mpt.parallel.post import Post
+from mpt.distributed.averaging import Averager
+from mpt.distributed.post import Post
 from mpt.precision.scale_rule import ScalerStatistics
 from mpt.training.columns import MEANS, SCALER, USED, Column
 from mpt.training.rounds import Round, Synced
 from mpt.training.schedule import Schedule
 from mpt.training.step import Stepper
+from mpt.worker.context import Phase
 
 Sign = Callable[[Post], None]
 Statistics = dict[str, float]

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor, nn
 
-from mpt.parallel.buffers import LiveBuffers
+from mpt.distributed.buffers import LiveBuffers
 from mpt.precision.master import MasterWeights
 from mpt.precision.mode import Precision
 from mpt.training.passes import PassContext

@@ -3,9 +3,7 @@
 import contextlib
 import time
 
-from mpt.launch.job import Job, Outcome
-from mpt.launch.lifeline import Lifeline
-from mpt.parallel.group import Group
+from mpt.distributed.group import Group
 from mpt.runs.events import Started
 from mpt.runs.folder import RunFolder
 from mpt.runs.writer import EventWriter
@@ -16,9 +14,11 @@ from mpt.training.notices import opening_notes
 from mpt.training.profiling import profiling
 from mpt.training.state import restore
 from mpt.training.trainer import Trainer, assemble
+from mpt.worker.context import WorkerContext
+from mpt.worker.job import Job, Outcome
 
 
-def train(job: Job, group: Group, life: Lifeline) -> Outcome:
+def train(job: Job, group: Group, life: WorkerContext) -> Outcome:
     folder = RunFolder(job.run_dir)
     with contextlib.closing(Mail(group)) as mail:
         materials = gather_materials(job, group, life, mail)

@@ -8,10 +8,9 @@ import numpy as np
 import torch
 
 from mpt.config import Config
-from mpt.launch.lifeline import Lifeline, Phase
-from mpt.parallel.link import Link, Summed
-from mpt.parallel.post import Post
-from mpt.precision.doctor import Doctor
+from mpt.distributed.link import Link, Summed
+from mpt.distributed.post import Post
+from mpt.precision.overflow_debugger import OverflowDebugger
 from mpt.precision.scaler import LossScaler
 from mpt.training.backward import Accumulator
 from mpt.training.clock import Clock
@@ -20,6 +19,7 @@ from mpt.training.mail import Mail
 from mpt.training.optimizer import Optimizer, Update
 from mpt.training.replica import Replica
 from mpt.training.rounds import Task
+from mpt.worker.context import Phase, WorkerContext
 
 
 @dataclass(frozen=True)
@@ -43,10 +43,10 @@ class Stepper:
     link: Link
     optimizer: Optimizer
     scaler: LossScaler | None
-    doctor: Doctor
+    doctor: OverflowDebugger
     clock: Clock
     mail: Mail
-    life: Lifeline
+    life: WorkerContext
     stuck: int = 0  # non-finite steps in a row
 
     def step(

@@ -5,17 +5,15 @@ from dataclasses import dataclass
 import torch
 
 from mpt.config import Config
-from mpt.data.feed import Feed
-from mpt.launch.job import Job
-from mpt.launch.lifeline import Lifeline
-from mpt.parallel.averaging import Averager
-from mpt.parallel.buffers import LiveBuffers
-from mpt.parallel.group import Group
-from mpt.precision.doctor import Doctor
+from mpt.data.prefetch import Prefetcher
+from mpt.distributed.averaging import Averager
+from mpt.distributed.buffers import LiveBuffers
+from mpt.distributed.group import Group
 from mpt.precision.flat import FlatLayout, FlatStorage
 from mpt.precision.layout import to_channels_last
 from mpt.precision.master import MasterWeights
 from mpt.precision.mode import Precision
+from mpt.precision.overflow_debugger import OverflowDebugger
 from mpt.precision.scaler import LossScaler
 from mpt.runs.events import Note
 from mpt.training.backward import Accumulator
@@ -36,6 +34,8 @@ from mpt.training.schedule import Schedule, build_schedule
 from mpt.training.step import Stepper
 from mpt.training.trial import Trial, TrialResult, wants_channels_last
 from mpt.training.wiring import Links, Wiring
+from mpt.worker.context import WorkerContext
+from mpt.worker.job import Job
 
 
 @dataclass(frozen=True)
@@ -47,7 +47,7 @@ class Trainer:
     channels_last: bool
     policy_name: str
     links: Links
-    feed: Feed
+    feed: Prefetcher
     stepper: Stepper
     schedule: Schedule
     planner: BatchPlanner
@@ -56,7 +56,7 @@ class Trainer:
     ledger: Ledger
 
 
-def assemble(job: Job, group: Group, life: Lifeline, materials: Materials, mail: Mail) -> Trainer:
+def assemble(job: Job, group: Group, life: WorkerContext, materials: Materials, mail: Mail) -> Trainer:
     config, model, device, source = job.config, materials.built.module, materials.device, materials.data.train
     groups = group_parameters(config, model)
     schedule = build_schedule(config, materials.order.steps_per_epoch, materials.total_steps)
@@ -71,7 +71,7 @@ def assemble(job: Job, group: Group, life: Lifeline, materials: Materials, mail:
     if channels_last:
         to_channels_last(model)
     # Before any pipe or shared memory is opened, which forked loaders would otherwise hold open.
-    feed = Feed(source, device, own.plan.loader_workers)
+    feed = Prefetcher(source, device, own.plan.loader_workers)
 
     parameters = dict(model.named_parameters())
     layout = FlatLayout({name: parameters[name] for each in groups for name in each.names})
@@ -95,7 +95,7 @@ def assemble(job: Job, group: Group, life: Lifeline, materials: Materials, mail:
             masters.watch_peak()
     clock, optimizer = clock_for(device, materials.seat.slowdown), _optimizer(config, groups, masters, links)
     accumulator = Accumulator(replica, feed, links.gradients, clock, mail, life)
-    doctor = Doctor(model, trial.precision, config.precision, group.rank, materials.precision_key)
+    doctor = OverflowDebugger(model, trial.precision, config.precision, group.rank, materials.precision_key)
     stepper = Stepper(
         config, replica, accumulator, links.gradients, optimizer, scaler, doctor, clock, mail, life
     )

@@ -7,12 +7,11 @@ from dataclasses import dataclass, replace
 import torch
 
 from mpt.config import Config
-from mpt.data.feed import choose_loader_workers
+from mpt.data.prefetch import choose_loader_workers
 from mpt.devices.cores import core_budget
 from mpt.devices.local import DTYPES, is_out_of_memory
+from mpt.distributed.buffers import running_statistics
 from mpt.errors import InputError
-from mpt.launch.job import Job
-from mpt.parallel.buffers import running_statistics
 from mpt.precision.choice import Choice, choose_precision, measure_channels_last
 from mpt.precision.compare import compare_precisions
 from mpt.precision.mode import Precision
@@ -23,6 +22,7 @@ from mpt.training.footprint import check_fit, halved
 from mpt.training.mail import Mail
 from mpt.training.materials import Materials
 from mpt.training.passes import Pass, PassContext
+from mpt.worker.job import Job
 
 TIMING_SECONDS = 0.15  # to spend on repeats of one measurement
 
@@ -202,7 +202,7 @@ class Trial:
         return max(0.0, short - few * (seconds - short) / (size - few)) * self._materials.seat.slowdown
 
     def _loader_workers(self, sample: Pass, seconds: float) -> int:
-        seats, source = self._job.seats, self._forward.source
+        seats, source = self._job.workers, self._forward.source
         if (given := self._config.data.loader_workers) != "auto":
             return given if source.size is not None else min(given, 1)
         start = time.perf_counter()

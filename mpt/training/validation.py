@@ -13,14 +13,14 @@ from torch import Tensor
 from mpt.config.targets import load_target
 from mpt.data.batches import to_device
 from mpt.data.source import Source
-from mpt.launch.job import Job
-from mpt.launch.lifeline import Lifeline, Phase
-from mpt.parallel.group import Group
+from mpt.distributed.group import Group
 from mpt.runs.events import Previewed
 from mpt.runs.folder import RunFolder
 from mpt.training.ema import MovingAverage
 from mpt.training.passes import seed_generators
 from mpt.training.replica import Replica
+from mpt.worker.context import Phase, WorkerContext
+from mpt.worker.job import Job
 
 _VALIDATION, _PREVIEW = -1, -2  # in place of a step, in the seed
 
@@ -52,7 +52,7 @@ class Validator:
         self,
         job: Job,
         group: Group,
-        life: Lifeline,
+        life: WorkerContext,
         replica: Replica,
         source: Source | None,
         ema: MovingAverage | None,

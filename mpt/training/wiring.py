@@ -9,11 +9,11 @@ from torch import nn
 from mpt.balance import BatchSplitter
 from mpt.config import Config
 from mpt.devices.backend import choose_backend
+from mpt.distributed.collective import BUCKET_ELEMENTS, CollectiveLink, cut_buckets
+from mpt.distributed.group import Group
+from mpt.distributed.link import Cargo, Link
+from mpt.distributed.shared import SharedLink
 from mpt.errors import InputError
-from mpt.parallel.collective import BUCKET_ELEMENTS, CollectiveLink, cut_buckets
-from mpt.parallel.group import Group
-from mpt.parallel.link import Cargo, Link
-from mpt.parallel.shared import SharedLink
 from mpt.precision.flat import FlatLayout
 from mpt.training.columns import USED, Column
 from mpt.training.groups import ParameterGroup

@@ -1,13 +1,13 @@
 """The process that torchrun starts."""
 
-from mpt.launch.lifeline import Lifeline
+from mpt.worker.context import WorkerContext
 
 
 def main() -> None:
     # Attached before torch is imported, so that a signal or an error during the import is handled.
-    with Lifeline.attach() as life:
-        from mpt.parallel.group import Group
-        from mpt.parallel.rendezvous import join
+    with WorkerContext.attach() as life:
+        from mpt.distributed.group import Group
+        from mpt.distributed.rendezvous import join
         from mpt.training.run import train
 
         join(life)

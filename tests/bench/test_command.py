@@ -8,7 +8,7 @@ from mpt.bench.rig import Rig, TrialFailed
 from mpt.bench.trial import NO_VALIDATION, Trial
 from mpt.bench.workload import Slowdown
 from mpt.config import load_config
-from mpt.launch.seats import assign_seats
+from mpt.launch.placement import place_workers
 from tests.support.cli import run_mpt
 
 CODE = """
@@ -66,7 +66,7 @@ def test_a_config_is_measured_raced_and_given_overrides_that_load(project):
     assert (
         report["recommended"] == min(finishers, key=lambda result: result["seconds_to_target"])["overrides"]
     )
-    (seat,) = assign_seats(load_config("toy.yaml", results["rank 1 alone"]["overrides"]))
+    (seat,) = place_workers(load_config("toy.yaml", results["rank 1 alone"]["overrides"]))
     assert seat.slowdown == 2
     assert not (project / "runs").exists()
 

@@ -7,18 +7,18 @@ import pytest
 
 from mpt.config import parse_config
 from mpt.errors import InputError, PeerLost
-from mpt.launch import run, seats
+from mpt.launch import placement, run
 from mpt.launch.claim import claim_folder, find_checkpoint
 from mpt.launch.cluster import parse_cluster
-from mpt.launch.farewell import describe_failure
-from mpt.launch.job import Farewell, Outcome
 from mpt.launch.ledger import Ledger
-from mpt.launch.pulse import Phase, Pulse
 from mpt.launch.screen import Screen
 from mpt.launch.state import CrewState, WorkerState
 from mpt.launch.verdict import hang_verdict, verdict
 from mpt.launch.watchdog import Watchdog
 from mpt.runs.folder import RunFolder
+from mpt.worker.exit_report import describe_failure
+from mpt.worker.heartbeat import Heartbeat, Phase
+from mpt.worker.job import ExitReport, Outcome
 
 
 def config(folder, **sections):
@@ -38,7 +38,7 @@ def config(folder, **sections):
     ],
 )
 def test_threads_are_divided_among_the_cores(devices, asked, budget, limit, threads):
-    assert seats.divide_threads(devices, asked, budget, limit) == threads
+    assert placement.divide_threads(devices, asked, budget, limit) == threads
 
 
 @pytest.mark.parametrize(
@@ -55,9 +55,11 @@ def test_only_workers_that_fill_the_machine_are_pinned(
     monkeypatch, tmp_path, workers, neighbours, threads, cores
 ):
     monkeypatch.delenv("OMP_NUM_THREADS", raising=False)
-    monkeypatch.setattr(seats, "core_budget", lambda: 4)
-    monkeypatch.setattr(seats, "usable_cores", lambda: [0, 2, 4, 6])
-    assigned = seats.assign_seats(config(tmp_path, distributed={"workers": ["cpu"] * workers}), neighbours)
+    monkeypatch.setattr(placement, "core_budget", lambda: 4)
+    monkeypatch.setattr(placement, "usable_cores", lambda: [0, 2, 4, 6])
+    assigned = placement.place_workers(
+        config(tmp_path, distributed={"workers": ["cpu"] * workers}), neighbours
+    )
     assert [seat.threads for seat in assigned] == threads
     assert [seat.cores for seat in assigned] == cores
 
@@ -67,12 +69,14 @@ def test_a_workers_own_settings_win_over_the_runs(tmp_path):
     given = config(
         tmp_path, distributed={"workers": workers}, precision={"mode": "bf16"}, train={"micro_batch_size": 8}
     )
-    chosen = [(seat.precision, seat.micro_batch_size, seat.slowdown) for seat in seats.assign_seats(given)]
+    chosen = [
+        (seat.precision, seat.micro_batch_size, seat.slowdown) for seat in placement.place_workers(given)
+    ]
     assert chosen == [("fp16", 2, 3), ("bf16", 8, 1)]
 
 
 def said(rank, kind, time, **fields):
-    return WorkerState(rank=rank, gone=True, farewell=Farewell(kind=kind, time=time, **fields))
+    return WorkerState(rank=rank, gone=True, farewell=ExitReport(kind=kind, time=time, **fields))
 
 
 @pytest.mark.parametrize(
@@ -120,7 +124,7 @@ def test_rank_0s_outcome_stands_even_if_another_dies_on_the_way_out(outcome, sta
     ],
 )
 def test_failures_are_told_apart(error, kind):
-    assert Farewell.model_validate_json(describe_failure(error).model_dump_json()).kind == kind
+    assert ExitReport.model_validate_json(describe_failure(error).model_dump_json()).kind == kind
 
 
 def hangs(states, looks=range(100)):
@@ -140,7 +144,7 @@ def test_only_silence_without_an_excuse_is_a_hang():
 
 
 def test_waiting_is_no_progress(tmp_path):
-    launcher, worker = Pulse.create(tmp_path / "pulse"), Pulse(tmp_path / "pulse")
+    launcher, worker = Heartbeat.create(tmp_path / "pulse"), Heartbeat(tmp_path / "pulse")
     for phase in (Phase.WORKING, Phase.WAITING, Phase.WAITING):
         worker.beat(phase)
     assert (launcher.beats, launcher.phase) == (1, Phase.WAITING)

@@ -6,7 +6,7 @@ import torch.nn.functional as F
 from torch import nn
 
 from mpt.errors import InputError
-from mpt.models.output import read_output
+from mpt.tasks.output import read_output
 from tests.support import user_data
 from tests.support.building import everything_of, whole
 

@@ -68,7 +68,7 @@ def test_recurrent_layers_run(layer, name):
 def test_a_half_pass_does_not_import_the_compiler():
     script = """
 import sys, torch
-from mpt.precision import choice, doctor, mode, replay, scaler
+from mpt.precision import choice, mode, overflow_debugger, replay, scaler
 model = torch.nn.Sequential(torch.nn.Linear(2, 2), torch.nn.LayerNorm(2), torch.nn.Softmax(-1))
 assert replay.stays_finite(model, lambda: model(torch.ones(1, 2)).sum(), mode.Precision("fp16", "cpu"))
 assert "torch._dynamo" not in sys.modules

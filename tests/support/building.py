@@ -7,7 +7,7 @@ import numpy as np
 from mpt.config import parse_config
 from mpt.data.build import build_data
 from mpt.models.build import build_model
-from mpt.models.objective import build_objective
+from mpt.tasks.objective import build_objective
 
 OWN_MODEL = {"target": "torch.nn:Linear", "args": {"in_features": 8, "out_features": 3}}
 

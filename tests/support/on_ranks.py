@@ -6,11 +6,11 @@ import torch
 import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 
+from mpt.distributed import arena
+from mpt.distributed.collective import CollectiveLink, cut_buckets
+from mpt.distributed.link import Cargo
+from mpt.distributed.post import Post
 from mpt.errors import PeerLost
-from mpt.parallel import arena
-from mpt.parallel.collective import CollectiveLink, cut_buckets
-from mpt.parallel.link import Cargo
-from mpt.parallel.post import Post
 from mpt.precision.master import MasterWeights
 from mpt.training import wiring
 from tests.support import oracle, pool, toys

@@ -15,8 +15,8 @@ from pathlib import Path
 from mpt.checkpoint.store import newest_whole
 from mpt.config import dump_config, parse_config
 from mpt.errors import MptError
-from mpt.launch.job import Job, Outcome, Seat
 from mpt.runs.folder import RunFolder
+from mpt.worker.job import Job, Outcome, WorkerSpec
 
 RANKS = 3
 TIMEOUT = 300
@@ -83,7 +83,7 @@ def _train(group, job, stop_after):
 def _serve(rank, store, pipe):
     import torch.distributed as dist
 
-    from mpt.parallel.group import Group
+    from mpt.distributed.group import Group
 
     os.environ.update(GLOO_SOCKET_IFNAME="lo", RANK=str(rank), LOCAL_RANK=str(rank))
     dist.init_process_group(
@@ -112,7 +112,7 @@ class Pool:
     def train(self, mapping, run_dir, *, stop_after=None, **options):
         """With `stop_after`, the run is interrupted at that round."""
         job = self.job(mapping, run_dir, **options)
-        return Finished(job.run_dir, self.call(len(job.seats), _train, job, stop_after)[0])
+        return Finished(job.run_dir, self.call(len(job.workers), _train, job, stop_after)[0])
 
     def job(self, mapping, run_dir, *, workdir=None, resume=False, **job_fields):
         run_dir = Path(run_dir)
@@ -122,7 +122,7 @@ class Pool:
         folder.config.write_text(dump_config(config))
         return Job(
             config=config,
-            seats=_seats(config),
+            workers=_seats(config),
             run_dir=run_dir,
             scratch=Path(self._scratch.name),
             checkpoint=newest_whole(folder.checkpoints)[0] if resume else None,
@@ -174,5 +174,5 @@ def _seats(config):
     common = {"device": "cpu", "threads": 1, "precision": config.precision.mode}
     common["micro_batch_size"] = None if micro == "auto" else micro
     if not isinstance(workers, list):
-        return [Seat(**common)] * (1 if workers == "auto" else workers)
-    return [Seat(**{**common, **worker.model_dump(exclude_none=True)}) for worker in workers]
+        return [WorkerSpec(**common)] * (1 if workers == "auto" else workers)
+    return [WorkerSpec(**{**common, **worker.model_dump(exclude_none=True)}) for worker in workers]

@@ -5,7 +5,7 @@ import copy
 import pytest
 import torch
 
-from mpt.parallel.averaging import LATE_DAMPING
+from mpt.distributed.averaging import LATE_DAMPING
 from tests.support import toys
 from tests.support.oracle import (
     assert_weights,

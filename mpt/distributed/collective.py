@@ -9,10 +9,10 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from mpt.parallel.group import Group, blaming_peers
-from mpt.parallel.link import Cargo, Link, Summed, sum_of_squares
-from mpt.parallel.post import Post
-from mpt.parallel.rendezvous import COLLECTIVE_TIMEOUT
+from mpt.distributed.group import Group, blaming_peers
+from mpt.distributed.link import Cargo, Link, Summed, sum_of_squares
+from mpt.distributed.post import Post
+from mpt.distributed.rendezvous import COLLECTIVE_TIMEOUT
 
 BUCKET_ELEMENTS = 25 * 2**20 // 4  # DistributedDataParallel's 25 MiB
 

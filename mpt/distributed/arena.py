@@ -12,8 +12,8 @@ import time
 import torch
 from torch import Tensor
 
+from mpt.distributed.group import Group
 from mpt.errors import PeerLost
-from mpt.parallel.group import Group
 
 SHARED_FOLDER = "/dev/shm"
 # Waking a sleeping core costs more than most waits last, above all in a virtual machine.

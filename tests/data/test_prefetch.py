@@ -11,8 +11,8 @@ import pytest
 import torch
 
 from mpt.data.collate import stack
-from mpt.data.feed import Feed, choose_loader_workers
 from mpt.data.from_targets import source_of
+from mpt.data.prefetch import Prefetcher, choose_loader_workers
 from mpt.errors import MptError
 from tests.support import toys, user_data
 from tests.support.cli import wait_until
@@ -35,8 +35,8 @@ def drain(feed, requests=REQUESTS):
 def test_loader_processes_give_the_inline_batches_in_order(dataset):
     before = set(multiprocessing.active_children())
     shared = source(dataset)
-    inline = drain(Feed(shared, CPU, 0))
-    with contextlib.closing(Feed(shared, CPU, 2)) as feed:
+    inline = drain(Prefetcher(shared, CPU, 0))
+    with contextlib.closing(Prefetcher(shared, CPU, 2)) as feed:
         assert feed.prefetches
         torch.testing.assert_close(drain(feed), inline, rtol=0, atol=0)
     assert set(multiprocessing.active_children()) == before
@@ -46,13 +46,13 @@ def test_a_temporary_folder_too_long_for_a_socket_changes_no_batch(tmp_path, mon
     (folder := tmp_path / ("long" * 30)).mkdir()
     monkeypatch.setitem(multiprocessing.current_process()._config, "tempdir", str(folder))
     shared = source(user_data.Augmented())
-    with contextlib.closing(Feed(shared, CPU, 1)) as feed:
-        torch.testing.assert_close(drain(feed), drain(Feed(shared, CPU, 0)), rtol=0, atol=0)
+    with contextlib.closing(Prefetcher(shared, CPU, 1)) as feed:
+        torch.testing.assert_close(drain(feed), drain(Prefetcher(shared, CPU, 0)), rtol=0, atol=0)
 
 
 def test_a_loader_outlasts_the_signals_that_stop_a_run():
     before = set(multiprocessing.active_children())
-    with contextlib.closing(Feed(source(user_data.Augmented()), CPU, 1)) as feed:
+    with contextlib.closing(Prefetcher(source(user_data.Augmented()), CPU, 1)) as feed:
         first = drain(feed)
         (loader,) = set(multiprocessing.active_children()) - before
         for number in (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1):
@@ -64,15 +64,16 @@ def test_a_loader_outlasts_the_signals_that_stop_a_run():
     ("fatal", "message"), [(False, r"(?s)user_data.py.*ZeroDivisionError"), (True, "died")]
 )
 def test_a_loaders_failure_reaches_the_worker(fatal, message):
-    feed = Feed(source(user_data.Faulty(fatal=fatal)), CPU, 1)
+    feed = Prefetcher(source(user_data.Faulty(fatal=fatal)), CPU, 1)
     with contextlib.closing(feed), pytest.raises(MptError, match=message):
         drain(feed)
 
 
 def test_a_loader_dies_with_its_worker():
     script = (
-        "import sys, torch; from mpt.data.feed import Feed; from mpt.data.arrays import ArraySource\n"
-        "feed = Feed(ArraySource([torch.ones(1)]), torch.device('cpu'), 2)\n"
+        "import sys, torch; from mpt.data.prefetch import Prefetcher\n"
+        "from mpt.data.arrays import ArraySource\n"
+        "feed = Prefetcher(ArraySource([torch.ones(1)]), torch.device('cpu'), 2)\n"
         "print(flush=True); sys.stdin.read()"
     )
     with subprocess.Popen(
@@ -113,7 +114,7 @@ def test_loaders_are_used_only_where_they_can_hide_a_slow_fetch(
 @pytest.mark.parametrize("workers", [0, 1])
 def test_batches_arrive_on_the_gpu(workers):
     shared = source(user_data.Augmented())
-    with contextlib.closing(Feed(shared, torch.device("cuda:0"), workers)) as feed:
+    with contextlib.closing(Prefetcher(shared, torch.device("cuda:0"), workers)) as feed:
         batches = drain(feed)
     assert all(tensor.is_cuda for batch in batches for tensor in batch)
-    torch.testing.assert_close(batches, drain(Feed(shared, CPU, 0)), check_device=False)
+    torch.testing.assert_close(batches, drain(Prefetcher(shared, CPU, 0)), check_device=False)

@@ -14,10 +14,10 @@ from mpt.config.targets import load_target
 from mpt.data.batches import IGNORE, map_tensors, outline
 from mpt.data.build import Data
 from mpt.errors import InputError
-from mpt.models import losses
 from mpt.models.build import BuiltModel
-from mpt.models.output import Output, read_output
 from mpt.precision.emulation import widen
+from mpt.tasks import losses
+from mpt.tasks.output import LossOutput, read_output
 
 ACCURACY = "mpt.accuracy"  # among the sums: (right, counted)
 
@@ -43,12 +43,12 @@ class Objective:
         self._metrics = _load(config.metrics, "metrics")
         self._perplexity = task == "causal-lm" and not self._eval_step and loss_step.loss == "cross_entropy"
 
-    def train(self, model: nn.Module, batch: Any, samples: int) -> Output:
+    def train(self, model: nn.Module, batch: Any, samples: int) -> LossOutput:
         if self._step is None:
             return self._loss_step(model, batch, samples, score=False)
         return read_output(self._step(model, batch), samples, "step")
 
-    def evaluate(self, model: nn.Module, batch: Any, samples: int) -> Output:
+    def evaluate(self, model: nn.Module, batch: Any, samples: int) -> LossOutput:
         if self._eval_step is None:
             return self._loss_step(model, batch, samples, score=True)
         return read_output(self._eval_step(model, batch), samples, self._eval_key)
@@ -74,7 +74,7 @@ class LossStep:
         self.in_fp32 = in_fp32
         self.classes = classes
 
-    def __call__(self, model: nn.Module, batch: Any, samples: int, score: bool) -> Output:
+    def __call__(self, model: nn.Module, batch: Any, samples: int, score: bool) -> LossOutput:
         output, target = self.predict(model, batch)
         device = _autocasting()
         if self.in_fp32:
@@ -89,18 +89,18 @@ class LossStep:
             result.sums[ACCURACY] = losses.count_correct(scores, target)
         return result
 
-    def _measure(self, output: Any, target: Any, samples: int) -> Output:
+    def _measure(self, output: Any, target: Any, samples: int) -> LossOutput:
         if callable(self.loss):
             return read_output(self.loss(output, target), samples, "loss")
         output = _scores(output)
         if not isinstance(target, Tensor):
             raise InputError(f"{self.loss} needs a tensor as the target, but it is {outline(target)}.")
         if self.loss != "cross_entropy":
-            return Output(losses.elementwise(self.loss, output, target), samples)
+            return LossOutput(losses.elementwise(self.loss, output, target), samples)
         # On a GPU, a label out of range would otherwise show as an assertion inside a kernel.
         if self.classes and output.ndim > 1 and self.classes > losses.class_count(output):
             raise losses.label_out_of_range(self.classes - 1, losses.class_count(output))
-        return Output(*losses.cross_entropy(output, target))
+        return LossOutput(*losses.cross_entropy(output, target))
 
 
 def _predict_pair(model: nn.Module, batch: Any) -> tuple[Any, Any]:

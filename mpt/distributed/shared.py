@@ -7,10 +7,10 @@ from itertools import accumulate
 import torch
 from torch import Tensor
 
-from mpt.parallel.arena import Arena, open_arena
-from mpt.parallel.group import Group
-from mpt.parallel.link import Cargo, Link, Summed
-from mpt.parallel.post import Post
+from mpt.distributed.arena import Arena, open_arena
+from mpt.distributed.group import Group
+from mpt.distributed.link import Cargo, Link, Summed
+from mpt.distributed.post import Post
 
 # Elements summed at a time, so that they are still in the cache for the norm and the copy out.
 _CHUNK = 1 << 16

@@ -14,14 +14,14 @@ from mpt.errors import InputError
 
 
 @dataclass(slots=True)
-class Output:
+class LossOutput:
     loss: Tensor  # a mean
     weight: float | Tensor  # what it is a mean over
     scalars: dict[str, Tensor | float] = field(default_factory=dict)
     sums: dict[str, Tensor] = field(default_factory=dict)
 
 
-def read_output(result: Any, samples: int, key: str) -> Output:
+def read_output(result: Any, samples: int, key: str) -> LossOutput:
     """`result` is the mean loss, or a mapping with it. `key` names the function in messages."""
     if not isinstance(result, Mapping):
         result = {"loss": result}
@@ -35,7 +35,7 @@ def read_output(result: Any, samples: int, key: str) -> Output:
     sums = result.get("sums", {})
     if not isinstance(sums, Mapping):
         raise InputError(f'`{key}`: "sums" must map names to tensors; got {outline(sums)}.')
-    return Output(
+    return LossOutput(
         loss.reshape(()) if loss.ndim else loss,
         scalars.pop("weight", samples),
         scalars,

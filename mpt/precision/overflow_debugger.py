@@ -39,7 +39,7 @@ class _Allowance:
         return True
 
 
-class Doctor:
+class OverflowDebugger:
     """Explains one worker's non-finite steps, and in fp16 samples its modules' ranges now and then."""
 
     def __init__(

@@ -7,22 +7,22 @@ import traceback
 from pathlib import Path
 
 from mpt.errors import InputError, MptError, PeerLost
-from mpt.launch.job import Farewell
+from mpt.worker.job import ExitReport
 
 _TRANSPORT_ERRORS = ("DistNetworkError", "DistStoreError")
 _GLOO_PEER = re.compile(r"gloo.*(closed by peer|reset by peer|broken pipe|connection refused)", re.I | re.S)
 
 
-def describe_failure(error: BaseException) -> Farewell:
+def describe_failure(error: BaseException) -> ExitReport:
     now, text = time.time(), _printable(str(error))
     if _is_transport_error(error):
-        return Farewell(kind="peer_lost", time=now, message=text.partition("\n")[0])
+        return ExitReport(kind="peer_lost", time=now, message=text.partition("\n")[0])
     if isinstance(error, InputError):
-        return Farewell(kind="bad_input", time=now, message=text)
+        return ExitReport(kind="bad_input", time=now, message=text)
     if isinstance(error, MptError):
-        return Farewell(kind="error", time=now, message=text)
+        return ExitReport(kind="error", time=now, message=text)
     summary = f"{type(error).__name__}: {text}" if text else type(error).__name__
-    return Farewell(kind="error", time=now, message=summary, traceback=_printable(_users_traceback(error)))
+    return ExitReport(kind="error", time=now, message=summary, traceback=_printable(_users_traceback(error)))
 
 
 def _is_transport_error(error: BaseException) -> bool:

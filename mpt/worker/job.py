@@ -8,7 +8,7 @@ from pydantic import BaseModel
 from mpt.config import Config
 
 
-class Seat(BaseModel):
+class WorkerSpec(BaseModel):
     """One worker of this host, with its device and threads decided."""
 
     device: str
@@ -21,7 +21,7 @@ class Seat(BaseModel):
 
 class Job(BaseModel):
     config: Config
-    seats: list[Seat]  # by local rank
+    workers: list[WorkerSpec]  # by local rank
     run_dir: Path  # on other hosts, and under `mpt check`, a scratch folder
     scratch: Path  # private to this launch and host
     checkpoint: Path | None = None  # verified; only the first host has it
@@ -40,7 +40,7 @@ class Outcome(BaseModel):
     message: str = ""
 
 
-class Farewell(BaseModel):
+class ExitReport(BaseModel):
     """A worker's last word. One that was killed leaves none."""
 
     kind: Literal["finished", "bad_input", "error", "peer_lost"]

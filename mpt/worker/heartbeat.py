@@ -46,7 +46,7 @@ class WorkerFiles:
         return self._file("farewell")
 
 
-class Pulse:
+class Heartbeat:
     """Four words of shared memory. The worker writes the first two; either side may write the others."""
 
     _BEATS, _PHASE, _STOP, _SAVES = range(4)
@@ -56,7 +56,7 @@ class Pulse:
             self._words = memoryview(mmap.mmap(file.fileno(), 0)).cast("q")
 
     @classmethod
-    def create(cls, path: Path) -> "Pulse":
+    def create(cls, path: Path) -> "Heartbeat":
         path.write_bytes(bytes(4 * 8))
         return cls(path)
 

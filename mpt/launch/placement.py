@@ -7,7 +7,7 @@ from mpt.config import Config
 from mpt.devices.cores import core_budget, usable_cores
 from mpt.devices.discovery import discover
 from mpt.devices.selection import select_devices
-from mpt.launch.job import Seat
+from mpt.worker.job import WorkerSpec
 
 # A GPU worker's threads only prepare batches, and more of them would take cores from CPU workers and loaders.
 _GPU_THREADS = 4
@@ -22,7 +22,7 @@ def choose_devices(config: Config) -> tuple[list[str], list[str]]:
     return select_devices(requested, discover())
 
 
-def assign_seats(config: Config, neighbours: int = 0) -> list[Seat]:
+def place_workers(config: Config, neighbours: int = 0) -> list[WorkerSpec]:
     """`neighbours` counts the run's workers that share these cores but belong to another launcher."""
     devices, _ = choose_devices(config)
     workers = config.distributed.workers
@@ -33,7 +33,7 @@ def assign_seats(config: Config, neighbours: int = 0) -> list[Seat]:
     if set(devices) == {"cpu"} and not neighbours and config.data.loader_workers in ("auto", 0):
         pins = pin_cores(threads, usable_cores()) if hasattr(os, "sched_setaffinity") else None
     return [
-        Seat(
+        WorkerSpec(
             device=device,
             threads=threads[index],
             cores=pins[index] if pins else None,

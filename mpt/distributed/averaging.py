@@ -8,9 +8,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from mpt.parallel.buffers import LiveBuffers
-from mpt.parallel.link import Link
-from mpt.parallel.post import Post
+from mpt.distributed.buffers import LiveBuffers
+from mpt.distributed.link import Link
+from mpt.distributed.post import Post
 
 # A late average corrects a gap that the replica has partly closed by itself. Applied in full it overshoots.
 LATE_DAMPING = 0.5

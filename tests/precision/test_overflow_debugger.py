@@ -7,9 +7,9 @@ import torch
 import torch.nn.functional as F
 
 from mpt.config import PrecisionConfig
-from mpt.precision.doctor import Doctor
 from mpt.precision.mode import Precision
 from mpt.precision.modules import checkpoint_modules
+from mpt.precision.overflow_debugger import OverflowDebugger
 from tests.support import faults, toys
 
 
@@ -26,7 +26,7 @@ class CountedPass:
 
 
 def doctor_of(model, name="fp16"):
-    return Doctor(model, Precision(name, "cpu"), PrecisionConfig(), rank=0)
+    return OverflowDebugger(model, Precision(name, "cpu"), PrecisionConfig(), rank=0)
 
 
 @pytest.fixture(autouse=True)

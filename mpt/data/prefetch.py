@@ -19,7 +19,7 @@ MAX_LOADERS = 8
 HANDOVER_SECONDS = 1e-3  # about what it costs to pass a batch between processes
 
 
-class Feed:
+class Prefetcher:
     """First in, first out: `push` asks for a batch, and `pop` returns the oldest one, on the device."""
 
     def __init__(self, source: Source, device: torch.device, workers: int) -> None:

@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from mpt.parallel.collective import cut_buckets
+from mpt.distributed.collective import cut_buckets
 from tests.support import on_ranks, toys
 from tests.support.oracle import assert_weights, job, plain_loop, seeded, toy
 

@@ -4,18 +4,18 @@ from datetime import timedelta
 
 import torch.distributed as dist
 
-from mpt.launch.lifeline import Lifeline
+from mpt.worker.context import WorkerContext
 
 # The launcher's watchdog decides what a hang is. It can tell one from a download or a debugger; gloo cannot.
 COLLECTIVE_TIMEOUT = timedelta(days=7)
 
 
-def join(life: Lifeline) -> None:
+def join(life: WorkerContext) -> None:
     """Make the default process group, on gloo. A lone worker has none."""
     if life.world_size == 1:
         return
     # On one host a file stands in for torch's TCP store, which would listen on every interface.
-    one_host = life.world_size == len(life.job.seats)
+    one_host = life.world_size == len(life.job.workers)
     store = dist.FileStore(str(life.job.scratch / "store"), life.world_size) if one_host else None
     if store is not None:
         store.set_timeout(COLLECTIVE_TIMEOUT)

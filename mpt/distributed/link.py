@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from mpt.parallel.post import Post
+from mpt.distributed.post import Post
 
 # BLAS counts elements in 32 bits.
 _LONGEST_DOT = 1 << 30

@@ -16,14 +16,14 @@ from types import TracebackType
 from typing import NoReturn, Self
 
 from mpt.errors import MptError
-from mpt.launch.farewell import describe_failure
-from mpt.launch.job import Farewell, Job, Outcome, Seat
-from mpt.launch.pulse import JOB_FILE, SCRATCH_VARIABLE, Phase, Pulse, WorkerFiles
+from mpt.worker.exit_report import describe_failure
+from mpt.worker.heartbeat import JOB_FILE, SCRATCH_VARIABLE, Heartbeat, Phase, WorkerFiles
+from mpt.worker.job import ExitReport, Job, Outcome, WorkerSpec
 
-__all__ = ["Lifeline", "Phase"]
+__all__ = ["Phase", "WorkerContext"]
 
 
-class Lifeline:
+class WorkerContext:
     """Wraps a worker's whole life. Leaving the `with` block reports how it went and ends the process."""
 
     def __init__(self, job: Job, rank: int, local_rank: int, world_size: int) -> None:
@@ -32,7 +32,7 @@ class Lifeline:
         self.local_rank = local_rank
         self.world_size = world_size
         self._files = WorkerFiles(job.scratch, local_rank)
-        self._pulse = Pulse(self._files.pulse)
+        self._pulse = Heartbeat(self._files.pulse)
         self.beat = self._pulse.beat
         self._pid = os.getpid()
         self._saves_taken = 0
@@ -48,8 +48,8 @@ class Lifeline:
 
     def __enter__(self) -> Self:
         self._handle_signals()
-        if self.seat.cores:
-            pin_threads(self.seat.cores)
+        if self.spec.cores:
+            pin_threads(self.spec.cores)
         os.chdir(self.job.config.workdir)
         return self
 
@@ -59,7 +59,7 @@ class Lifeline:
         if os.getpid() != self._pid:  # a child that users' code forked does not speak for the worker
             return
         if error is None:
-            farewell = Farewell(kind="finished", time=time.time(), outcome=self._outcome)
+            farewell = ExitReport(kind="finished", time=time.time(), outcome=self._outcome)
         else:
             farewell = describe_failure(error)
         draft = self._files.farewell.with_suffix(".tmp")
@@ -70,8 +70,8 @@ class Lifeline:
             _exit_quickly(0 if error is None else 1)
 
     @property
-    def seat(self) -> Seat:
-        return self.job.seats[self.local_rank]
+    def spec(self) -> WorkerSpec:
+        return self.job.workers[self.local_rank]
 
     @property
     def stop_signal(self) -> int:

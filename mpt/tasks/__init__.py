@@ -1,0 +1,1 @@
+"""What a model is trained to do: its encoding of records, its loss and its metrics."""

@@ -1,0 +1,1 @@
+"""What the launcher and its workers share: the job, the heartbeat and the exit report. No torch."""
