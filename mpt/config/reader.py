@@ -1,10 +1,11 @@
 """Strict YAML: plain values only, with the place where each key was written.
 
 PyYAML parses, but its YAML 1.1 types are not used: there `1e-4` is text, `010` is 8, `no` is false and
-`12:30` is 750.
+`12:30` is 750. No YAML library's loader fits either: what a scalar means here depends on its key
+(`name: 1.10` is text), and the limits on aliases and depth must apply before the values are built.
 """
 
-import codecs
+import json
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -90,16 +91,8 @@ def plain_value(text: str) -> Any:
 
 
 def _decode(content: bytes, path: Path) -> str:
-    if content.startswith((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)):
-        encoding = "utf-32"
-    elif content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        encoding = "utf-16"
-    elif b"\0" in content[:2]:
-        encoding = "utf-16-be" if content[0] == 0 else "utf-16-le"
-    else:
-        encoding = "utf-8-sig"
     try:
-        return content.decode(encoding)
+        return content.decode(json.detect_encoding(content))
     except UnicodeDecodeError as error:
         line = content.count(b"\n", 0, error.start) + 1
         raise InputError(f"{path}:{line}: this is not UTF-8 or UTF-16 text; save the file as UTF-8") from None

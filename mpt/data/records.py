@@ -12,6 +12,14 @@ Kind = Literal["text", "labelled", "completion", "messages"]
 Span = tuple[int, int]  # of characters
 Message = dict[str, Any]
 
+# A record is of the first kind whose fields it has.
+FIELDS: dict[Kind, tuple[str, ...]] = {
+    "messages": ("messages",),
+    "completion": ("prompt", "completion"),
+    "labelled": ("label", "text"),
+    "text": ("text",),
+}
+
 
 class BadRecord(Exception):
     """What is wrong with one record. Its reader adds the file and the line."""
@@ -24,17 +32,31 @@ class Example:
     label: str | None = None
 
 
+@dataclass(frozen=True)
+class Shape:
+    """Which fields of a source's records are read, and as what."""
+
+    kind: Kind
+    names: FieldNames
+
+    @classmethod
+    def of(cls, first: dict[str, Any], names: FieldNames) -> "Shape":
+        """The shape of a source's first record, which all the others must have."""
+        return cls(kind_of(first, names), names)
+
+    def read(self, record: dict[str, Any]) -> dict[str, Any]:
+        """The fields of this shape, checked, under their standard names."""
+        checks = {"label": _label, "messages": _messages}
+        return {
+            name: checks.get(name, _string)(record, getattr(self.names, name)) for name in FIELDS[self.kind]
+        }
+
+
 def kind_of(record: Any, fields: FieldNames) -> Kind:
     _require_object(record)
     mapped = {name for name, value in fields if value not in (name, None)}
-    kinds: list[tuple[Kind, set[str]]] = [
-        ("messages", {"messages"}),
-        ("completion", {"prompt", "completion"}),
-        ("labelled", {"text", "label"}),
-        ("text", {"text"}),
-    ]
-    for kind, names in kinds:
-        if mapped <= names and all(getattr(fields, name) in record for name in names):
+    for kind, names in FIELDS.items():
+        if mapped <= set(names) and all(getattr(fields, name) in record for name in names):
             return kind
     wanted = " and ".join(f'"{getattr(fields, name)}"' for name in sorted(mapped))
     raise BadRecord(
@@ -68,7 +90,7 @@ def example_of(
 
 def _require_object(record: Any) -> None:
     if not isinstance(record, dict):
-        raise BadRecord(f'a record must be an object, such as {{"text": ...}}, not {_shown(record)}')
+        raise BadRecord(f'a record must be an object, such as {{"text": ...}}, not {shown(record)}')
 
 
 def _field(record: dict[str, Any], name: str) -> Any:
@@ -80,7 +102,7 @@ def _field(record: dict[str, Any], name: str) -> Any:
 def _string(record: dict[str, Any], name: str) -> str:
     value = _field(record, name)
     if not isinstance(value, str):
-        raise BadRecord(f'the field "{name}" must be a string, not {_shown(value)}')
+        raise BadRecord(f'the field "{name}" must be a string, not {shown(value)}')
     return value
 
 
@@ -88,21 +110,21 @@ def _label(record: dict[str, Any], name: str) -> str:
     value = _field(record, name)
     usable = isinstance(value, str | int) or (isinstance(value, float) and math.isfinite(value))
     if not usable or not label_name(value):
-        raise BadRecord(f'the field "{name}" must be one number or word, not {_shown(value)}')
+        raise BadRecord(f'the field "{name}" must be one number or word, not {shown(value)}')
     return label_name(value)
 
 
 def _messages(record: dict[str, Any], name: str) -> list[Message]:
     messages = _field(record, name)
     if not isinstance(messages, list):
-        raise BadRecord(f'the field "{name}" must be a list of messages, not {_shown(messages)}')
+        raise BadRecord(f'the field "{name}" must be a list of messages, not {shown(messages)}')
     for number, message in enumerate(messages, 1):
         whole = isinstance(message, dict) and isinstance(message.get("role"), str)
         if not whole or not (isinstance(message.get("content"), str) or message.get("tool_calls")):
-            raise BadRecord(f'message {number} needs a "role" and a "content", as strings: {_shown(message)}')
+            raise BadRecord(f'message {number} needs a "role" and a "content", as strings: {shown(message)}')
     return [message | {"role": message["role"].strip().lower()} for message in messages]
 
 
-def _shown(value: Any) -> str:
+def shown(value: Any) -> str:
     text = "null" if value is None else repr(value)
     return text if len(text) <= 60 else f"{text[:57]}..."

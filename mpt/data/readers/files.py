@@ -1,0 +1,71 @@
+"""Finding a source's files, and opening them as bytes or as text, whether gzipped or not."""
+
+import contextlib
+import glob
+import gzip
+import io
+import json
+import re
+import zlib
+from collections.abc import Iterator
+from pathlib import Path
+from typing import BinaryIO, cast
+
+from mpt.data.readers.base import OnRead
+from mpt.errors import InputError
+
+CHUNK_CHARACTERS = 1 << 16
+MAX_RECORD_CHARACTERS = 1 << 24
+NOT_TEXT = re.compile("[\0\ud800-\udfff]")  # undecodable bytes are read as lone surrogates
+
+
+def find_files(pattern: str, key: str) -> list[Path]:
+    """A file, the visible files under a folder, or a glob's matches, in the order of their names."""
+    path = Path(pattern)
+    if path.is_file():
+        return [path]
+    # Only the part that does not exist is a glob, so a folder may have brackets in its name.
+    root = next(folder for folder in (path, *path.parents) if folder.is_dir())
+    rest = "**" if root == path else str(path.relative_to(root))
+    names = sorted(glob.glob(rest, root_dir=root, recursive=True))
+    files = [root / name for name in names if (root / name).is_file()]
+    if not files:
+        raise InputError(f"{key}: no file found at {pattern}. Paths are relative to the config file.")
+    return files
+
+
+@contextlib.contextmanager
+def open_bytes(file: Path) -> Iterator[tuple[BinaryIO, BinaryIO]]:
+    """The file's content, and the file as it is on disk, whose position tells how much has been read."""
+    try:
+        with file.open("rb") as raw:
+            gzipped = raw.peek(2)[:2] == b"\x1f\x8b"
+            yield cast(BinaryIO, gzip.GzipFile(fileobj=raw) if gzipped else raw), raw
+    except (EOFError, zlib.error, gzip.BadGzipFile) as error:
+        raise InputError(f"{file}: the gzip data is truncated or damaged ({error}). Copy it again.") from None
+    except OSError as error:
+        raise InputError(f"{file}: cannot be read: {error.strerror or error}") from None
+
+
+def read_chunks(file: Path, on_read: OnRead) -> Iterator[str]:
+    """The file's text in pieces of bounded size, with every line ending as "\\n"."""
+    line, done = 1, 0
+    with open_bytes(file) as (stream, raw):
+        encoding = json.detect_encoding(stream.read(4))
+        stream.seek(0)
+        text = io.TextIOWrapper(stream, encoding, "surrogateescape" if "8" in encoding else "surrogatepass")
+        while True:
+            try:
+                chunk = text.read(CHUNK_CHARACTERS)
+            except UnicodeDecodeError as error:
+                raise InputError(f"{file}: not valid {encoding} text: {error.reason}.") from None
+            if not chunk:
+                return
+            if ("\0" in chunk or not chunk.isascii()) and (bad := NOT_TEXT.search(chunk)):
+                line += chunk.count("\n", 0, bad.start())
+                cause = "holds a NUL byte, as binary files do" if bad[0] == "\0" else "is in another encoding"
+                raise InputError(f"{file}:{line}: this line {cause}. Save the file as UTF-8 text.")
+            line += chunk.count("\n")
+            on_read(raw.tell() - done)
+            done = raw.tell()
+            yield chunk
