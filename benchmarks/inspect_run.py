@@ -22,8 +22,8 @@ import numpy as np
 import psutil
 
 from mpt.runs.folder import RunFolder
-from mpt.runs.report import write_reports
-from mpt_cli.watch import RunView
+from mpt.runs.reports.write import write_reports
+from mpt_cli.views.live import RunView
 from tests.support.scripted_run import SCALER, ScriptedRun, falling
 
 MPT = str(Path(sys.executable).with_name("mpt"))

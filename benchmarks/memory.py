@@ -15,7 +15,7 @@ from pathlib import Path
 import psutil
 from stock_ddp import mpt_command, torchrun_command
 
-from mpt_cli.terminal import make_console, show, table
+from mpt_cli.views.terminal import make_console, show, table
 
 
 def peak_mib(command: list[str]) -> float:

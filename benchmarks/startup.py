@@ -14,7 +14,7 @@ from mpt.bench.results import Ratio
 from mpt.runs.events import Started, Steps
 from mpt.runs.folder import RunFolder
 from mpt.runs.reader import EventReader
-from mpt_cli.terminal import make_console, show, table
+from mpt_cli.views.terminal import make_console, show, table
 
 
 def run(command: list[str]) -> str:

@@ -29,7 +29,7 @@ from mpt.distributed.group import Group
 from mpt.distributed.link import Cargo
 from mpt.distributed.post import Post
 from mpt.distributed.shared import SharedLink
-from mpt_cli.terminal import heading, make_console, show, table, text
+from mpt_cli.views.terminal import heading, make_console, show, table, text
 
 SIZES = (1, 500_000, 3_300_000)
 POST = 16

@@ -13,12 +13,12 @@ import subprocess
 import tempfile
 from pathlib import Path
 
+from mpt.bench.pool import WorkerPool
 from mpt.bench.results import Ratio, Result, interleave
-from mpt.bench.rig import Rig
-from mpt.bench.trial import NO_VALIDATION, WARM_UP, Reading, Trial, seconds_to
+from mpt.bench.trial import NO_VALIDATION, WARM_UP, Measurement, Trial, seconds_to
 from mpt.config import Config, parse_config, with_overrides
-from mpt_cli.bench_view import progress_bar
-from mpt_cli.terminal import heading, make_console, show, table
+from mpt_cli.views.bench import progress_bar
+from mpt_cli.views.terminal import heading, make_console, show, table
 
 GRID = (1e-3, 2e-3, 4e-3, 8e-3, 16e-3)
 # The lone worker's loss at each rate of the grid, on seed 0:
@@ -61,21 +61,21 @@ def model_config(name: str, folder: Path, steps: int, overrides: list[str]) -> C
     return with_overrides(parse_config({"name": name, **MODELS[name]}, folder), settings)
 
 
-def final_loss(reading: Reading) -> float:
-    return statistics.fmean(loss for _, loss in reading.curve[-3:])
+def final_loss(measurement: Measurement) -> float:
+    return statistics.fmean(loss for _, loss in measurement.curve[-3:])
 
 
-def steps_to(target: float, reading: Reading, config: Config) -> float:
+def steps_to(target: float, measurement: Measurement, config: Config) -> float:
     """Validations fall a tenth of the lone worker's run apart, whatever the policy."""
     every = config.train.steps // 10
-    curve = [(number * every, loss) for number, (_, loss) in enumerate(reading.curve, 1)]
+    curve = [(number * every, loss) for number, (_, loss) in enumerate(measurement.curve, 1)]
     return seconds_to(target, curve) or math.inf
 
 
-def idle_share(reading: Reading, slowdowns: list[float]) -> float:
+def idle_share(measurement: Measurement, slowdowns: list[float]) -> float:
     """The share of the workers' time that went on waiting and syncing, each weighed by its speed."""
-    last = reading.progress[-1]
-    first = next(each for each in reading.progress if each.step >= WARM_UP * last.step)
+    last = measurement.progress[-1]
+    first = next(each for each in measurement.progress if each.step >= WARM_UP * last.step)
     idle = [
         after.wait_seconds + after.sync_seconds - before.wait_seconds - before.sync_seconds
         for before, after in zip(first.workers, last.workers, strict=True)
@@ -84,12 +84,12 @@ def idle_share(reading: Reading, slowdowns: list[float]) -> float:
     return statistics.fmean(idle, speeds) / (last.train_seconds - first.train_seconds)
 
 
-def tune(rig: Rig, config: Config) -> list[str]:
-    runs = (rig.run(Trial.of(config, [workers(1), f"optimizer.lr={lr}"])) for lr in GRID)
-    return [config.name, *(f"{final_loss(reading):.4f}" for reading in runs)]
+def tune(pool: WorkerPool, config: Config) -> list[str]:
+    runs = (pool.run(Trial.of(config, [workers(1), f"optimizer.lr={lr}"])) for lr in GRID)
+    return [config.name, *(f"{final_loss(measurement):.4f}" for measurement in runs)]
 
 
-def race(rig: Rig, config: Config, seeds: int, progress) -> list[list[str]]:
+def race(pool: WorkerPool, config: Config, seeds: int, progress) -> list[list[str]]:
     """A slow link makes each sync as long as one step of the fast worker, as measured for that seed."""
     contenders = [
         ("fast", "ddp"),
@@ -104,7 +104,7 @@ def race(rig: Rig, config: Config, seeds: int, progress) -> list[list[str]]:
     progress.expect(seeds * (1 + len(contenders)))
     for seed in range(seeds):
         progress.begin(f"{config.name}, seed {seed}: the fast worker alone")
-        lone = rig.run(Trial.of(config, [f"seed={seed}", workers(1)]))
+        lone = pool.run(Trial.of(config, [f"seed={seed}", workers(1)]))
         targets.append(final_loss(lone))
         alone.append(seconds_to(targets[-1], lone.curve))
         step_seconds = config.train.batch_size / lone.samples_per_second
@@ -116,11 +116,11 @@ def race(rig: Rig, config: Config, seeds: int, progress) -> list[list[str]]:
                 f"distributed.policy={policy}",
             ]
             overrides.append(f"distributed.sync_delay={step_seconds if link == 'slow' else 0:.5f}s")
-            reading = rig.run(Trial.of(config, overrides, target_loss=targets[-1]))
-            times[link, policy].append(seconds_to(targets[-1], reading.curve) or math.inf)
-            needed = [steps_to(targets[-1], each, config) for each in (reading, lone)]
+            measurement = pool.run(Trial.of(config, overrides, target_loss=targets[-1]))
+            times[link, policy].append(seconds_to(targets[-1], measurement.curve) or math.inf)
+            needed = [steps_to(targets[-1], each, config) for each in (measurement, lone)]
             samples[link, policy].append(needed[0] / needed[1])
-            anchors[link, policy] = reading.progress[-1].anchor
+            anchors[link, policy] = measurement.progress[-1].anchor
 
     def sooner(others: list[float], own: list[float]) -> str:
         misses = sum(math.inf in pair for pair in zip(others, own, strict=True))
@@ -142,7 +142,9 @@ def race(rig: Rig, config: Config, seeds: int, progress) -> list[list[str]]:
     return rows
 
 
-def speed_shares(rig: Rig, config: Config, slowdowns: list[float], options, progress) -> list[list[str]]:
+def speed_shares(
+    pool: WorkerPool, config: Config, slowdowns: list[float], options, progress
+) -> list[list[str]]:
     """A slowed worker's speed is taken as the fast one's ÷ its slowdown, which is the most it can be."""
 
     def timed(name: str, overrides: list[str]) -> Result:
@@ -154,14 +156,14 @@ def speed_shares(rig: Rig, config: Config, slowdowns: list[float], options, prog
         name: timed(name, [workers(*slowdowns), *overrides]) for name, overrides in SPEED_POLICIES.items()
     }
     progress.expect((1 + len(results)) * options.rounds)
-    interleave(rig, [lone, *results.values()], options.rounds, progress)
+    interleave(pool, [lone, *results.values()], options.rounds, progress)
     summed = [speed * sum(1 / slowdown for slowdown in slowdowns) for speed in lone.speeds]
     rows = []
     for name, result in results.items():
         if failure := lone.failure or result.failure:
             raise SystemExit(f"{result.name}: {failure}")
         share = Ratio.of(name, result.speeds, summed)
-        idle = statistics.median(idle_share(reading, slowdowns) for reading in result.readings)
+        idle = statistics.median(idle_share(measurement, slowdowns) for measurement in result.measurements)
         spread = f"{share.median:.1%} ({share.low:.1%} to {share.high:.1%})"
         rows.append([config.name, name, spread, f"{idle:.1%}"])
     return rows
@@ -176,8 +178,8 @@ def sleepers(options, progress) -> list[list[str]]:
     }
     settings = ["train.batch_size=128", "precision.mode=fp32", workers(*slowdowns)]
     config = with_overrides(parse_config(mapping, Path(__file__).absolute().parent), settings)
-    with Rig.open(config) as rig:
-        return speed_shares(rig, config, slowdowns, options, progress)
+    with WorkerPool.open(config) as pool:
+        return speed_shares(pool, config, slowdowns, options, progress)
 
 
 def main() -> None:
@@ -200,14 +202,14 @@ def main() -> None:
         configs = [
             model_config(model, Path(name), options.steps, options.overrides) for model in options.models
         ]
-        with Rig.open(configs[0]) as rig:
+        with WorkerPool.open(configs[0]) as pool:
             if options.tune:
-                return show(console, table(["loss at lr", *map(str, GRID)], [tune(rig, c) for c in configs]))
+                return show(console, table(["loss at lr", *map(str, GRID)], [tune(pool, c) for c in configs]))
             for config in configs:
                 if "speed" in options.parts:
-                    shares += speed_shares(rig, config, [1, 2.3], options, progress)
+                    shares += speed_shares(pool, config, [1, 2.3], options, progress)
                 if "race" in options.parts:
-                    races += race(rig, config, options.seeds, progress)
+                    races += race(pool, config, options.seeds, progress)
         if "sleep" in options.parts:
             shares += sleepers(options, progress)
     if races:

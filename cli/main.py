@@ -5,15 +5,15 @@ import sys
 import typer
 
 from mpt.errors import MptError
-from mpt_cli.bench import bench
-from mpt_cli.check import check
-from mpt_cli.devices import devices
-from mpt_cli.export import export
-from mpt_cli.init import init
-from mpt_cli.inspect_run import inspect_run
-from mpt_cli.parity import parity
-from mpt_cli.schema import schema
-from mpt_cli.train import train
+from mpt_cli.commands.bench import bench
+from mpt_cli.commands.check import check
+from mpt_cli.commands.devices import devices
+from mpt_cli.commands.export import export
+from mpt_cli.commands.init import init
+from mpt_cli.commands.inspect_run import inspect_run
+from mpt_cli.commands.parity import parity
+from mpt_cli.commands.schema import schema
+from mpt_cli.commands.train import train
 
 app = typer.Typer(
     help="Train PyTorch models in mixed precision, on devices that don't match.",

@@ -4,8 +4,8 @@ import json
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from mpt.bench.pool import WorkerPool
 from mpt.bench.results import LOCAL_STEPS, ROUNDING, Report, Result, TrialCounter, interleave
-from mpt.bench.rig import Rig
 from mpt.bench.trial import ENDLESS, NO_VALIDATION, Trial
 from mpt.config import Config, with_overrides
 from mpt.errors import InputError, MptError
@@ -30,69 +30,75 @@ class Advisor:
         config = self.config
         if self.target_loss is not None and config.data.val is None and not config.data.val_fraction:
             raise InputError("--target-loss is a validation loss: set data.val or data.val_fraction")
-        seats = place_workers(config)
-        kinds = list(dict.fromkeys(_kind(seat) for seat in seats))
+        workers = place_workers(config)
+        kinds = list(dict.fromkeys(_kind(worker) for worker in workers))
         probes = {
-            kind: self._precisions(seats, [_kind(seat) for seat in seats].index(kind)) for kind in kinds
+            kind: self._precisions(workers, [_kind(worker) for worker in workers].index(kind))
+            for kind in kinds
         }
         tried = [result for results in probes.values() for result in results]
-        layouts = len(self._layouts(seats))
+        layouts = len(self._layouts(workers))
         self.progress.expect((len(tried) + layouts) * self.rounds + layouts * (self.target_loss is not None))
-        with Rig.open(config) as rig:
-            interleave(rig, tried, self.rounds, self.progress)
+        with WorkerPool.open(config) as pool:
+            interleave(pool, tried, self.rounds, self.progress)
             fastest = {kind: fastest_precision(results) for kind, results in probes.items()}
-            seats = [seat.model_copy(update={"precision": fastest[_kind(seat)]}) for seat in seats]
-            results = self._layouts(seats)
-            interleave(rig, results, self.rounds, self.progress)
+            workers = [worker.model_copy(update={"precision": fastest[_kind(worker)]}) for worker in workers]
+            results = self._layouts(workers)
+            interleave(pool, results, self.rounds, self.progress)
             summed = sum(result.speed for result in results if result.name.endswith(" alone"))
             for result in results:
-                result.summed_speed = summed if len(result.trial.seats) > 1 else None
-            races = self._race(rig, results) if self.target_loss is not None else []
+                result.summed_speed = summed if len(result.trial.workers) > 1 else None
+            races = self._race(pool, results) if self.target_loss is not None else []
         report = Report([*tried, *results, *races])
         recommend(report, results, races)
-        if len(seats) == 1:
+        if len(workers) == 1:
             report.notes.append("No policy was tried, as distributed.workers gives one worker here.")
-        if config.distributed.sync_delay or any(seat.slowdown > 1 for seat in seats):
+        if config.distributed.sync_delay or any(worker.slowdown > 1 for worker in workers):
             report.notes.append("The config's slowdown and sync_delay are simulated.")
         return report
 
     def _timed(self, name: str, overrides: list[str], lone_rank: int = 0) -> Result:
         settings = [*NO_VALIDATION, ENDLESS, *overrides]
         trial = Trial.of(self.config, settings, seconds=self.seconds, lone_rank=lone_rank)
-        reasons = [ROUNDING] * any(seat.precision != "fp32" for seat in trial.seats)
+        reasons = [ROUNDING] * any(worker.precision != "fp32" for worker in trial.workers)
         reasons += [LOCAL_STEPS] * ("distributed.policy=el-che" in overrides)
         return Result(name, trial, overrides, "; ".join(reasons) or None)
 
-    def _precisions(self, seats: Sequence[WorkerSpec], rank: int) -> list[Result]:
+    def _precisions(self, workers: Sequence[WorkerSpec], rank: int) -> list[Result]:
         return [
             self._timed(
                 f"rank {rank} in {name}",
-                [_workers([seats[rank].model_copy(update={"precision": name})])],
+                [_workers([workers[rank].model_copy(update={"precision": name})])],
                 rank,
             )
             for name in PRECISIONS
         ]
 
-    def _layouts(self, seats: Sequence[WorkerSpec]) -> list[Result]:
-        """Plainest first, since a later one must beat an earlier one by a margin."""
-        precisions = self._precision_overrides(seats)
-        if len(seats) == 1:
+    def _layouts(self, workers: Sequence[WorkerSpec]) -> list[Result]:
+        """The arrangements to try, simplest first: a later one must beat an earlier one by a margin."""
+        precisions = self._precision_overrides(workers)
+        if len(workers) == 1:
             return [self._timed("rank 0 alone", precisions)]
         results = [
-            self._timed(f"rank {rank} alone", [_workers([seat])], rank) for rank, seat in enumerate(seats)
+            self._timed(f"rank {rank} alone", [_workers([worker])], rank)
+            for rank, worker in enumerate(workers)
         ]
-        if all(seat.device == "cpu" and seat.slowdown == 1 for seat in seats):
-            merged = seats[0].model_copy(update={"threads": sum(seat.threads for seat in seats)})
+        if all(worker.device == "cpu" and worker.slowdown == 1 for worker in workers):
+            merged = workers[0].model_copy(update={"threads": sum(worker.threads for worker in workers)})
             results.append(self._timed(f"one worker of {merged.threads} threads", [_workers([merged])]))
         return results + [self._timed(name, [*precisions, f"distributed.policy={name}"]) for name in POLICIES]
 
-    def _precision_overrides(self, seats: Sequence[WorkerSpec]) -> list[str]:
-        shared = [f"precision.mode={seats[0].precision}"]
+    def _precision_overrides(self, workers: Sequence[WorkerSpec]) -> list[str]:
+        shared = [f"precision.mode={workers[0].precision}"]
         outcome = place_workers(with_overrides(self.config, shared))
-        return shared if [s.precision for s in outcome] == [s.precision for s in seats] else [_workers(seats)]
+        return (
+            shared
+            if [s.precision for s in outcome] == [s.precision for s in workers]
+            else [_workers(workers)]
+        )
 
-    def _race(self, rig: Rig, results: Sequence[Result]) -> list[Result]:
-        """The config's own run and schedule, the quickest contender first, until the target is reached."""
+    def _race(self, pool: WorkerPool, results: Sequence[Result]) -> list[Result]:
+        """Train each contender to the target loss on the config's own schedule, the quickest first."""
         every = self.config.train.eval_every
         often = ["train.eval_every=5%"] if every is None or every.unit == "epochs" else []
         races: list[Result] = []
@@ -106,12 +112,12 @@ class Advisor:
                 seconds=best and best * PATIENCE,
             )
             races.append(Result(f"race: {result.name}", trial, result.overrides, result.changes_maths))
-            interleave(rig, races[-1:], 1, self.progress)
+            interleave(pool, races[-1:], 1, self.progress)
         return races
 
 
 def recommend(report: Report, results: Sequence[Result], races: Sequence[Result]) -> None:
-    """Speed alone never recommends el-che: its samples are worth less, and only a race shows how much."""
+    """Put the best overrides in the report. El Che's samples are worth less, so speed never picks it."""
     finishers = [race for race in races if race.seconds_to_target is not None]
     if finishers:
         winner = min(finishers, key=lambda race: race.seconds_to_target or 0.0)
@@ -130,9 +136,11 @@ def recommend(report: Report, results: Sequence[Result], races: Sequence[Result]
 
 
 def fastest_precision(results: Sequence[Result]) -> str:
-    """Never an emulated one: it computes in fp32 and then rounds, so any lead that it has is noise."""
-    real = [result for result in results if not any(reading.emulated for reading in result.readings)]
-    return _best(real).trial.seats[0].precision
+    """The fastest native precision. An emulated one computes in fp32, so any lead of its is noise."""
+    real = [
+        result for result in results if not any(measurement.emulated for measurement in result.measurements)
+    ]
+    return _best(real).trial.workers[0].precision
 
 
 def _best(results: Sequence[Result]) -> Result:
@@ -145,10 +153,10 @@ def _best(results: Sequence[Result]) -> Result:
     return best
 
 
-def _kind(seat: WorkerSpec) -> tuple[str, int]:
-    return seat.device, seat.threads
+def _kind(worker: WorkerSpec) -> tuple[str, int]:
+    return worker.device, worker.threads
 
 
-def _workers(seats: Sequence[WorkerSpec]) -> str:
-    entries = [seat.model_dump(exclude={"cores"}, exclude_defaults=True) for seat in seats]
+def _workers(workers: Sequence[WorkerSpec]) -> str:
+    entries = [worker.model_dump(exclude={"cores"}, exclude_defaults=True) for worker in workers]
     return "distributed.workers=" + json.dumps(entries).replace('"', "")

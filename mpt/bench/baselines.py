@@ -36,7 +36,7 @@ def run_baseline(trial: Trial, group: Group, folder: Path) -> None:
     work.bf16, work.channels_last = group.broadcast(mode)
     runners = {"DDP": stock_ddp, "Accelerate": accelerate, "Lightning": lightning, "hand-tuned": hand_tuned}
     start = time.perf_counter()
-    runners[trial.runner](work, trial.seats[group.rank].slowdown)
+    runners[trial.runner](work, trial.workers[group.rank].slowdown)
     losses = torch.stack(group.gather(torch.stack(work.losses).float())).mean(0).tolist()
     if group.rank == 0:
         _write_events(work, RunFolder(folder), [moment - start for moment in work.times], losses)

@@ -6,8 +6,8 @@ import statistics
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from mpt.bench.pool import WorkerPool
 from mpt.bench.results import LOCAL_STEPS, Ratio, Report, Result, TrialCounter, interleave
-from mpt.bench.rig import Rig
 from mpt.bench.trial import ENDLESS, NO_VALIDATION, Runner, Trial
 from mpt.config import Config, Target, with_overrides
 from mpt.errors import InputError
@@ -60,13 +60,13 @@ def compare_config(config: Config, progress: TrialCounter, seconds: float, round
     case, report = Case("", [], {"mpt": []}, ALL_PEERS), Report(notes=[CONDITIONS])
     require_peers([case])
     progress.expect(1 + case.contenders * rounds)
-    with Rig.open(config) as rig:
-        compare(rig, config, [case], report, progress, seconds, rounds)
+    with WorkerPool.open(config) as pool:
+        compare(pool, config, [case], report, progress, seconds, rounds)
     return report
 
 
 def compare(
-    rig: Rig,
+    pool: WorkerPool,
     config: Config,
     cases: Sequence[Case],
     report: Report,
@@ -77,7 +77,7 @@ def compare(
     """Add one model's results to the report. All take as many steps as mpt does in `seconds`."""
     progress.begin(f"{config.name}: warming up")
     config = with_overrides(config, [*COMMON_GROUND, ENDLESS])
-    pace = rig.run(Trial.of(config, seconds=seconds / 2)).samples_per_second / config.train.batch_size
+    pace = pool.run(Trial.of(config, seconds=seconds / 2)).samples_per_second / config.train.batch_size
     config = with_overrides(config, [f"train.steps={max(MIN_STEPS, math.ceil(pace * seconds))}"])
     for case in cases:
         place = ", ".join(filter(None, [config.name, case.name]))
@@ -86,14 +86,14 @@ def compare(
             for name, overrides in case.forms.items()
         }
         for result in ours.values():
-            if result.trial.config.distributed.policy == "el-che" and len(result.trial.seats) > 1:
+            if result.trial.config.distributed.policy == "el-che" and len(result.trial.workers) > 1:
                 result.changes_maths = LOCAL_STEPS
         theirs: dict[str, Result] = {
             peer: Result(f"{place}: {peer}", Trial.of(config, case.workers, runner=peer))
             for peer in case.peers
         }
         results = [*ours.values(), *theirs.values()]
-        interleave(rig, results, rounds, progress)
+        interleave(pool, results, rounds, progress)
         report.results += results
         report.problems += check_losses(results)
         documented = [theirs[peer] for peer in AS_DOCUMENTED if peer in theirs]
@@ -103,17 +103,19 @@ def compare(
             Ratio.of(f"{own.name} against {name}", own.speeds, other.speeds)
             for own in ours.values()
             for name, other in theirs.items()
-            if own.readings and other.readings and (name not in AS_DOCUMENTED or not case.name)
+            if own.measurements and other.measurements and (name not in AS_DOCUMENTED or not case.name)
         ]
 
 
 def check_losses(results: Sequence[Result]) -> list[str]:
-    """Nobody wins by doing less: all take the same steps, and those that keep the maths end at one loss."""
+    """Check that all took the same steps, and that those which keep the maths ended at one loss."""
     problems = [f"{result.name} failed: {result.failure}" for result in results if result.failure]
-    finished = [result for result in results if result.readings]
+    finished = [result for result in results if result.measurements]
     for result in finished:
         wanted = result.trial.config.train.steps
-        if short := [reading.steps[-1] for reading in result.readings if reading.steps[-1] != wanted]:
+        if short := [
+            measurement.steps[-1] for measurement in result.measurements if measurement.steps[-1] != wanted
+        ]:
             problems.append(f"{result.name} took {short[0]} steps, not {wanted}")
     losses = {result.name: result.loss for result in finished if not result.changes_maths}
     usual = statistics.median([loss for loss in losses.values() if loss is not None] or [0.0])
@@ -126,12 +128,12 @@ def check_losses(results: Sequence[Result]) -> list[str]:
 
 
 def _refuse_unfair(config: Config) -> None:
-    seats = place_workers(config)
-    if any(seat.device != "cpu" for seat in seats):
+    workers = place_workers(config)
+    if any(worker.device != "cpu" for worker in workers):
         raise InputError("--peers compares CPU workers only: add 'distributed.workers=[cpu, cpu]'")
     if config.step or config.model.hf or isinstance(config.loss, Target) or config.optimizer.target:
         raise InputError("--peers needs a named loss and optimizer, and neither `step` nor `model.hf`")
-    if config.train.batch_size % len(seats):
-        raise InputError(f"--peers needs a train.batch_size that {len(seats)} workers can share equally")
+    if config.train.batch_size % len(workers):
+        raise InputError(f"--peers needs a train.batch_size that {len(workers)} workers can share equally")
     if config.distributed.sync_delay:
         raise InputError("--peers cannot delay the baselines' syncs: add distributed.sync_delay=0")

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
-from mpt.bench.rig import Rig, TrialFailed
-from mpt.bench.trial import Reading, Trial, seconds_to
+from mpt.bench.pool import TrialFailed, WorkerPool
+from mpt.bench.trial import Measurement, Trial, seconds_to
 
 # The ways in which a contender may change the maths.
 ROUNDING = "rounds to half precision"
@@ -22,34 +22,34 @@ class TrialCounter(Protocol):
 
 @dataclass
 class Result:
-    """One contender, with a reading from each round."""
+    """One contender, with a measurement from each round."""
 
     name: str
     trial: Trial
     overrides: list[str] = field(default_factory=list)
     changes_maths: str | None = None  # how, if it does
-    readings: list[Reading] = field(default_factory=list)
+    measurements: list[Measurement] = field(default_factory=list)
     summed_speed: float | None = None  # of its workers, each alone
     failure: str | None = None
 
     @property
     def speeds(self) -> list[float]:
-        return [reading.samples_per_second for reading in self.readings]
+        return [measurement.samples_per_second for measurement in self.measurements]
 
     @property
     def speed(self) -> float:
-        return statistics.median(self.speeds) if self.readings else 0.0
+        return statistics.median(self.speeds) if self.measurements else 0.0
 
     @property
     def loss(self) -> float | None:
-        losses = [loss for reading in self.readings if (loss := reading.loss) is not None]
+        losses = [loss for measurement in self.measurements if (loss := measurement.loss) is not None]
         return statistics.median(losses) if losses else None
 
     @property
     def seconds_to_target(self) -> float | None:
-        if (target := self.trial.target_loss) is None or not self.readings:
+        if (target := self.trial.target_loss) is None or not self.measurements:
             return None
-        times = [seconds_to(target, reading.curve) for reading in self.readings]
+        times = [seconds_to(target, measurement.curve) for measurement in self.measurements]
         middle = statistics.median(float("inf") if time is None else time for time in times)
         return None if middle == float("inf") else middle
 
@@ -59,9 +59,12 @@ class Result:
             "name": self.name,
             "samples_per_second": speed,
             "spread": [min(self.speeds), max(self.speeds)] if speed else None,
-            "memory_bytes": max((reading.memory_bytes or 0 for reading in self.readings), default=0) or None,
+            "memory_bytes": max(
+                (measurement.memory_bytes or 0 for measurement in self.measurements), default=0
+            )
+            or None,
             "share_of_summed_speed": speed / self.summed_speed if speed and self.summed_speed else None,
-            "precision": self.readings[-1].precision if speed else None,
+            "precision": self.measurements[-1].precision if speed else None,
             "loss": self.loss,
             "seconds_to_target": self.seconds_to_target,
             "overrides": self.overrides,
@@ -106,14 +109,14 @@ class Report:
         }
 
 
-def interleave(rig: Rig, results: Sequence[Result], rounds: int, progress: TrialCounter) -> None:
-    """Give each contender one trial a round, so that a machine's changing mood touches all alike."""
+def interleave(pool: WorkerPool, results: Sequence[Result], rounds: int, progress: TrialCounter) -> None:
+    """Give each contender one trial a round, so that changes in the machine's speed affect all alike."""
     for number in range(rounds):
         for result in results[:: -1 if number % 2 else 1]:
             progress.begin(result.name)
             if result.failure:
                 continue
             try:
-                result.readings.append(rig.run(result.trial))
+                result.measurements.append(pool.run(result.trial))
             except TrialFailed as error:
-                result.readings, result.failure = [], str(error)
+                result.measurements, result.failure = [], str(error)

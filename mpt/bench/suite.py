@@ -12,8 +12,8 @@ from typing import Any
 import numpy as np
 
 from mpt.bench.peers import ALL_PEERS, CONDITIONS, Case, compare, require_peers
+from mpt.bench.pool import WorkerPool
 from mpt.bench.results import Ratio, Report, TrialCounter
-from mpt.bench.rig import Rig
 from mpt.config import parse_config, with_overrides
 from mpt.errors import InputError
 
@@ -52,7 +52,7 @@ def run_suite(
     seconds: float,
     rounds: int,
 ) -> Report:
-    """With no `models` or `case_names`, all of them."""
+    """Run the built-in benchmarks: all of them, where `models` or `case_names` is empty."""
     for option, given, known in (("--model", models, MODELS), ("--case", case_names, CASES)):
         if unknown := [name for name in given if name not in known]:
             raise InputError(f"{option} takes {', '.join(known)}, not {unknown[0]!r}")
@@ -74,15 +74,15 @@ def run_suite(
         ]
         _write_data(folder)
         progress.expect(len(configs) * (1 + rounds * sum(case.contenders for case in cases)))
-        with Rig.open(configs[0]) as rig:
+        with WorkerPool.open(configs[0]) as pool:
             for config in configs:
-                compare(rig, config, cases, report, progress, seconds, rounds)
+                compare(pool, config, cases, report, progress, seconds, rounds)
     report.ratios += geometric_means(report.ratios)
     return report
 
 
 def geometric_means(ratios: Sequence[Ratio]) -> list[Ratio]:
-    """Over the models, for each comparison that has several."""
+    """The geometric mean over the models, for each comparison that has several."""
     alike = defaultdict(list)
     for ratio in ratios:
         alike[ratio.name.partition(", ")[2]].append((ratio.median, ratio.low, ratio.high))

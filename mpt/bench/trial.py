@@ -25,7 +25,7 @@ NO_VALIDATION = ["data.val=null", "data.val_fraction=0", "data.val_collate=null"
 
 class Trial(BaseModel):
     config: Config
-    seats: list[WorkerSpec]
+    workers: list[WorkerSpec]
     runner: Runner = "mpt"
     lone_rank: int = 0  # which process takes a trial of one worker
     seconds: float | None = None  # of training, after which it is stopped
@@ -34,16 +34,16 @@ class Trial(BaseModel):
     @classmethod
     def of(cls, config: Config, overrides: Iterable[str] = (), **fields: object) -> "Trial":
         config = with_overrides(config, [*_UNINTERRUPTED, *overrides])
-        return cls.model_validate({"config": config, "seats": place_workers(config), **fields})
+        return cls.model_validate({"config": config, "workers": place_workers(config), **fields})
 
     @property
     def ranks(self) -> list[int]:
-        return [self.lone_rank] if len(self.seats) == 1 else list(range(len(self.seats)))
+        return [self.lone_rank] if len(self.workers) == 1 else list(range(len(self.workers)))
 
 
 @dataclass
-class Reading:
-    """What a trial's events have said so far."""
+class Measurement:
+    """A trial's steps, times and losses so far, read from its events."""
 
     steps: list[int] = field(default_factory=list)
     seconds: list[float] = field(default_factory=list)
@@ -79,7 +79,7 @@ class Reading:
 
     @property
     def samples_per_second(self) -> float:
-        """After warm-up. The last sync is left out too: under el-che the run's end cuts its window short."""
+        """The speed after warm-up, without the last sync: under el-che the run's end cuts it short."""
         rows = [(0, 0.0), *zip(self.steps, self.seconds, strict=True)]
         if len(rows) > 3:
             rows.pop()

@@ -8,9 +8,9 @@ import time
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from mpt.bench.rig import STOCK, TRIAL_FILE, inbox, receipt
+from mpt.bench.pool import STOCK, TRIAL_FILE, result_file, trial_queue
 from mpt.bench.trial import Trial
-from mpt.launch.torchrun import ALLOCATOR
+from mpt.launch.workers.torchrun import ALLOCATOR
 from mpt.worker.context import WorkerContext, pin_threads
 from mpt.worker.job import Job, Outcome
 
@@ -23,14 +23,14 @@ def main() -> None:
         # glibc reads its settings once, as a process starts.
         environment = {name: value for name, value in os.environ.items() if ALLOCATOR.get(name) != value}
         os.execve(sys.executable, [sys.executable, "-u", "-P", "-m", "mpt.bench.worker"], environment)
-    with WorkerContext.attach() as life:
+    with WorkerContext.attach() as context:
         from mpt.distributed.rendezvous import join
 
-        join(life)
+        join(context)
         all_cores = sorted(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else None
-        with inbox(life.job.scratch, life.rank).open("rb") as lines:
+        with trial_queue(context.job.scratch, context.rank).open("rb") as lines:
             for line in lines:
-                _take(Path(os.fsdecode(line[:-1])), life.rank, all_cores)
+                _take(Path(os.fsdecode(line[:-1])), context.rank, all_cores)
 
 
 def _take(folder: Path, rank: int, all_cores: list[int] | None) -> None:
@@ -41,20 +41,20 @@ def _take(folder: Path, rank: int, all_cores: list[int] | None) -> None:
 
     trial = Trial.model_validate_json((folder / TRIAL_FILE).read_bytes())
     group = Group(trial.ranks)
-    seat = trial.seats[group.rank]
+    worker = trial.workers[group.rank]
     os.environ.update(RANK=str(group.rank), LOCAL_RANK=str(group.rank), WORLD_SIZE=str(group.size))
     os.chdir(trial.config.workdir)
-    torch.set_num_threads(seat.threads)
+    torch.set_num_threads(worker.threads)
     if all_cores:
-        pin_threads(seat.cores if seat.cores and trial.runner == "mpt" else all_cores)
-    device = torch.device(seat.device)
+        pin_threads(worker.cores if worker.cores and trial.runner == "mpt" else all_cores)
+    device = torch.device(worker.device)
     peak_is_fresh = _forget_memory(device)
     if trial.runner == "mpt":
         from mpt.training.run import train
 
         job = Job(
             config=trial.config,
-            workers=trial.seats,
+            workers=trial.workers,
             run_dir=folder,
             scratch=folder,
             keep=False,
@@ -68,9 +68,9 @@ def _take(folder: Path, rank: int, all_cores: list[int] | None) -> None:
         run_baseline(trial, group, folder)
         # The baselines share a process, so each would be charged for the others' libraries.
         outcome, memory = Outcome(reason="completed"), 0
-    draft = receipt(folder, rank).with_suffix(".tmp")
+    draft = result_file(folder, rank).with_suffix(".tmp")
     draft.write_text(f"{memory}\n{outcome.model_dump_json()}", encoding="utf-8")
-    draft.replace(receipt(folder, rank))
+    draft.replace(result_file(folder, rank))
 
 
 def _forget_memory(device: "torch.device") -> bool:

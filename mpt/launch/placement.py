@@ -23,7 +23,7 @@ def choose_devices(config: Config) -> tuple[list[str], list[str]]:
 
 
 def place_workers(config: Config, neighbours: int = 0) -> list[WorkerSpec]:
-    """`neighbours` counts the run's workers that share these cores but belong to another launcher."""
+    """Describe each local worker. `neighbours` counts other launchers' workers on the same cores."""
     devices, _ = choose_devices(config)
     workers = config.distributed.workers
     asked = [{}] * len(devices) if isinstance(workers, str | int) else [w.model_dump() for w in workers]
@@ -49,7 +49,7 @@ def place_workers(config: Config, neighbours: int = 0) -> list[WorkerSpec]:
 def divide_threads(
     devices: Sequence[str], asked: Sequence[int | None], budget: int, limit: int | None = None
 ) -> list[int]:
-    """Workers get what they ask for. The rest of the budget is shared equally, up to `limit` each."""
+    """Give each worker the threads that it asks for, or an equal share of the rest, up to `limit`."""
     undecided = [device for device, count in zip(devices, asked, strict=True) if count is None]
     on_cpu, spare = undecided.count("cpu"), budget - sum(count or 0 for count in asked)
     on_gpu = len(undecided) - on_cpu
@@ -62,7 +62,7 @@ def divide_threads(
 
 
 def pin_cores(threads: Sequence[int], cores: Sequence[int]) -> list[list[int]] | None:
-    """Cores of their own, but only for workers that fill the machine exactly.
+    """Give each worker cores of its own, but only if the workers fill the machine exactly.
 
     With cores to spare, two runs would pile onto the same ones while others idle; with too few, workers
     that share a core could not move to one that falls free.

@@ -4,11 +4,11 @@ import time
 from collections.abc import Sequence
 from typing import Protocol
 
-from mpt.launch.screen import Screen
+from mpt.launch.output import OutputRelay
+from mpt.launch.root_cause import hang_cause, interrupted, root_cause
 from mpt.launch.signals import Signals
-from mpt.launch.state import Crew, CrewState
-from mpt.launch.verdict import hang_verdict, interrupted, verdict
 from mpt.launch.watchdog import Watchdog
+from mpt.launch.workers.state import GroupState, WorkerGroup
 from mpt.runs.events import Ended
 
 POLL_SECONDS = 0.05
@@ -18,8 +18,8 @@ _FAILURE_GRACE = 2.0
 _EXIT_GRACE = 30.0
 
 
-class Record(Protocol):
-    """Whoever keeps the run folder."""
+class Recorder(Protocol):
+    """Writes the run folder."""
 
     @property
     def training(self) -> bool:
@@ -29,51 +29,55 @@ class Record(Protocol):
 
 
 def supervise(
-    crews: Sequence[Crew], timeout: float, signals: Signals, screen: Screen, record: Record | None = None
+    groups: Sequence[WorkerGroup],
+    timeout: float,
+    signals: Signals,
+    relay: OutputRelay,
+    recorder: Recorder | None = None,
 ) -> tuple[Ended, bool]:
-    """How it ended, and whether anybody had asked it to stop. No worker is left afterwards."""
+    """Poll the workers until none is left. Returns how they ended, and whether a stop was requested."""
 
-    def take_in(states: list[CrewState]) -> list[CrewState]:
-        if record:
-            record.follow([chunk for state in states for chunk in state.output])
-        screen.show(states)
+    def relay_output(states: list[GroupState]) -> list[GroupState]:
+        if recorder:
+            recorder.follow([chunk for state in states for chunk in state.output])
+        relay.show(states)
         return states
 
-    def halt(stacks: bool = False) -> list[CrewState]:
-        states = take_in([crew.halt(stacks) for crew in crews])
-        screen.flush()
+    def kill(stacks: bool = False) -> list[GroupState]:
+        states = relay_output([group.kill(stacks) for group in groups])
+        relay.flush()
         return states
 
     watchdog = Watchdog(timeout)
     deadline = float("inf")
     stop = 0
     while True:
-        states, now = take_in([crew.poll() for crew in crews]), time.monotonic()
+        states, now = relay_output([group.poll() for group in groups]), time.monotonic()
         deadline = min(deadline, now + _grace(states))
         settled = deadline < float("inf")
         if now >= deadline or (settled and signals.urgent):
-            return verdict(halt()), bool(stop)
+            return root_cause(kill()), bool(stop)
         if not stop and (stop := max(state.stop_signal for state in states)) and not settled:
-            if not (record and record.training):
-                halt()
+            if not (recorder and recorder.training):
+                kill()
                 return interrupted(stop, "before training began"), True
-            screen.say("Stopping after a checkpoint. Press Ctrl-C to stop at once, without one.")
+            relay.say("Stopping after a checkpoint. Press Ctrl-C to stop at once, without one.")
         if signals.urgent:
-            halt()
+            kill()
             return interrupted(signals.stop, "at once, without a last checkpoint"), True
         workers = [worker for state in states for worker in state.workers]
         if not settled and all(state.workers for state in states) and watchdog.is_hung(workers, now):
-            return hang_verdict(halt(stacks=True), timeout), bool(stop)
+            return hang_cause(kill(stacks=True), timeout), bool(stop)
         time.sleep(POLL_SECONDS)
 
 
-def _grace(states: Sequence[CrewState]) -> float:
+def _grace(states: Sequence[GroupState]) -> float:
     """How much longer the workers may live."""
     workers = [worker for state in states for worker in state.workers]
     all_known = all(state.workers for state in states)
     if all_known and all(worker.gone for worker in workers):
         return 0.0
-    if any(worker.farewell and worker.farewell.kind == "bad_input" for worker in workers):
+    if any(worker.exit_report and worker.exit_report.kind == "bad_input" for worker in workers):
         return 0.0
     if any(state.failure for state in states) or any(worker.failed for worker in workers):
         return _FAILURE_GRACE

@@ -1,8 +1,8 @@
-"""Telling a hang from slow work."""
+"""Detecting hung workers from their heartbeats."""
 
 from collections.abc import Sequence
 
-from mpt.launch.state import WorkerState
+from mpt.launch.workers.state import WorkerState
 from mpt.worker.heartbeat import Phase
 
 # A longer gap between two looks means that the launcher itself was held up, or the whole job suspended.
@@ -17,11 +17,11 @@ class Watchdog:
         self._quiet = 0.0
 
     def is_hung(self, workers: Sequence[WorkerState], now: float) -> bool:
-        """Whether no worker has moved for the timeout, and none has an excuse."""
+        """Whether no worker has made progress for the timeout, and none is exempt."""
         alive = [worker for worker in workers if not worker.ended]
         beats = [(worker.beats, worker.phase) for worker in alive]
-        excused = not alive or any(worker.phase == Phase.EXEMPT or worker.at_prompt for worker in alive)
-        if excused or beats != self._beats or self._looked_at is None:
+        exempt = not alive or any(worker.phase == Phase.EXEMPT or worker.at_prompt for worker in alive)
+        if exempt or beats != self._beats or self._looked_at is None:
             self._quiet = 0.0
         else:
             self._quiet += min(now - self._looked_at, _LONGEST_GAP)

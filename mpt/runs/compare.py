@@ -13,7 +13,7 @@ from mpt.runs.run import Run
 
 
 @dataclass(frozen=True)
-class Race:
+class TimeToLoss:
     """The lowest loss that every run reached, and the training time that each needed for it."""
 
     metric: str  # val_loss, or train_loss where a run has too few validations to draw a curve
@@ -66,14 +66,14 @@ def validation_curve(run: Run, metric: str = "val_loss") -> tuple[np.ndarray, np
     return steps, seconds, values
 
 
-def race(runs: Sequence[Run]) -> Race | None:
+def time_to_loss(runs: Sequence[Run]) -> TimeToLoss | None:
     metric, curves = "val_loss", [validation_curve(run) for run in runs]
     if any(len(steps) < 3 and len(run.series) for run, (steps, _, _) in zip(runs, curves, strict=True)):
         metric, curves = "train_loss", [smoothed_loss(run) for run in runs]
     bests = [float(losses.min()) for _, _, losses in curves if len(losses)]
     if len(bests) < 2:
         return None
-    return Race(
+    return TimeToLoss(
         metric, max(bests), [_first_reached(seconds, losses, max(bests)) for _, seconds, losses in curves]
     )
 
@@ -103,7 +103,7 @@ def _setting(value: Any) -> str:
 
 def result_rows(runs: Sequence[Run]) -> list[list[str]]:
     columns = [dict(_results(run)) for run in runs]
-    if result := race(runs):
+    if result := time_to_loss(runs):
         soonest = min(seconds for seconds in result.seconds if seconds is not None)
         for column, seconds in zip(columns, result.seconds, strict=True):
             behind = f" ({seconds / soonest:.2f}×)" if seconds and soonest and seconds > soonest else ""

@@ -26,12 +26,12 @@ def _adapter(kind: bytes) -> TypeAdapter[Event]:
 class EventReader:
     """Gives each whole line of one events file once. Unknown events and fields are passed over."""
 
-    def __init__(self, path: Path, with_steps: bool = True) -> None:
+    def __init__(self, path: Path, with_steps: bool = True, offset: int = 0) -> None:
         self._with_steps = with_steps
         self.path = path
         self.damaged_lines = 0
         self.torn = False
-        self._offset = 0
+        self._offset = offset
 
     def read(self) -> Iterator[Event]:
         """The events written since the last call."""
@@ -46,7 +46,7 @@ class EventReader:
                 self.damaged_lines += 1
 
     def _spaced_lines(self) -> Iterator[tuple[bytes, bytes]]:
-        """Progress events hold totals, so those of a long file are sampled before they cost a parse."""
+        """Yield the new lines. Progress events hold totals, so those of a long file are only sampled."""
         try:
             unread = self.path.stat().st_size - self._offset
         except (FileNotFoundError, NotADirectoryError):

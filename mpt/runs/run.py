@@ -1,4 +1,4 @@
-"""A run as its events tell it. Every view and report reads one of these."""
+"""The state of a run, built from its events. Every view and report reads one."""
 
 from dataclasses import dataclass, field
 from typing import Any
@@ -61,7 +61,7 @@ class Run:
 
     @property
     def dead(self) -> bool:
-        """Its launcher is gone, and never said how the run ended."""
+        """Whether its launcher is gone, and never said how the run ended."""
         return self.ended is None and not self.alive
 
     @property
@@ -140,7 +140,7 @@ class Run:
                 self.ended = event
 
     def _rewind(self, started: Started) -> None:
-        """Work past the checkpoint that the run goes on from was lost, and will be done again."""
+        """Drop what came after the checkpoint that the run resumes from, as it will be done again."""
         step = started.step
         if self.started and (self.started.policy, len(self.started.workers)) != (
             started.policy,
@@ -188,7 +188,7 @@ class Run:
 
 
 def _add_note(notes: list[Note], note: Note) -> None:
-    """Set-up says the same things at each resume."""
+    """Append a note, replacing an equal one: set-up repeats its notes at each resume."""
     notes[:] = [
         old for old in notes if (old.code, old.rank, old.message) != (note.code, note.rank, note.message)
     ]

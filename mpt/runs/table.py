@@ -33,7 +33,7 @@ def columns(run: Run) -> dict[str, np.ndarray]:
 
 
 def write_csv(runs: Mapping[str, Run], file: TextIO) -> None:
-    """With several runs, a first column names each."""
+    """Write the runs' series as CSV. With several runs, a first column names each."""
     tables = {label: columns(run) for label, run in runs.items()}
     names = list(dict.fromkeys(name for table in tables.values() for name in table))
     several = len(runs) > 1
@@ -53,5 +53,5 @@ def _cells(values: np.ndarray) -> list[str]:
 
 
 def _as_text(words: str) -> str:
-    """Spreadsheets would run these as formulas."""
+    """Quote a cell that a spreadsheet would run as a formula."""
     return f"'{words}" if words.startswith(("=", "+", "-", "@", "\t", "\r")) else words

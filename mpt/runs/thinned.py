@@ -14,7 +14,7 @@ _TAIL = 4096
 
 
 def events_mark(folder: RunFolder, limit: int) -> str:
-    """Events are only appended, so their length and last bytes tell whether they are still the same."""
+    """Fingerprint the events file by its length and last bytes, which suffice as it is only appended to."""
     try:
         with folder.worker_events.open("rb") as file:
             size = file.seek(0, os.SEEK_END)
@@ -25,7 +25,7 @@ def events_mark(folder: RunFolder, limit: int) -> str:
 
 
 def keep_thinned(folder: RunFolder, series: Series, mark: str) -> None:
-    """`mark` is of the events from before they were read, so one that came meanwhile makes this stale."""
+    """Cache a thinned series. Take `mark` before reading the events, so that a later one makes it stale."""
     if not series.thinned:
         return
     with contextlib.suppress(OSError), replacing(folder.thinned) as draft, draft.open("wb") as file:
@@ -33,7 +33,7 @@ def keep_thinned(folder: RunFolder, series: Series, mark: str) -> None:
 
 
 def kept_thinned(folder: RunFolder, limit: int) -> Series | None:
-    """None if there is none, or it is damaged, or the events have changed."""
+    """The cached series, or None if it is missing, damaged or stale."""
     try:
         with np.load(folder.thinned) as kept:
             if str(kept["mark"]) == events_mark(folder, limit):

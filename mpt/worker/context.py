@@ -1,4 +1,4 @@
-"""A worker's side of the launcher: its job, its heartbeat, its signals and its last word."""
+"""A worker's link to its launcher: its job, heartbeat, signals and exit report."""
 
 import atexit
 import contextlib
@@ -24,7 +24,7 @@ __all__ = ["Phase", "WorkerContext"]
 
 
 class WorkerContext:
-    """Wraps a worker's whole life. Leaving the `with` block reports how it went and ends the process."""
+    """Wraps a worker's main function. Leaving the `with` block reports how it went and ends the process."""
 
     def __init__(self, job: Job, rank: int, local_rank: int, world_size: int) -> None:
         self.job = job
@@ -32,8 +32,8 @@ class WorkerContext:
         self.local_rank = local_rank
         self.world_size = world_size
         self._files = WorkerFiles(job.scratch, local_rank)
-        self._pulse = Heartbeat(self._files.pulse)
-        self.beat = self._pulse.beat
+        self._heartbeat = Heartbeat(self._files.heartbeat)
+        self.beat = self._heartbeat.beat
         self._pid = os.getpid()
         self._saves_taken = 0
         self._turns = 0
@@ -56,16 +56,16 @@ class WorkerContext:
     def __exit__(
         self, kind: type[BaseException] | None, error: BaseException | None, _: TracebackType | None
     ) -> None:
-        if os.getpid() != self._pid:  # a child that users' code forked does not speak for the worker
+        if os.getpid() != self._pid:  # a child that users' code forked must not write the worker's report
             return
         if error is None:
-            farewell = ExitReport(kind="finished", time=time.time(), outcome=self._outcome)
+            exit_report = ExitReport(kind="finished", time=time.time(), outcome=self._outcome)
         else:
-            farewell = describe_failure(error)
-        draft = self._files.farewell.with_suffix(".tmp")
+            exit_report = describe_failure(error)
+        draft = self._files.exit_report.with_suffix(".tmp")
         try:
-            draft.write_text(farewell.model_dump_json(), encoding="utf-8")
-            draft.replace(self._files.farewell)
+            draft.write_text(exit_report.model_dump_json(), encoding="utf-8")
+            draft.replace(self._files.exit_report)
         finally:
             _exit_quickly(0 if error is None else 1)
 
@@ -76,16 +76,16 @@ class WorkerContext:
     @property
     def stop_signal(self) -> int:
         """0, or the signal that asked this worker to stop. Other workers may not have heard yet."""
-        return self._pulse.stop_signal
+        return self._heartbeat.stop_signal
 
     def take_save_request(self) -> bool:
         """Whether SIGUSR1 has come since the last call."""
-        taken, self._saves_taken = self._saves_taken, self._pulse.save_requests
+        taken, self._saves_taken = self._saves_taken, self._heartbeat.save_requests
         return self._saves_taken != taken
 
     @contextlib.contextmanager
     def build_turn(self) -> Iterator[None]:
-        """This host's first worker runs the block before the others, so that downloads don't race."""
+        """Run the block on this host's first worker before the others, so that downloads don't race."""
         self._turns += 1
         done = self.job.scratch / f"turn-{self._turns}"
         while self.local_rank and not done.exists():
@@ -99,8 +99,8 @@ class WorkerContext:
     def _handle_signals(self) -> None:
         # Schedulers signal every process of a job, so a worker may hear before its launcher does.
         for number in (signal.SIGINT, signal.SIGTERM):
-            signal.signal(number, lambda received, _: self._pulse.request_stop(received))
-        signal.signal(signal.SIGUSR1, lambda *_: self._pulse.request_save())
+            signal.signal(number, lambda received, _: self._heartbeat.request_stop(received))
+        signal.signal(signal.SIGUSR1, lambda *_: self._heartbeat.request_save())
         # multiprocessing ends its children with SIGTERM, and would hang on one that kept our handler.
         os.register_at_fork(after_in_child=lambda: signal.signal(signal.SIGTERM, signal.SIG_DFL))
         stack = os.open(self._files.stack, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600)
@@ -109,7 +109,7 @@ class WorkerContext:
 
 
 def pin_threads(cores: list[int]) -> None:
-    """Affinity belongs to threads, and importing torch has already started some."""
+    """Pin every thread to `cores`: affinity is per thread, and importing torch has started some."""
     for thread in os.listdir("/proc/self/task"):
         with contextlib.suppress(OSError):
             os.sched_setaffinity(int(thread), cores)

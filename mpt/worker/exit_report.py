@@ -1,4 +1,4 @@
-"""From the exception that ends a worker to what its launcher is told."""
+"""Turning the exception that ends a worker into its exit report."""
 
 import re
 import sysconfig
@@ -26,7 +26,7 @@ def describe_failure(error: BaseException) -> ExitReport:
 
 
 def _is_transport_error(error: BaseException) -> bool:
-    """Users' own collectives, and joining the group, fail with torch's errors rather than `PeerLost`."""
+    """Whether a peer was lost. Users' own collectives raise torch's errors rather than `PeerLost`."""
     return (
         isinstance(error, PeerLost)
         or type(error).__name__ in _TRANSPORT_ERRORS
@@ -45,5 +45,5 @@ def _users_traceback(error: BaseException) -> str:
 
 
 def _printable(text: str) -> str:
-    """Undecodable file names hold lone surrogates, which JSON cannot."""
+    """Escape the lone surrogates of undecodable file names, which JSON cannot hold."""
     return text.encode(errors="backslashreplace").decode()

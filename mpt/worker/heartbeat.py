@@ -34,16 +34,16 @@ class WorkerFiles:
         return self._file("output")
 
     @property
-    def pulse(self) -> Path:
-        return self._file("pulse")
+    def heartbeat(self) -> Path:
+        return self._file("heartbeat")
 
     @property
     def stack(self) -> Path:
         return self._file("stack")
 
     @property
-    def farewell(self) -> Path:
-        return self._file("farewell")
+    def exit_report(self) -> Path:
+        return self._file("exit_report")
 
 
 class Heartbeat:

@@ -41,7 +41,7 @@ class Outcome(BaseModel):
 
 
 class ExitReport(BaseModel):
-    """A worker's last word. One that was killed leaves none."""
+    """How a worker ended, written as it exits. One that was killed leaves none."""
 
     kind: Literal["finished", "bad_input", "error", "peer_lost"]
     time: float

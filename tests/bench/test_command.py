@@ -4,7 +4,7 @@ import runpy
 import pytest
 import torch
 
-from mpt.bench.rig import Rig, TrialFailed
+from mpt.bench.pool import TrialFailed, WorkerPool
 from mpt.bench.trial import NO_VALIDATION, Trial
 from mpt.bench.workload import Slowdown
 from mpt.config import load_config
@@ -66,8 +66,8 @@ def test_a_config_is_measured_raced_and_given_overrides_that_load(project):
     assert (
         report["recommended"] == min(finishers, key=lambda result: result["seconds_to_target"])["overrides"]
     )
-    (seat,) = place_workers(load_config("toy.yaml", results["rank 1 alone"]["overrides"]))
-    assert seat.slowdown == 2
+    (worker,) = place_workers(load_config("toy.yaml", results["rank 1 alone"]["overrides"]))
+    assert worker.slowdown == 2
     assert not (project / "runs").exists()
 
 
@@ -101,14 +101,14 @@ def plain_losses(steps):
 )
 def test_baselines_follow_a_plain_loop_with_the_stock_allocator(project, runners):
     config = load_config("toy.yaml", [*NO_VALIDATION, "train.steps=12"])
-    with Rig.open(config) as rig:
+    with WorkerPool.open(config) as pool:
         for runner in runners:
-            reading = rig.run(Trial.of(config, runner=runner))
-            tolerance = 1e-5 if reading.precision == "fp32" else 0.03
-            assert reading.losses == pytest.approx(plain_losses(12), abs=tolerance)
+            measurement = pool.run(Trial.of(config, runner=runner))
+            tolerance = 1e-5 if measurement.precision == "fp32" else 0.03
+            assert measurement.losses == pytest.approx(plain_losses(12), abs=tolerance)
         assert (project / "allocator.txt").read_text() == "stock"
         with pytest.raises(TrialFailed, match="exited"):
-            rig.run(Trial.of(config, ["model.args.fail=true"], runner="DDP"))
+            pool.run(Trial.of(config, ["model.args.fail=true"], runner="DDP"))
 
 
 def test_a_slowed_baseline_sleeps_for_its_compute_and_not_for_its_waiting(monkeypatch):

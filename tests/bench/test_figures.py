@@ -7,10 +7,10 @@ from mpt.bench.advice import fastest_precision, recommend
 from mpt.bench.peers import check_losses
 from mpt.bench.results import LOCAL_STEPS, ROUNDING, Ratio, Report, Result
 from mpt.bench.suite import geometric_means
-from mpt.bench.trial import Reading, Trial, seconds_to
+from mpt.bench.trial import Measurement, Trial, seconds_to
 from mpt.config import parse_config
 from mpt.errors import MptError
-from mpt_cli.bench_view import print_report
+from mpt_cli.views.bench import print_report
 
 CONFIG = parse_config(
     {"model": "mlp", "data": {"train": "x.py:x"}, "train": {"steps": 8}, "distributed": {"workers": ["cpu"]}},
@@ -20,18 +20,18 @@ CONFIG = parse_config(
 
 def result(name, speed=100, loss=1.0, steps=8, maths=None, reached=None):
     numbers = list(range(1, steps + 1))
-    reading = Reading(numbers, [n / speed for n in numbers], [loss] * steps, samples_per_step=1)
-    reading.curve = [(reached, 0.5)] if reached else []
-    return Result(name, Trial.of(CONFIG, target_loss=0.5), [f"name={name}"], maths, [reading])
+    measurement = Measurement(numbers, [n / speed for n in numbers], [loss] * steps, samples_per_step=1)
+    measurement.curve = [(reached, 0.5)] if reached else []
+    return Result(name, Trial.of(CONFIG, target_loss=0.5), [f"name={name}"], maths, [measurement])
 
 
 def test_speed_leaves_out_warm_up_and_the_last_sync():
     seconds = [30, 40, 41, 42, 43, 44, 45, 46, 99]
-    assert Reading(list(range(1, 10)), seconds, samples_per_step=64).samples_per_second == 64
+    assert Measurement(list(range(1, 10)), seconds, samples_per_step=64).samples_per_second == 64
 
 
 def test_a_run_of_one_sync_still_has_a_speed():
-    assert Reading([10], [2.0], samples_per_step=4).samples_per_second == 20
+    assert Measurement([10], [2.0], samples_per_step=4).samples_per_second == 20
 
 
 @pytest.mark.parametrize(("target", "seconds"), [(5, 10), (3, 15), (2, 20), (1.5, 37.5), (0.5, None)])
@@ -69,7 +69,7 @@ def test_speed_alone_never_recommends_local_steps():
 def test_an_emulated_precision_is_never_recommended(emulated, chosen):
     full, half = result("fp32"), result("fp16", 120)
     full.trial, half.trial = (Trial.of(CONFIG, [f"precision.mode={name}"]) for name in ("fp32", "fp16"))
-    half.readings[0].emulated = emulated
+    half.measurements[0].emulated = emulated
     assert fastest_precision([full, half]) == chosen
 
 

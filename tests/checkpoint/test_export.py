@@ -8,7 +8,7 @@ from mpt.checkpoint.manifest import file_checksum
 from mpt.checkpoint.saver import Saver, Snapshot
 from mpt.checkpoint.weights import load_weights
 from mpt.errors import InputError
-from mpt_cli.export import export as export_command
+from mpt_cli.commands.export import export as export_command
 
 CONFIG = "model: net.py:Net\ndata: {train: data.py:train}\n"
 LORA_CONFIG = "model: {hf: some/model, lora: {}}\ndata: {train: a.txt}\noptimizer: {lr: 1e-4}\n"

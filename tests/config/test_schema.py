@@ -7,7 +7,7 @@ from jsonschema import Draft202012Validator
 
 from mpt.config import dump_config
 from mpt.config.schema import config_schema
-from mpt_cli.schema import schema
+from mpt_cli.commands.schema import schema
 
 ROOT = Path(__file__).parents[2]
 EXAMPLES = sorted([*ROOT.glob("configs/*.yaml"), *ROOT.glob("cli/templates/*/*.yaml")])

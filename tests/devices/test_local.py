@@ -8,8 +8,8 @@ from mpt.devices import local, speed, survey
 from mpt.devices.discovery import installed_build
 from mpt.devices.errors import DeviceRuntimeError, InvalidDevice, OutOfMemory
 from mpt.devices.probe import probe
-from mpt_cli.devices import print_survey
 from mpt_cli.main import app
+from mpt_cli.views.devices import print_survey
 from tests.support.hardware import CUDA_130, GTX_1060, host
 
 CPU = torch.device("cpu")

@@ -18,7 +18,7 @@ import typer.main
 from typer.testing import CliRunner
 
 from mpt.config import load_config
-from mpt.launch.cluster import parse_cluster
+from mpt.launch.multinode.cluster import parse_cluster
 from mpt_cli.main import app
 from tests.support import sandbox
 from tests.support.cli import run_mpt

@@ -7,14 +7,15 @@ import pytest
 
 from mpt.config import parse_config
 from mpt.errors import InputError, PeerLost
-from mpt.launch import placement, run
-from mpt.launch.claim import claim_folder, find_checkpoint
-from mpt.launch.cluster import parse_cluster
-from mpt.launch.ledger import Ledger
-from mpt.launch.screen import Screen
-from mpt.launch.state import CrewState, WorkerState
-from mpt.launch.verdict import hang_verdict, verdict
+from mpt.launch import launcher, placement
+from mpt.launch.multinode.cluster import parse_cluster
+from mpt.launch.output import OutputRelay
+from mpt.launch.root_cause import hang_cause, root_cause
+from mpt.launch.run_folder.claim import claim_folder
+from mpt.launch.run_folder.recorder import RunRecorder
+from mpt.launch.run_folder.resume import find_checkpoint
 from mpt.launch.watchdog import Watchdog
+from mpt.launch.workers.state import GroupState, WorkerState
 from mpt.runs.folder import RunFolder
 from mpt.worker.exit_report import describe_failure
 from mpt.worker.heartbeat import Heartbeat, Phase
@@ -60,8 +61,8 @@ def test_only_workers_that_fill_the_machine_are_pinned(
     assigned = placement.place_workers(
         config(tmp_path, distributed={"workers": ["cpu"] * workers}), neighbours
     )
-    assert [seat.threads for seat in assigned] == threads
-    assert [seat.cores for seat in assigned] == cores
+    assert [spec.threads for spec in assigned] == threads
+    assert [spec.cores for spec in assigned] == cores
 
 
 def test_a_workers_own_settings_win_over_the_runs(tmp_path):
@@ -70,13 +71,13 @@ def test_a_workers_own_settings_win_over_the_runs(tmp_path):
         tmp_path, distributed={"workers": workers}, precision={"mode": "bf16"}, train={"micro_batch_size": 8}
     )
     chosen = [
-        (seat.precision, seat.micro_batch_size, seat.slowdown) for seat in placement.place_workers(given)
+        (spec.precision, spec.micro_batch_size, spec.slowdown) for spec in placement.place_workers(given)
     ]
     assert chosen == [("fp16", 2, 3), ("bf16", 8, 1)]
 
 
 def said(rank, kind, time, **fields):
-    return WorkerState(rank=rank, gone=True, farewell=ExitReport(kind=kind, time=time, **fields))
+    return WorkerState(rank=rank, gone=True, exit_report=ExitReport(kind=kind, time=time, **fields))
 
 
 @pytest.mark.parametrize(
@@ -91,7 +92,7 @@ def said(rank, kind, time, **fields):
 )
 def test_the_cause_is_blamed_and_not_its_victims(workers, rank, words):
     for order in itertools.permutations(workers):
-        ended = verdict([CrewState(workers=list(order))])
+        ended = root_cause([GroupState(workers=list(order))])
         assert (ended.exit_status, ended.rank) == (1, rank)
         assert words in ended.message
 
@@ -107,8 +108,8 @@ def test_the_cause_is_blamed_and_not_its_victims(workers, rank, words):
     ],
 )
 def test_rank_0s_outcome_stands_even_if_another_dies_on_the_way_out(outcome, status, exit_status):
-    ended = verdict(
-        [CrewState(workers=[said(0, "finished", 1, outcome=outcome), WorkerState(rank=1, gone=True)])]
+    ended = root_cause(
+        [GroupState(workers=[said(0, "finished", 1, outcome=outcome), WorkerState(rank=1, gone=True)])]
     )
     assert (ended.status, ended.exit_status) == (status, exit_status)
 
@@ -144,7 +145,7 @@ def test_only_silence_without_an_excuse_is_a_hang():
 
 
 def test_waiting_is_no_progress(tmp_path):
-    launcher, worker = Heartbeat.create(tmp_path / "pulse"), Heartbeat(tmp_path / "pulse")
+    launcher, worker = Heartbeat.create(tmp_path / "heartbeat"), Heartbeat(tmp_path / "heartbeat")
     for phase in (Phase.WORKING, Phase.WAITING, Phase.WAITING):
         worker.beat(phase)
     assert (launcher.beats, launcher.phase) == (1, Phase.WAITING)
@@ -152,7 +153,7 @@ def test_waiting_is_no_progress(tmp_path):
 
 def test_when_all_wait_nobody_is_blamed_and_all_stacks_show():
     workers = [WorkerState(rank=rank, phase=Phase.WAITING, stack=f"stack {rank}") for rank in (0, 1)]
-    ended = hang_verdict([CrewState(workers=workers)], 5)
+    ended = hang_cause([GroupState(workers=workers)], 5)
     assert ended.rank is None
     assert "stack 0" in ended.traceback and "stack 1" in ended.traceback
 
@@ -166,10 +167,10 @@ class Lines(list):
 
 def test_output_is_shown_in_whole_lines_and_a_progress_bar_as_it_ends():
     lines = Lines()
-    screen = Screen(lines)
+    relay = OutputRelay(lines)
     for chunk in [(0, "hal"), (1, "10%\r50%"), (0, "f\r"), (0, "\n"), (1, "\r100%\nrest")]:
-        screen.show([CrewState(workers=[WorkerState(rank=0, world_size=2)], output=[chunk])])
-    screen.flush()
+        relay.show([GroupState(workers=[WorkerState(rank=0, world_size=2)], output=[chunk])])
+    relay.flush()
     assert lines == ["[rank 0] half", "[rank 1] 100%", "[rank 1] rest"]
 
 
@@ -178,9 +179,9 @@ def test_a_view_that_breaks_does_not_end_the_run(capsys):
         def refresh(self):
             raise KeyError("oops")
 
-    screen = Screen(Broken())
-    screen.show([])
-    screen.say("still here")
+    relay = OutputRelay(Broken())
+    relay.show([])
+    relay.say("still here")
     assert "still here" in capsys.readouterr().err
 
 
@@ -221,13 +222,13 @@ def test_starting_over_is_said(tmp_path):
 
 def test_a_finished_run_without_checkpoints_keeps_its_weights(tmp_path):
     with claim_folder(tmp_path, "run", may_resume=False) as claim:
-        Ledger(claim, config(tmp_path), pytest.fail).open()
+        RunRecorder(claim, config(tmp_path), pytest.fail).open()
     claim.folder.launcher_events.write_text('{"event":"ended","status":"completed"}\n')
     claim.folder.worker_events.write_text('{"event":"started","total_steps":8,"steps_per_epoch":8}\n')
     claim.folder.model.write_text("precious")
     before = {path: path.is_file() and path.read_bytes() for path in tmp_path.rglob("*")}
     with pytest.raises(InputError, match="init_from"):
-        run.train(config(tmp_path, train={"epochs": 20}), tmp_path, resume=True)
+        launcher.train(config(tmp_path, train={"epochs": 20}), tmp_path, resume=True)
     assert {path: path.is_file() and path.read_bytes() for path in tmp_path.rglob("*")} == before
 
 
@@ -243,10 +244,10 @@ def test_taking_a_run_back_spares_what_a_scheduler_put_there(tmp_path):
     (tmp_path / "logs").mkdir()
     (tmp_path / "logs/slurm.out").touch()
     with claim_folder(tmp_path, "run", may_resume=False) as claim:
-        ledger = Ledger(claim, config(tmp_path), pytest.fail)
-        ledger.open()
-        ledger.begin(restart=0)
-        ledger.follow([(0, "hello")])
+        recorder = RunRecorder(claim, config(tmp_path), pytest.fail)
+        recorder.open()
+        recorder.begin(restart=0)
+        recorder.follow([(0, "hello")])
         assert claim.folder.report.exists()
-        ledger.take_back()
+        recorder.roll_back()
     assert sorted(path.name for path in tmp_path.rglob("*")) == ["logs", "slurm.out"]

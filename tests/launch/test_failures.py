@@ -83,8 +83,7 @@ def test_bad_input_found_by_workers_is_said_once_and_leaves_no_run(project, sour
 @pytest.mark.long
 def test_a_suspended_worker_is_named_though_it_was_waiting(project):
     held = project.order(faulty.wait, step=5)
-    # The worker is woken to give its stack, and a short run could finish meanwhile.
-    with project.start("distributed.workers=2", "distributed.timeout=3s", "train.epochs=1000") as command:
+    with project.start("distributed.workers=2", "distributed.timeout=3s") as command:
         command.wait_until(held.exists)
         command.worker(1).send_signal(signal.SIGSTOP)
         held.unlink()

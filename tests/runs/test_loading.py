@@ -6,11 +6,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from mpt.errors import InputError
-from mpt.launch.lock import locked
+from mpt.launch.run_folder.lock import locked
 from mpt.runs import events
 from mpt.runs.findings import find_all
 from mpt.runs.load import RunFollower, load_run
-from mpt.runs.report import build_report
+from mpt.runs.reports.json_report import build_report
 from mpt.runs.series import Series, thin
 from mpt.runs.table import columns
 from tests.support.scripted_run import ScriptedRun, falling

@@ -6,7 +6,7 @@ import shutil
 import yaml
 
 from mpt.config import load_config
-from mpt.launch.provenance import describe_launch
+from mpt.launch.run_folder.provenance import describe_launch
 from mpt.runs.events import Ended
 from mpt.runs.folder import RunFolder
 from mpt.runs.writer import EventWriter

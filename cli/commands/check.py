@@ -1,0 +1,37 @@
+"""`mpt check`."""
+
+import sys
+import tempfile
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+
+def check(
+    config: Annotated[Path, typer.Argument(metavar="CONFIG", help="A YAML file.", show_default=False)],
+    overrides: Annotated[
+        list[str] | None,
+        typer.Argument(metavar="[KEY=VALUE]...", help="Dotted overrides, as for train.", show_default=False),
+    ] = None,
+) -> None:
+    """Validate a config, build everything, try a step on each worker and print the plan. Writes no run."""
+    from mpt.config import dump_config, load_config
+    from mpt.launch.launcher import launch
+    from mpt.launch.placement import choose_devices
+    from mpt.runs.folder import RunFolder
+    from mpt_cli.commands.train import print_ending
+    from mpt_cli.views.check import print_plan
+
+    loaded = load_config(config, overrides or [])
+    for warning in choose_devices(loaded)[1]:
+        print(f"warning: {warning}", file=sys.stderr)
+    with tempfile.TemporaryDirectory(prefix="mpt-check-") as scratch:
+        folder = RunFolder(Path(scratch))
+        folder.config.write_text(dump_config(loaded), encoding="utf-8")
+        ended = launch(loaded, folder.path, check=True)
+        if ended.status in ("completed", "diverged"):
+            print_plan(folder)
+    if ended.exit_status:
+        print_ending(ended)
+    raise typer.Exit(1 if ended.status == "diverged" else ended.exit_status)

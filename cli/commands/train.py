@@ -1,0 +1,134 @@
+"""`mpt train`."""
+
+import contextlib
+import sys
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+if TYPE_CHECKING:
+    from mpt.config import Config
+    from mpt.launch.launcher import Result
+    from mpt.launch.output import View
+    from mpt.runs.events import Ended
+    from mpt.runs.folder import RunFolder
+
+_HOSTS = "Several hosts"
+
+
+def train(
+    arguments: Annotated[
+        list[str] | None,
+        typer.Argument(
+            metavar="CONFIG [KEY=VALUE]...",
+            help="A YAML file, then overrides such as optimizer.lr=1e-3. With --resume, overrides only.",
+            show_default=False,
+        ),
+    ] = None,
+    run_dir: Annotated[
+        Path | None, typer.Option(metavar="DIR", help="The run's folder. By default a new one under runs/.")
+    ] = None,
+    resume: Annotated[
+        Path | None, typer.Option(metavar="DIR", help="Go on from this run's newest whole checkpoint.")
+    ] = None,
+    auto_resume: Annotated[
+        bool,
+        typer.Option(
+            "--auto-resume", help="Start the run in --run-dir, go on with it, or exit 0 if it is done."
+        ),
+    ] = False,
+    profile: Annotated[
+        bool, typer.Option("--profile", help="Write a torch profiler trace of a few steps for each worker.")
+    ] = False,
+    nnodes: Annotated[int, typer.Option(metavar="N", help="How many hosts.", rich_help_panel=_HOSTS)] = 1,
+    node_rank: Annotated[
+        int | None,
+        typer.Option(metavar="R", help="This host's number. Node 0 keeps the run.", rich_help_panel=_HOSTS),
+    ] = None,
+    rdzv_endpoint: Annotated[
+        str | None,
+        typer.Option(
+            metavar="HOST:PORT", help="Node 0's address, on a trusted network.", rich_help_panel=_HOSTS
+        ),
+    ] = None,
+) -> None:
+    """Train a model, or go on with a run."""
+    from mpt.launch import launcher
+    from mpt.launch.multinode.cluster import parse_cluster
+
+    cluster = parse_cluster(nnodes, node_rank, rdzv_endpoint)
+    config = _read_config(arguments or [], run_dir, resume, auto_resume)
+    if cluster and cluster.node_rank:
+        from mpt.launch.multinode.follower import follow
+        from mpt.launch.output import PlainView
+
+        ended = follow(config, cluster, launcher.WORKER, PlainView())
+        print_ending(ended)
+        raise typer.Exit(ended.exit_status)
+    result = launcher.train(
+        config,
+        resume or run_dir,
+        resume=auto_resume or resume is not None,
+        profile=profile,
+        cluster=cluster,
+        open_view=_open_view,
+    )
+    _print_result(result)
+    raise typer.Exit(result.ended.exit_status)
+
+
+def print_ending(ended: "Ended") -> None:
+    if ended.traceback:
+        print(ended.traceback.rstrip(), file=sys.stderr)
+    if ended.status in ("failed", "diverged"):
+        print(f"error: {ended.message}", file=sys.stderr)
+    else:
+        print(ended.message or "The run completed.", file=sys.stderr)
+
+
+def _read_config(
+    arguments: list[str], run_dir: Path | None, resume: Path | None, auto_resume: bool
+) -> "Config":
+    from mpt.config import load_config
+    from mpt.errors import InputError
+    from mpt.launch.run_folder.resume import saved_config
+    from mpt.runs.folder import RunFolder
+
+    if resume:
+        if run_dir or auto_resume:
+            raise InputError(
+                "--resume names the folder itself, so it takes neither --run-dir nor --auto-resume."
+            )
+        if stray := [word for word in arguments if "=" not in word]:
+            raise InputError(
+                f"--resume reads the run's own config and takes only KEY=VALUE, not {stray[0]!r}. "
+                "To go on with a config file: mpt train CONFIG --run-dir DIR --auto-resume"
+            )
+        return saved_config(RunFolder(resume.absolute()), arguments)
+    if not arguments:
+        raise InputError("Give a config: mpt train CONFIG. `mpt init` writes a starter project.")
+    if auto_resume and not run_dir:
+        raise InputError("--auto-resume needs --run-dir, to know which run to go on with.")
+    return load_config(Path(arguments[0]), arguments[1:])
+
+
+def _open_view(folder: "RunFolder") -> "contextlib.AbstractContextManager[View]":
+    from mpt_cli.views.live import RunView
+
+    return RunView(folder)
+
+
+def _print_result(result: "Result") -> None:
+    if result.already_finished:
+        print(
+            f"{result.ended.message} Nothing is left to do; to train on, raise train.epochs or train.steps."
+        )
+        return
+    from mpt_cli.views.summary import print_summary
+
+    # The exit status has to reach a scheduler even when the terminal has gone.
+    with contextlib.suppress(OSError, SystemExit):
+        if result.ended.traceback:
+            print(result.ended.traceback.rstrip(), file=sys.stderr)
+        print_summary(result.folder)

@@ -1,0 +1,103 @@
+"""The short summary that is printed at the end of a run."""
+
+from collections.abc import Iterator
+
+from rich.console import Console, RenderableType
+from rich.text import Text
+
+from mpt.runs import phrases, units
+from mpt.runs.findings import find_all
+from mpt.runs.findings.finding import Finding
+from mpt.runs.folder import RunFolder
+from mpt.runs.load import REPORT_ROWS, load_run
+from mpt.runs.run import Run
+from mpt_cli.views.terminal import (
+    STATUS_STYLES,
+    facts,
+    findings_list,
+    make_console,
+    printable,
+    show,
+    table,
+    text,
+)
+
+_MOST_FINDINGS = 5
+
+
+def print_summary(folder: RunFolder) -> None:
+    run = load_run(folder.path, REPORT_ROWS)
+    # Notes of the lowest severity were shown as they came.
+    said = {note.code for note in run.notes if note.severity == "info"}
+    findings = [
+        finding for finding in find_all(run) if finding.severity != "info" or finding.code not in said
+    ]
+    console = make_console()
+    show(console, "", *overview(run, findings[:_MOST_FINDINGS]))
+    if len(findings) > _MOST_FINDINGS:
+        show(console, Text(f"and {len(findings) - _MOST_FINDINGS} more: see `mpt inspect-run`", "dim"))
+    if run.progress:
+        show(console, "", workers(run))
+    print_paths(console, run)
+
+
+def overview(run: Run, findings: list[Finding]) -> Iterator[RenderableType]:
+    status = phrases.status(run)
+    yield Text.assemble(
+        text(run.name, "bold"), "  ", (status, f"bold {STATUS_STYLES[status]}"), f"  {phrases.outcome(run)}"
+    )
+    yield facts(_results(run))
+    if findings:
+        yield ""
+        yield findings_list(findings)
+
+
+def _results(run: Run) -> Iterator[tuple[str, str]]:
+    started, progress = run.started, run.progress
+    if run.ended and run.status == "interrupted":
+        yield "stopped", run.ended.message
+    if started is None or progress is None:
+        return
+    yield "train", f"loss {units.number(run.train_loss)}"
+    if run.validations:
+        last = run.validations[-1]
+        yield (
+            "validation",
+            phrases.metrics(last.metrics) + ("" if last.step == run.step else f" at step {last.step:,}"),
+        )
+    yield "speed", phrases.speed(progress.samples, progress.tokens, progress.train_seconds)
+    yield "workers", phrases.setup(started)
+    yield "gain", run.gain.message if run.gain else ""
+    yield "el-che", phrases.window(progress)
+    if run.setting("log.statistics", True):
+        yield from phrases.scalers(progress)
+    yield "simulated", phrases.simulated(started)
+
+
+def workers(run: Run) -> RenderableType:
+    totals = run.workers
+    samples = sum(worker.samples for worker in totals) or 1
+    rows = [
+        [
+            str(worker.rank),
+            run.plans[worker.rank].device,
+            phrases.precision(run.plans[worker.rank]),
+            units.percent(worker.samples / samples),
+            *map(units.duration, (worker.compute_seconds, worker.wait_seconds, worker.sync_seconds)),
+            units.memory(worker.peak_memory_bytes),
+        ]
+        for worker in totals
+    ]
+    return table(
+        ["rank", "device", "precision", "share", "compute", "wait", "sync", "peak memory"], rows, left=3
+    )
+
+
+def print_paths(console: Console, run: Run) -> None:
+    """Print the run's paths and resume command, unwrapped so that each can be copied."""
+    report = run.folder.report_html
+    paths = {"folder": run.folder.path, "report": report if report.exists() else None}
+    console.print()
+    for label, value in (paths | {"resume": phrases.resume_command(run)}).items():
+        if value:
+            console.print(Text.assemble((label.ljust(11), "dim"), printable(str(value))), soft_wrap=True)

@@ -1,0 +1,187 @@
+"""Launching workers: once (`launch`), or as a recorded run with restarts (`train`)."""
+
+import contextlib
+import dataclasses
+import itertools
+import time
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+from pathlib import Path
+
+from mpt.config import Config
+from mpt.errors import InputError, MptError
+from mpt.launch.cleanup import guarded_scratch
+from mpt.launch.multinode.cluster import Cluster, node_name
+from mpt.launch.multinode.leader import Leader
+from mpt.launch.output import OutputRelay, PlainView, View
+from mpt.launch.placement import choose_devices, place_workers
+from mpt.launch.root_cause import BAD_INPUT, failed, interrupted
+from mpt.launch.run_folder.claim import claim_folder
+from mpt.launch.run_folder.recorder import RunRecorder
+from mpt.launch.run_folder.resume import find_checkpoint, is_finished
+from mpt.launch.signals import Signals
+from mpt.launch.supervisor import supervise
+from mpt.launch.workers.group import LocalWorkerGroup
+from mpt.runs.events import Ended, Note
+from mpt.runs.folder import RunFolder
+from mpt.worker.job import Job
+
+WORKER = ("mpt.training.worker",)
+
+
+@dataclass(frozen=True)
+class Result:
+    folder: RunFolder
+    ended: Ended
+    already_finished: bool = False  # there was nothing to do, and nothing was changed
+
+
+def launch(
+    config: Config,
+    run_dir: Path,
+    *,
+    worker: Sequence[str] = WORKER,
+    check: bool = False,
+    view: View | None = None,
+) -> Ended:
+    """Run `worker`, a module and its arguments, once on this host. Only the workers write to `run_dir`."""
+    with Signals() as signals, guarded_scratch() as root:
+        job = Job(
+            config=config,
+            workers=place_workers(config),
+            run_dir=run_dir.absolute(),
+            scratch=root / "start-0",
+            check=check,
+            launched_at=time.time(),
+        )
+        group = LocalWorkerGroup(job, worker, signals)
+        return supervise([group], config.distributed.timeout, signals, OutputRelay(view or PlainView()))[0]
+
+
+def train(
+    config: Config,
+    run_dir: Path | None = None,
+    *,
+    resume: bool = False,
+    profile: bool = False,
+    cluster: Cluster | None = None,
+    worker: Sequence[str] = WORKER,
+    open_view: Callable[[RunFolder], AbstractContextManager[View]] | None = None,
+) -> Result:
+    """Train as the only host or the first. With `resume`, a run that `run_dir` holds goes on.
+
+    Bad input raises `InputError` and leaves the folder as it was. Any other end is in the result.
+    """
+    began_at = time.time()
+    warnings = choose_devices(config)[1]
+    with contextlib.ExitStack() as stack:
+        signals = stack.enter_context(Signals())
+        claim = stack.enter_context(claim_folder(run_dir, config.name, resume))
+        folder, plain = claim.folder, OutputRelay(PlainView())
+        finished = claim.resumed and is_finished(folder, config)
+        leader = stack.enter_context(Leader(cluster, config)) if cluster else None
+        if finished:
+            ended = Ended(status="completed", exit_status=0, message=f"{folder.path} is already complete.")
+            if leader:
+                leader.ended = ended
+                with contextlib.suppress(MptError):  # hosts that never came have nothing to be told
+                    leader.gather(signals, plain)
+            return Result(folder, ended, already_finished=True)
+
+        recorder = RunRecorder(claim, config, plain.say)
+        try:
+            recorder.open()
+            with guarded_scratch(folder.path, claim.lock) as root:
+                if leader:
+                    leader.gather(signals, plain)
+                job = Job(
+                    config=config,
+                    workers=place_workers(config, leader.neighbours(leader.hello) if leader else 0),
+                    run_dir=folder.path,
+                    scratch=root,
+                    profile=profile,
+                    launched_at=began_at,
+                    began_at=began_at,
+                )
+                loop = _RestartLoop(job, worker, recorder, leader, signals, open_view)
+                ended = loop.run([Note(severity="warning", code="devices", message=w) for w in warnings])
+        except Exception as error:
+            if recorder.trained:
+                recorder.end(failed(f"The launcher failed: {error}"))
+            else:
+                recorder.roll_back()
+            if isinstance(error, OSError):
+                raise MptError(f"Cannot start the workers: {error}") from error
+            raise
+        if leader:
+            leader.ended = ended
+        return Result(folder, ended)
+
+
+@dataclass
+class _RestartLoop:
+    job: Job  # each start of the workers gets a copy, with a scratch folder inside this one's
+    worker: Sequence[str]
+    recorder: RunRecorder
+    leader: Leader | None
+    signals: Signals
+    open_view: Callable[[RunFolder], AbstractContextManager[View]] | None
+
+    def run(self, notes: list[Note]) -> Ended:
+        allowed = self.job.config.distributed.max_restarts
+        with contextlib.ExitStack() as stack:
+            relay = None
+            for restart in itertools.count():
+                if self.signals.stop:
+                    self.recorder.begin(restart)
+                    ended = interrupted(self.signals.stop, "before training began")
+                    break
+                group = self._start(restart, notes)
+                if relay is None:  # only now, so that its imports overlap torchrun's
+                    view = self.open_view and stack.enter_context(self.open_view(self.recorder.folder))
+                    relay = OutputRelay(view or PlainView())
+                others = self.leader.groups if self.leader else []
+                timeout = self.job.config.distributed.timeout
+                ended, asked_to_stop = supervise(
+                    [group, *others], timeout, self.signals, relay, self.recorder
+                )
+                if (
+                    ended.exit_status != 1
+                    or asked_to_stop
+                    or restart == allowed
+                    or any(o.lost for o in others)
+                ):
+                    break
+                if ended.traceback:
+                    self.recorder.follow([(ended.rank or 0, ended.traceback)])
+                    relay.say(ended.traceback.rstrip())
+                message = f"Restart {restart + 1} of {allowed}, because {ended.message}"
+                notes = [Note(severity="warning", code="restart", message=message, rank=ended.rank)]
+            if ended.exit_status == BAD_INPUT:
+                if not self.recorder.trained:
+                    raise InputError(ended.message)
+                ended = failed(ended.message, ended.rank)
+            if ended.traceback:
+                self.recorder.follow([(ended.rank or 0, ended.traceback)])
+            ended = dataclasses.replace(ended, time=time.time())
+            self.recorder.end(ended)
+        return ended
+
+    def _start(self, restart: int, notes: list[Note]) -> LocalWorkerGroup:
+        checkpoint, warnings = find_checkpoint(
+            self.recorder.folder, expected=self.recorder.resumed or restart > 0
+        )
+        root, leader = self.job.scratch, self.leader
+        changes = {"scratch": root / f"start-{restart}", "checkpoint": checkpoint}
+        job = self.job.model_copy(update=changes | ({"launched_at": time.time()} if restart else {}))
+        if leader:
+            group = LocalWorkerGroup(
+                job, self.worker, self.signals, leader.start(job.profile), node_name(leader.hello)
+            )
+        else:
+            group = LocalWorkerGroup(job, self.worker, self.signals)
+        self.recorder.begin(restart)
+        for note in (*notes, *warnings):
+            self.recorder.write(note)
+        return group

@@ -1,0 +1,1 @@
+"""Running on several hosts: node 0 leads, and the others follow it over TCP."""

@@ -1,0 +1,1 @@
+"""Starting, polling and killing one host's worker processes."""

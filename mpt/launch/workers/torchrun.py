@@ -1,0 +1,125 @@
+"""The command line and the environment that start one host's workers."""
+
+import os
+import re
+import shlex
+import socket
+import subprocess
+import sys
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+import psutil
+
+from mpt.worker.heartbeat import SCRATCH_VARIABLE
+from mpt.worker.job import Job
+
+LOG_FILE = "torchrun.log"
+EXIT_CODES_FILE = "exit-codes.json"
+
+# Left by an outer torchrun or a scheduler, any of these would steer ours.
+_STALE = re.compile(
+    r"PET_.*|TORCHELASTIC_.*|TORCH_ELASTIC_.*|MASTER_(ADDR|PORT)|(LOCAL_|GROUP_|ROLE_)?(RANK|WORLD_SIZE)"
+    r"|ROLE_NAME|PYTHON_EXEC|TORCH_DISABLE_SHARE_RDZV_TCP_STORE"
+)
+
+# glibc hands large blocks back to the kernel as they are freed, so each step would fault them in again.
+ALLOCATOR = {
+    "MALLOC_TRIM_THRESHOLD_": str(2**30),
+    "MALLOC_MMAP_THRESHOLD_": str(2**30),
+    "MALLOC_TOP_PAD_": str(2**26),
+    "GLIBC_TUNABLES": "glibc.malloc.hugetlb=1",  # transparent huge pages, where the kernel offers them
+}
+
+# Schedulers signal every process of a job, and torchrun would answer by killing workers in mid-checkpoint.
+_IGNORING_SIGNALS = ["/bin/sh", "-c", "trap '' INT TERM HUP USR1; exec \"$@\"", "sh"]
+
+# This runs before Python does, so a worker that dies while importing torch is still known and heard.
+_ENTER = """\
+echo "$$ $RANK $WORLD_SIZE" > "$MPT_SCRATCH/identity-$LOCAL_RANK"
+exec {command} > "$MPT_SCRATCH/output-$LOCAL_RANK" 2>&1
+"""
+
+
+@dataclass(frozen=True)
+class Rendezvous:
+    """Where several hosts' torchruns meet."""
+
+    nnodes: int
+    node_rank: int
+    endpoint: str
+    address: str  # this host's own, on the network that reaches the others
+
+
+def start_torchrun(job: Job, worker: Sequence[str], rendezvous: Rendezvous | None) -> subprocess.Popen[bytes]:
+    """Start torchrun on `worker`, a module and its arguments. The launcher handles signals and restarts."""
+    script = job.scratch / "enter.sh"
+    # -P keeps a file such as the user's own random.py out of the imports.
+    script.write_text(_ENTER.format(command=shlex.join([sys.executable, "-u", "-P", "-m", *worker])))
+    if rendezvous is None:
+        options = [
+            "--nnodes=1",
+            "--rdzv-backend=c10d",
+            "--rdzv-conf=store_type=file",
+            f"--rdzv-endpoint={job.scratch / 'rendezvous'}",
+            "--local-addr=127.0.0.1",
+        ]
+    else:
+        options = [
+            f"--nnodes={rendezvous.nnodes}",
+            f"--node-rank={rendezvous.node_rank}",
+            "--rdzv-backend=static",
+            f"--rdzv-endpoint={rendezvous.endpoint}",
+        ]
+    command = [
+        *(
+            sys.executable,
+            "-P",
+            "-m",
+            "mpt.launch.workers.agent",
+            str(job.scratch / EXIT_CODES_FILE),
+            *options,
+        ),
+        f"--nproc-per-node={len(job.workers)}",
+        "--max-restarts=0",
+        f"--log-dir={job.scratch / 'torchrun'}",
+        *("--no-python", "/bin/sh", str(script)),
+    ]
+    with (job.scratch / LOG_FILE).open("wb") as log:
+        return subprocess.Popen(
+            [*_IGNORING_SIGNALS, *command],
+            env=worker_environment(os.environ, job, rendezvous),
+            stdout=log,
+            stderr=subprocess.STDOUT,
+            start_new_session=True,
+        )
+
+
+def worker_environment(
+    inherited: Mapping[str, str], job: Job, rendezvous: Rendezvous | None
+) -> dict[str, str]:
+    environment = ALLOCATOR | {name: value for name, value in inherited.items() if not _STALE.fullmatch(name)}
+    environment[SCRATCH_VARIABLE] = str(job.scratch)
+    environment["OMP_NUM_THREADS"] = str(max(spec.threads for spec in job.workers))
+    environment["PET_SIGNALS_TO_HANDLE"] = "SIGQUIT"
+    # Left alone, gloo listens wherever the host's name resolves, if it does.
+    interface = interface_of(rendezvous.address if rendezvous else "127.0.0.1")
+    if rendezvous is None:
+        environment["TORCH_DISABLE_SHARE_RDZV_TCP_STORE"] = "1"
+        environment.pop("GLOO_SOCKET_IFNAME", None)
+    if interface:
+        environment.setdefault("GLOO_SOCKET_IFNAME", interface)
+        environment.setdefault("NCCL_SOCKET_IFNAME", interface)
+    return environment
+
+
+def interface_of(address: str) -> str | None:
+    wanted = "127.0.0.1" if address.startswith("127.") else address.partition("%")[0]
+    for name, entries in psutil.net_if_addrs().items():
+        for entry in entries:
+            if (
+                entry.family in (socket.AF_INET, socket.AF_INET6)
+                and entry.address.partition("%")[0] == wanted
+            ):
+                return name
+    return None

@@ -1,0 +1,1 @@
+"""A run's report.json and report.html."""

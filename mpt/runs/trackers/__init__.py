@@ -1,0 +1,1 @@
+"""Experiment trackers, which read a run's events and send them elsewhere."""

@@ -1,0 +1,12 @@
+"""The interface of an experiment tracker."""
+
+from typing import Protocol
+
+from mpt.runs.events import Event
+
+
+class Tracker(Protocol):
+    def write(self, event: Event) -> None:
+        """Take the workers' next event. Each start of the workers begins with a `Started`."""
+
+    def close(self) -> None: ...

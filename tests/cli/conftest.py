@@ -1,0 +1,1 @@
+from tests.support.run_fixtures import inspect, scripted  # noqa: F401
