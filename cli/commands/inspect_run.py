@@ -7,6 +7,8 @@ from typing import Annotated
 
 import typer
 
+from mpt.errors import InputError
+
 
 def inspect_run(
     directories: Annotated[
@@ -21,7 +23,6 @@ def inspect_run(
     follow: Annotated[bool, typer.Option("--follow", help="Watch a run live until it ends.")] = False,
 ) -> None:
     """Explain one run, or compare several."""
-    from mpt.errors import InputError
     from mpt.runs.compare import labels
     from mpt.runs.load import REPORT_ROWS, find_runs, is_run, load_run
     from mpt.runs.reports.json_report import build_comparison, build_report, strict_json
@@ -59,7 +60,6 @@ def inspect_run(
 
 
 def _newest() -> Path:
-    from mpt.errors import InputError
     from mpt.runs.load import find_runs, is_run
 
     try:
@@ -79,7 +79,6 @@ def _follow(path: Path) -> None:
 
 
 def _write(path: Path, page: str) -> None:
-    from mpt.errors import InputError
 
     try:
         path.parent.mkdir(parents=True, exist_ok=True)

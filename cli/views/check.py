@@ -64,11 +64,7 @@ def _workers(started: Started) -> Iterator[RenderableType]:
 
 def choice(plan: WorkerPlan) -> str:
     """A worker's hardware, and why it has its precision."""
-    return (
-        f"{plan.hardware}\n{plan.precision}: {plan.precision_reason}"
-        if plan.precision_reason
-        else plan.hardware
-    )
+    return plan.hardware + (f"\n{plan.precision}: {plan.precision_reason}" if plan.precision_reason else "")
 
 
 def _comparison(compared: Compared) -> Iterator[RenderableType]:

@@ -53,12 +53,8 @@ def progress_line(run: Run) -> str:
     if pace := recent_pace(run):
         parts.append(phrases.speed(pace.samples, pace.tokens, pace.step_seconds))
         if len(started.workers) > 1 and pace.samples:
-            shares = [
-                own.samples / pace.samples
-                for rank, own in pace.workers.items()
-                if rank < len(started.workers)
-            ]
-            parts.append("shares " + "/".join(map(units.percent, shares)))
+            samples = [own.samples for rank, own in pace.workers.items() if rank < len(started.workers)]
+            parts.append("shares " + "/".join(units.percent(count / pace.samples) for count in samples))
     if window := phrases.window(progress):
         parts.append(window)
     if left := seconds_left(run, pace):

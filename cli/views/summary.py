@@ -11,16 +11,7 @@ from mpt.runs.findings.finding import Finding
 from mpt.runs.folder import RunFolder
 from mpt.runs.load import REPORT_ROWS, load_run
 from mpt.runs.run import Run
-from mpt_cli.views.terminal import (
-    STATUS_STYLES,
-    facts,
-    findings_list,
-    make_console,
-    printable,
-    show,
-    table,
-    text,
-)
+from mpt_cli.views.terminal import STATUS_STYLES, facts, findings_list, make_console, show, table, text
 
 _MOST_FINDINGS = 5
 
@@ -61,10 +52,8 @@ def _results(run: Run) -> Iterator[tuple[str, str]]:
     yield "train", f"loss {units.number(run.train_loss)}"
     if run.validations:
         last = run.validations[-1]
-        yield (
-            "validation",
-            phrases.metrics(last.metrics) + ("" if last.step == run.step else f" at step {last.step:,}"),
-        )
+        when = "" if last.step == run.step else f" at step {last.step:,}"
+        yield "validation", phrases.metrics(last.metrics) + when
     yield "speed", phrases.speed(progress.samples, progress.tokens, progress.train_seconds)
     yield "workers", phrases.setup(started)
     yield "gain", run.gain.message if run.gain else ""
@@ -100,4 +89,4 @@ def print_paths(console: Console, run: Run) -> None:
     console.print()
     for label, value in (paths | {"resume": phrases.resume_command(run)}).items():
         if value:
-            console.print(Text.assemble((label.ljust(11), "dim"), printable(str(value))), soft_wrap=True)
+            console.print(Text.assemble((label.ljust(11), "dim"), text(str(value))), soft_wrap=True)

@@ -31,18 +31,15 @@ class Advisor:
         if self.target_loss is not None and config.data.val is None and not config.data.val_fraction:
             raise InputError("--target-loss is a validation loss: set data.val or data.val_fraction")
         workers = place_workers(config)
-        kinds = list(dict.fromkeys(_kind(worker) for worker in workers))
-        probes = {
-            kind: self._precisions(workers, [_kind(worker) for worker in workers].index(kind))
-            for kind in kinds
-        }
+        kinds = [_kind(spec) for spec in workers]
+        probes = {kind: self._precisions(workers, kinds.index(kind)) for kind in dict.fromkeys(kinds)}
         tried = [result for results in probes.values() for result in results]
         layouts = len(self._layouts(workers))
         self.progress.expect((len(tried) + layouts) * self.rounds + layouts * (self.target_loss is not None))
         with WorkerPool.open(config) as pool:
             interleave(pool, tried, self.rounds, self.progress)
             fastest = {kind: fastest_precision(results) for kind, results in probes.items()}
-            workers = [worker.model_copy(update={"precision": fastest[_kind(worker)]}) for worker in workers]
+            workers = [spec.model_copy(update={"precision": fastest[_kind(spec)]}) for spec in workers]
             results = self._layouts(workers)
             interleave(pool, results, self.rounds, self.progress)
             summed = sum(result.speed for result in results if result.name.endswith(" alone"))
@@ -53,14 +50,14 @@ class Advisor:
         recommend(report, results, races)
         if len(workers) == 1:
             report.notes.append("No policy was tried, as distributed.workers gives one worker here.")
-        if config.distributed.sync_delay or any(worker.slowdown > 1 for worker in workers):
+        if config.distributed.sync_delay or any(spec.slowdown > 1 for spec in workers):
             report.notes.append("The config's slowdown and sync_delay are simulated.")
         return report
 
     def _timed(self, name: str, overrides: list[str], lone_rank: int = 0) -> Result:
         settings = [*NO_VALIDATION, ENDLESS, *overrides]
         trial = Trial.of(self.config, settings, seconds=self.seconds, lone_rank=lone_rank)
-        reasons = [ROUNDING] * any(worker.precision != "fp32" for worker in trial.workers)
+        reasons = [ROUNDING] * any(spec.precision != "fp32" for spec in trial.workers)
         reasons += [LOCAL_STEPS] * ("distributed.policy=el-che" in overrides)
         return Result(name, trial, overrides, "; ".join(reasons) or None)
 
@@ -80,22 +77,18 @@ class Advisor:
         if len(workers) == 1:
             return [self._timed("rank 0 alone", precisions)]
         results = [
-            self._timed(f"rank {rank} alone", [_workers([worker])], rank)
-            for rank, worker in enumerate(workers)
+            self._timed(f"rank {rank} alone", [_workers([spec])], rank) for rank, spec in enumerate(workers)
         ]
-        if all(worker.device == "cpu" and worker.slowdown == 1 for worker in workers):
-            merged = workers[0].model_copy(update={"threads": sum(worker.threads for worker in workers)})
+        if all(spec.device == "cpu" and spec.slowdown == 1 for spec in workers):
+            merged = workers[0].model_copy(update={"threads": sum(spec.threads for spec in workers)})
             results.append(self._timed(f"one worker of {merged.threads} threads", [_workers([merged])]))
         return results + [self._timed(name, [*precisions, f"distributed.policy={name}"]) for name in POLICIES]
 
     def _precision_overrides(self, workers: Sequence[WorkerSpec]) -> list[str]:
         shared = [f"precision.mode={workers[0].precision}"]
         outcome = place_workers(with_overrides(self.config, shared))
-        return (
-            shared
-            if [s.precision for s in outcome] == [s.precision for s in workers]
-            else [_workers(workers)]
-        )
+        same = [spec.precision for spec in outcome] == [spec.precision for spec in workers]
+        return shared if same else [_workers(workers)]
 
     def _race(self, pool: WorkerPool, results: Sequence[Result]) -> list[Result]:
         """Train each contender to the target loss on the config's own schedule, the quickest first."""
@@ -137,9 +130,7 @@ def recommend(report: Report, results: Sequence[Result], races: Sequence[Result]
 
 def fastest_precision(results: Sequence[Result]) -> str:
     """The fastest native precision. An emulated one computes in fp32, so any lead of its is noise."""
-    real = [
-        result for result in results if not any(measurement.emulated for measurement in result.measurements)
-    ]
+    real = [result for result in results if not any(each.emulated for each in result.measurements)]
     return _best(real).trial.workers[0].precision
 
 
@@ -153,10 +144,10 @@ def _best(results: Sequence[Result]) -> Result:
     return best
 
 
-def _kind(worker: WorkerSpec) -> tuple[str, int]:
-    return worker.device, worker.threads
+def _kind(spec: WorkerSpec) -> tuple[str, int]:
+    return spec.device, spec.threads
 
 
 def _workers(workers: Sequence[WorkerSpec]) -> str:
-    entries = [worker.model_dump(exclude={"cores"}, exclude_defaults=True) for worker in workers]
+    entries = [spec.model_dump(exclude={"cores"}, exclude_defaults=True) for spec in workers]
     return "distributed.workers=" + json.dumps(entries).replace('"', "")

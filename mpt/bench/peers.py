@@ -113,9 +113,7 @@ def check_losses(results: Sequence[Result]) -> list[str]:
     finished = [result for result in results if result.measurements]
     for result in finished:
         wanted = result.trial.config.train.steps
-        if short := [
-            measurement.steps[-1] for measurement in result.measurements if measurement.steps[-1] != wanted
-        ]:
+        if short := [each.steps[-1] for each in result.measurements if each.steps[-1] != wanted]:
             problems.append(f"{result.name} took {short[0]} steps, not {wanted}")
     losses = {result.name: result.loss for result in finished if not result.changes_maths}
     usual = statistics.median([loss for loss in losses.values() if loss is not None] or [0.0])

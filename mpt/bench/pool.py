@@ -51,7 +51,7 @@ class WorkerPool:
 
     def __init__(self, config: Config, scratch: Path) -> None:
         self._config, self._scratch = config, scratch
-        self._workers = place_workers(config)
+        self._specs = place_workers(config)
         self._launches: dict[bool, _Launch] = {}
 
     @classmethod
@@ -66,14 +66,12 @@ class WorkerPool:
                     launch.kill()
 
     def run(self, trial: Trial) -> Measurement:
-        if len(trial.workers) not in (1, len(self._workers)):
-            raise ValueError(
-                f"a trial takes one worker or all {len(self._workers)}, not {len(trial.workers)}"
-            )
+        if len(trial.workers) not in (1, len(self._specs)):
+            raise ValueError(f"a trial takes one worker or all {len(self._specs)}, not {len(trial.workers)}")
         stock = trial.runner != "mpt"
         folder = Path(tempfile.mkdtemp(dir=self._scratch))
         if stock not in self._launches:
-            self._launches[stock] = _Launch(self._config, self._workers, folder.with_suffix(".launch"), stock)
+            self._launches[stock] = _Launch(self._config, self._specs, folder.with_suffix(".launch"), stock)
         try:
             measurement, outcome = self._launches[stock].run(trial, folder)
         except MptError:
@@ -89,9 +87,7 @@ class WorkerPool:
 
 class _Launch:
     def __init__(self, config: Config, workers: list[WorkerSpec], scratch: Path, stock: bool) -> None:
-        unpinned = [
-            worker.model_copy(update={"cores": None}) for worker in workers
-        ]  # each trial pins its own
+        unpinned = [spec.model_copy(update={"cores": None}) for spec in workers]  # each trial pins its own
         job = Job(config=config, workers=unpinned, run_dir=scratch, scratch=scratch, launched_at=time.time())
         self._group = LocalWorkerGroup(job, ["mpt.bench.worker", *([STOCK] if stock else [])], Signals())
         self._queues = []
@@ -101,9 +97,7 @@ class _Launch:
 
     def run(self, trial: Trial, folder: Path) -> tuple[Measurement, Outcome]:
         (folder / TRIAL_FILE).write_text(trial.model_dump_json(), encoding="utf-8")
-        heartbeats = [
-            Heartbeat.create(WorkerFiles(folder, index).heartbeat) for index in range(len(trial.workers))
-        ]
+        heartbeats = [Heartbeat.create(WorkerFiles(folder, i).heartbeat) for i in range(len(trial.workers))]
         for rank in trial.ranks:
             os.write(self._queues[rank], os.fsencode(folder) + b"\n")
         measurement, events = Measurement(), EventReader(RunFolder(folder).worker_events)
@@ -113,9 +107,7 @@ class _Launch:
             time.sleep(POLL_SECONDS)
             done = all(result_file(folder, rank).exists() for rank in trial.ranks)
             self._check_workers()
-            states = [
-                WorkerState(rank=0, beats=heartbeat.beats, phase=heartbeat.phase) for heartbeat in heartbeats
-            ]
+            states = [WorkerState(rank=0, beats=each.beats, phase=each.phase) for each in heartbeats]
             if watchdog.is_hung(states, time.monotonic()):
                 raise TrialFailed(f"no progress for {timeout:g} s")
             for event in events.read():

@@ -34,7 +34,7 @@ class Result:
 
     @property
     def speeds(self) -> list[float]:
-        return [measurement.samples_per_second for measurement in self.measurements]
+        return [each.samples_per_second for each in self.measurements]
 
     @property
     def speed(self) -> float:
@@ -42,14 +42,14 @@ class Result:
 
     @property
     def loss(self) -> float | None:
-        losses = [loss for measurement in self.measurements if (loss := measurement.loss) is not None]
+        losses = [loss for each in self.measurements if (loss := each.loss) is not None]
         return statistics.median(losses) if losses else None
 
     @property
     def seconds_to_target(self) -> float | None:
         if (target := self.trial.target_loss) is None or not self.measurements:
             return None
-        times = [seconds_to(target, measurement.curve) for measurement in self.measurements]
+        times = [seconds_to(target, each.curve) for each in self.measurements]
         middle = statistics.median(float("inf") if time is None else time for time in times)
         return None if middle == float("inf") else middle
 
@@ -59,10 +59,7 @@ class Result:
             "name": self.name,
             "samples_per_second": speed,
             "spread": [min(self.speeds), max(self.speeds)] if speed else None,
-            "memory_bytes": max(
-                (measurement.memory_bytes or 0 for measurement in self.measurements), default=0
-            )
-            or None,
+            "memory_bytes": max((each.memory_bytes or 0 for each in self.measurements), default=0) or None,
             "share_of_summed_speed": speed / self.summed_speed if speed and self.summed_speed else None,
             "precision": self.measurements[-1].precision if speed else None,
             "loss": self.loss,

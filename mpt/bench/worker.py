@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING
 from mpt.bench.pool import STOCK, TRIAL_FILE, result_file, trial_queue
 from mpt.bench.trial import Trial
 from mpt.launch.workers.torchrun import ALLOCATOR
+from mpt.runs.folder import replacing
 from mpt.worker.context import WorkerContext, pin_threads
 from mpt.worker.job import Job, Outcome
 
@@ -68,9 +69,8 @@ def _take(folder: Path, rank: int, all_cores: list[int] | None) -> None:
         run_baseline(trial, group, folder)
         # The baselines share a process, so each would be charged for the others' libraries.
         outcome, memory = Outcome(reason="completed"), 0
-    draft = result_file(folder, rank).with_suffix(".tmp")
-    draft.write_text(f"{memory}\n{outcome.model_dump_json()}", encoding="utf-8")
-    draft.replace(result_file(folder, rank))
+    with replacing(result_file(folder, rank)) as draft:
+        draft.write_text(f"{memory}\n{outcome.model_dump_json()}", encoding="utf-8")
 
 
 def _forget_memory(device: "torch.device") -> bool:

@@ -74,7 +74,7 @@ def train(
     Bad input raises `InputError` and leaves the folder as it was. Any other end is in the result.
     """
     began_at = time.time()
-    warnings = choose_devices(config)[1]
+    notes = [Note(severity="warning", code="devices", message=text) for text in choose_devices(config)[1]]
     with contextlib.ExitStack() as stack:
         signals = stack.enter_context(Signals())
         claim = stack.enter_context(claim_folder(run_dir, config.name, resume))
@@ -104,8 +104,7 @@ def train(
                     launched_at=began_at,
                     began_at=began_at,
                 )
-                loop = _RestartLoop(job, worker, recorder, leader, signals, open_view)
-                ended = loop.run([Note(severity="warning", code="devices", message=w) for w in warnings])
+                ended = _RestartLoop(job, worker, recorder, leader, signals, open_view).run(notes)
         except Exception as error:
             if recorder.trained:
                 recorder.end(failed(f"The launcher failed: {error}"))
@@ -146,15 +145,12 @@ class _RestartLoop:
                 ended, asked_to_stop = supervise(
                     [group, *others], timeout, self.signals, relay, self.recorder
                 )
-                if (
-                    ended.exit_status != 1
-                    or asked_to_stop
-                    or restart == allowed
-                    or any(o.lost for o in others)
-                ):
-                    break
                 if ended.traceback:
                     self.recorder.follow([(ended.rank or 0, ended.traceback)])
+                lost = any(other.lost for other in others)
+                if ended.exit_status != 1 or asked_to_stop or restart == allowed or lost:
+                    break
+                if ended.traceback:
                     relay.say(ended.traceback.rstrip())
                 message = f"Restart {restart + 1} of {allowed}, because {ended.message}"
                 notes = [Note(severity="warning", code="restart", message=message, rank=ended.rank)]
@@ -162,25 +158,17 @@ class _RestartLoop:
                 if not self.recorder.trained:
                     raise InputError(ended.message)
                 ended = failed(ended.message, ended.rank)
-            if ended.traceback:
-                self.recorder.follow([(ended.rank or 0, ended.traceback)])
             ended = dataclasses.replace(ended, time=time.time())
             self.recorder.end(ended)
         return ended
 
     def _start(self, restart: int, notes: list[Note]) -> LocalWorkerGroup:
-        checkpoint, warnings = find_checkpoint(
-            self.recorder.folder, expected=self.recorder.resumed or restart > 0
-        )
-        root, leader = self.job.scratch, self.leader
-        changes = {"scratch": root / f"start-{restart}", "checkpoint": checkpoint}
+        checkpoint, warnings = find_checkpoint(self.recorder.folder, self.recorder.resumed or restart > 0)
+        changes = {"scratch": self.job.scratch / f"start-{restart}", "checkpoint": checkpoint}
         job = self.job.model_copy(update=changes | ({"launched_at": time.time()} if restart else {}))
-        if leader:
-            group = LocalWorkerGroup(
-                job, self.worker, self.signals, leader.start(job.profile), node_name(leader.hello)
-            )
-        else:
-            group = LocalWorkerGroup(job, self.worker, self.signals)
+        rendezvous = self.leader.start(job.profile) if self.leader else None
+        host = node_name(self.leader.hello) if self.leader else None
+        group = LocalWorkerGroup(job, self.worker, self.signals, rendezvous, host)
         self.recorder.begin(restart)
         for note in (*notes, *warnings):
             self.recorder.write(note)

@@ -1,5 +1,6 @@
 """Finding why a launch ended, and which worker caused it, from the workers' last states."""
 
+import dataclasses
 import signal
 from collections.abc import Sequence
 
@@ -18,9 +19,7 @@ def root_cause(groups: Sequence[GroupState]) -> Ended:
     for report, worker in reported:
         if report.kind == "bad_input":
             where = f"{worker.name}: " if worker.host and worker.rank else ""
-            return Ended(
-                status="failed", exit_status=BAD_INPUT, message=where + report.message, rank=worker.rank
-            )
+            return dataclasses.replace(failed(where + report.message, worker.rank), exit_status=BAD_INPUT)
         if report.kind == "error":
             return failed(f"{worker.name} failed: {report.message}", worker.rank, report.traceback)
     for report, worker in reported:

@@ -2,10 +2,10 @@
 
 import time
 from collections.abc import Sequence
-from typing import Protocol
 
 from mpt.launch.output import OutputRelay
 from mpt.launch.root_cause import hang_cause, interrupted, root_cause
+from mpt.launch.run_folder.recorder import RunRecorder
 from mpt.launch.signals import Signals
 from mpt.launch.watchdog import Watchdog
 from mpt.launch.workers.state import GroupState, WorkerGroup
@@ -18,22 +18,12 @@ _FAILURE_GRACE = 2.0
 _EXIT_GRACE = 30.0
 
 
-class Recorder(Protocol):
-    """Writes the run folder."""
-
-    @property
-    def training(self) -> bool:
-        """Whether these workers are past set-up, and so have something to save."""
-
-    def follow(self, output: Sequence[tuple[int, str]]) -> None: ...
-
-
 def supervise(
     groups: Sequence[WorkerGroup],
     timeout: float,
     signals: Signals,
     relay: OutputRelay,
-    recorder: Recorder | None = None,
+    recorder: RunRecorder | None = None,
 ) -> tuple[Ended, bool]:
     """Poll the workers until none is left. Returns how they ended, and whether a stop was requested."""
 

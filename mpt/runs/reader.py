@@ -4,6 +4,7 @@ import functools
 import re
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 from pydantic import TypeAdapter, ValidationError
 
@@ -92,3 +93,8 @@ class EventReader:
                 f"{self.path} is in format {int(found[1])}, and this mpt reads format {FORMAT}. "
                 "Upgrade mpt to read this run."
             )
+
+
+def last_event(path: Path, *kinds: type[Event]) -> Any:
+    """The newest event of these kinds in a file, or None."""
+    return [None, *(each for each in EventReader(path, with_steps=False).read() if type(each) in kinds)][-1]

@@ -142,10 +142,8 @@ class Run:
     def _rewind(self, started: Started) -> None:
         """Drop what came after the checkpoint that the run resumes from, as it will be done again."""
         step = started.step
-        if self.started and (self.started.policy, len(self.started.workers)) != (
-            started.policy,
-            len(started.workers),
-        ):
+        old = self.started
+        if old and (old.policy != started.policy or len(old.workers) != len(started.workers)):
             self.gain = None
         self.started = started
         self.plans |= {plan.rank: plan for plan in started.workers}

@@ -16,6 +16,7 @@ from types import TracebackType
 from typing import NoReturn, Self
 
 from mpt.errors import MptError
+from mpt.runs.folder import replacing
 from mpt.worker.exit_report import describe_failure
 from mpt.worker.heartbeat import JOB_FILE, SCRATCH_VARIABLE, Heartbeat, Phase, WorkerFiles
 from mpt.worker.job import ExitReport, Job, Outcome, WorkerSpec
@@ -58,14 +59,11 @@ class WorkerContext:
     ) -> None:
         if os.getpid() != self._pid:  # a child that users' code forked must not write the worker's report
             return
-        if error is None:
-            exit_report = ExitReport(kind="finished", time=time.time(), outcome=self._outcome)
-        else:
-            exit_report = describe_failure(error)
-        draft = self._files.exit_report.with_suffix(".tmp")
+        finished = ExitReport(kind="finished", time=time.time(), outcome=self._outcome)
+        report = finished if error is None else describe_failure(error)
         try:
-            draft.write_text(exit_report.model_dump_json(), encoding="utf-8")
-            draft.replace(self._files.exit_report)
+            with replacing(self._files.exit_report) as draft:
+                draft.write_text(report.model_dump_json(), encoding="utf-8")
         finally:
             _exit_quickly(0 if error is None else 1)
 

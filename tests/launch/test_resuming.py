@@ -3,10 +3,12 @@
 import os
 import signal
 import time
+from pathlib import Path
 
 import pytest
 import torch
 
+from mpt.worker.heartbeat import SCRATCH_VARIABLE, Heartbeat, WorkerFiles
 from tests.support import faulty
 from tests.support.cli import run_mpt, wait_until
 from tests.support.project import STEPS, Project, assert_plain_loops_weights
@@ -45,7 +47,8 @@ def test_a_run_stopped_again_and_again_equals_the_uninterrupted_one_bit_for_bit(
     with project.start(*RANDOM_HALF, "data.loader_workers=1", "checkpoint.keep=5") as command:
         command.wait_until(early.exists)
         os.killpg(command.process.pid, signal.SIGUSR1)
-        time.sleep(1)  # nothing shows that the launcher has passed it on
+        files = WorkerFiles(Path(command.worker(0).environ()[SCRATCH_VARIABLE]), 0)
+        command.wait_until(lambda: Heartbeat(files.heartbeat).save_requests)
         early.unlink()
         stop_at(command, held, lambda: os.killpg(command.process.pid, signal.SIGINT))
         command.wait(130)

@@ -61,18 +61,18 @@ def test_a_debugger_is_usable_under_the_dashboard_and_is_no_hang(project):
     project.order(faulty.debug, step=3)
     ours, theirs = pty.openpty()
     os.set_blocking(ours, False)
-    screen = bytearray()
+    shown = bytearray()
 
     def shows(text):
         with contextlib.suppress(OSError):
-            screen.extend(os.read(ours, 2**16))
-        return text in screen
+            shown.extend(os.read(ours, 2**16))
+        return text in shown
 
     streams = {"stdin": theirs, "stdout": theirs, "stderr": theirs}
     with project.start("distributed.timeout=2s", env={"TERM": "xterm", "CI": ""}, **streams) as command:
         command.wait_until(lambda: shows(b"(Pdb) "))
         time.sleep(3)
-        assert shows(b"\x1b[") and screen.endswith(b"(Pdb) ")
+        assert shows(b"\x1b[") and shown.endswith(b"(Pdb) ")
         os.write(ours, b"p 'answer', secret + 1\n")
         command.wait_until(lambda: shows(b"('answer', 42)"))
         os.write(ours, b"continue\n")

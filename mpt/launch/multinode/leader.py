@@ -122,9 +122,8 @@ class Leader:
         host, port = self._cluster.host, self._cluster.port
         try:
             if is_loopback(host):
-                return socket.create_server(
-                    (host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET
-                )
+                family = socket.AF_INET6 if ":" in host else socket.AF_INET
+                return socket.create_server((host, port), family=family)
             # A host's own name often resolves to loopback on that host, where the others could not reach it.
             if socket.has_dualstack_ipv6():
                 return socket.create_server(("", port), family=socket.AF_INET6, dualstack_ipv6=True)

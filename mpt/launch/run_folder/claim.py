@@ -2,19 +2,18 @@
 
 import contextlib
 import itertools
-import json
 import re
 import shlex
 import time
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 from mpt.errors import InputError
 from mpt.launch.run_folder.lock import locked
 from mpt.runs.events import Launched
 from mpt.runs.folder import RunFolder
+from mpt.runs.reader import last_event
 
 
 @dataclass(frozen=True)
@@ -45,8 +44,7 @@ def claim_folder(path: Path | None, name: str, may_resume: bool) -> Iterator[Cla
                 f"Choose another --run-dir, or go on with: {resume_command(folder)}"
             )
         resumed = holds_run(folder) and folder.config.exists()
-        if resumed:
-            refuse_newer_format(folder)
+        last_event(folder.launcher_events, Launched)  # refuses a newer format
         yield Claim(folder, lock, resumed, created)
 
 
@@ -55,21 +53,8 @@ def holds_run(folder: RunFolder) -> bool:
 
 
 def resume_command(folder: RunFolder) -> str:
-    near = folder.path.is_relative_to(Path.cwd())
-    return shlex.join(
-        ["mpt", "train", "--resume", str(folder.path.relative_to(Path.cwd()) if near else folder.path)]
-    )
-
-
-def events_of(path: Path, *kinds: str) -> list[dict[str, Any]]:
-    leads = tuple(f'{{"event":"{kind}"'.encode() for kind in kinds)
-    events = []
-    with contextlib.suppress(FileNotFoundError), path.open("rb") as file:
-        for line in file:
-            if line.startswith(leads):
-                with contextlib.suppress(ValueError):  # torn by a kill
-                    events.append(json.loads(line))
-    return events
+    path = folder.path.relative_to(Path.cwd()) if folder.path.is_relative_to(Path.cwd()) else folder.path
+    return shlex.join(["mpt", "train", "--resume", str(path)])
 
 
 def owned_paths(folder: RunFolder) -> list[Path]:
@@ -79,17 +64,6 @@ def owned_paths(folder: RunFolder) -> list[Path]:
         *(folder.model, folder.ema, folder.frozen, folder.report, folder.report_html),
         folder.pretrained,
     ]
-
-
-def refuse_newer_format(folder: RunFolder) -> None:
-    written = max(
-        (event.get("format", 1) for event in events_of(folder.launcher_events, "launched")), default=1
-    )
-    if written > Launched.format:
-        raise InputError(
-            f"{folder.path} is in run format {written}, and this mpt knows up to {Launched.format}. "
-            "Upgrade mpt."
-        )
 
 
 def _refuse_foreign_files(folder: RunFolder) -> None:

@@ -48,5 +48,5 @@ def _try_lock(file: int) -> bool:
     except BlockingIOError:
         return False
     except OSError:
-        return True  # some cluster file systems have no locks, and runs must still start there
+        pass  # some cluster file systems have no locks, and runs must still start there
     return True

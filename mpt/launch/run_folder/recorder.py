@@ -10,11 +10,11 @@ from pathlib import Path
 from mpt.checkpoint.durable import atomic_file
 from mpt.config import Config, dump_config
 from mpt.launch.root_cause import failed
-from mpt.launch.run_folder.claim import Claim, events_of, owned_paths
+from mpt.launch.run_folder.claim import Claim, owned_paths
 from mpt.launch.run_folder.provenance import describe_launch
-from mpt.runs.events import Ended, Event, Saved, Started, Steps
+from mpt.runs.events import Ended, Event, Launched, Saved, Started, Steps
 from mpt.runs.folder import RunFolder
-from mpt.runs.reader import EventReader
+from mpt.runs.reader import EventReader, last_event
 from mpt.runs.trackers.forwarder import EventForwarder
 from mpt.runs.writer import EventWriter
 
@@ -37,7 +37,7 @@ class RunRecorder:
         self._contents = {path: path.read_bytes() for path in replaced if path.exists()}
         self._events = EventReader(folder.worker_events, offset=self._sizes.get(folder.worker_events, 0))
         self._trackers = EventForwarder(folder, config, warn)
-        self._reported_at: float | None = None
+        self._report_due = 0.0
         self._warned = False
 
     def open(self) -> None:
@@ -67,9 +67,7 @@ class RunRecorder:
             self.training = True
             if self._claim.resumed:
                 self._try(_replace, self.folder.config, dump_config(self._config).encode())
-        if self._reported_at is None or (
-            Saved in kinds and time.monotonic() - self._reported_at > _REPORT_SECONDS
-        ):
+        if not self._report_due or (Saved in kinds and time.monotonic() > self._report_due):
             self._report()
 
     def end(self, ended: Ended) -> None:
@@ -109,7 +107,7 @@ class RunRecorder:
                 file.write(text)
 
     def _report(self) -> None:
-        self._reported_at = time.monotonic()
+        self._report_due = time.monotonic() + _REPORT_SECONDS
         self._try(_write_reports, self.folder)
 
     def _try(self, write: Callable[..., None], *arguments: object) -> None:
@@ -125,12 +123,11 @@ class RunRecorder:
 def close_abandoned(path: Path) -> None:
     """Record the end of a run whose launcher was killed."""
     folder = RunFolder(path)
-    events = events_of(folder.launcher_events, "launched", "ended")
-    if events and events[-1]["event"] == "launched":
-        _append(
-            folder, failed("The launcher was killed, so its workers were stopped without a last checkpoint.")
-        )
-    if events:
+    last = last_event(folder.launcher_events, Launched, Ended)
+    if isinstance(last, Launched):
+        message = "The launcher was killed, so its workers were stopped without a last checkpoint."
+        _append(folder, failed(message))
+    if last:
         _write_reports(folder)
 
 

@@ -7,9 +7,10 @@ from mpt.checkpoint.store import newest_whole
 from mpt.config import Config, load_config, with_overrides
 from mpt.config.compare import differences, portable
 from mpt.errors import InputError
-from mpt.launch.run_folder.claim import events_of, holds_run, refuse_newer_format
-from mpt.runs.events import Note
+from mpt.launch.run_folder.claim import holds_run
+from mpt.runs.events import Ended, Launched, Note, Started
 from mpt.runs.folder import RunFolder
+from mpt.runs.reader import last_event
 
 
 def saved_config(folder: RunFolder, overrides: list[str]) -> Config:
@@ -18,23 +19,23 @@ def saved_config(folder: RunFolder, overrides: list[str]) -> Config:
             f"{folder.path} holds no run to resume. Give the folder that holds config.yaml and events/. "
             "With several hosts only node 0 has it; the others run the command that they began with."
         )
-    refuse_newer_format(folder)
+    last_event(folder.launcher_events, Launched)  # refuses a newer format
     return with_overrides(load_config(folder.config), overrides)
 
 
 def is_finished(folder: RunFolder, config: Config) -> bool:
     """Whether the run completed and `config` asks for no more of it."""
-    ends = events_of(folder.launcher_events, "launched", "ended")
-    starts = events_of(folder.worker_events, "started")
-    if not ends or ends[-1].get("status") != "completed" or not starts:
+    last = last_event(folder.launcher_events, Launched, Ended)
+    completed = isinstance(last, Ended) and last.status == "completed"
+    if not completed or not (started := last_event(folder.worker_events, Started)):
         return False
     saved = load_config(folder.config)
     if config.train.steps is not None:
-        more = config.train.steps > starts[-1]["total_steps"]
+        more = config.train.steps > started.total_steps
     elif saved.train.epochs is not None:
         more = (config.train.epochs or 0) > saved.train.epochs
     else:
-        more = (config.train.epochs or 0) * (starts[-1]["steps_per_epoch"] or 0) > starts[-1]["total_steps"]
+        more = (config.train.epochs or 0) * (started.steps_per_epoch or 0) > started.total_steps
     if more:
         return False
     keys = differences(portable(saved), portable(config))

@@ -23,14 +23,11 @@ def kill_processes(scratch: Path) -> None:
                 if Path(process.environ().get(SCRATCH_VARIABLE, "")).is_relative_to(scratch):
                     victims.add(process)
                     # A worker's group also holds any child that was given a fresh environment.
-                    (os.killpg if os.getpgid(process.pid) == process.pid else os.kill)(
-                        process.pid, signal.SIGKILL
-                    )
+                    kill = os.killpg if os.getpgid(process.pid) == process.pid else os.kill
+                    kill(process.pid, signal.SIGKILL)
         if not victims:
             break
-        while (victims := {process for process in victims if is_alive(process.pid)}) and (
-            time.monotonic() < deadline
-        ):
+        while (victims := {each for each in victims if is_alive(each.pid)}) and time.monotonic() < deadline:
             time.sleep(0.005)
 
 

@@ -3,7 +3,6 @@
 import os
 import re
 import shlex
-import socket
 import subprocess
 import sys
 from collections.abc import Mapping, Sequence
@@ -117,9 +116,6 @@ def interface_of(address: str) -> str | None:
     wanted = "127.0.0.1" if address.startswith("127.") else address.partition("%")[0]
     for name, entries in psutil.net_if_addrs().items():
         for entry in entries:
-            if (
-                entry.family in (socket.AF_INET, socket.AF_INET6)
-                and entry.address.partition("%")[0] == wanted
-            ):
+            if entry.address.partition("%")[0] == wanted:
                 return name
     return None

@@ -9,14 +9,7 @@ from mpt.runs.findings.speed import speed_findings
 from mpt.runs.findings.trends import growing_memory, slowed_workers
 from mpt.runs.run import Run
 
-_RULES = (
-    speed_findings,
-    slowed_workers,
-    growing_memory,
-    overflows,
-    loss_spikes,
-    worsening_validation,
-)
+_RULES = (speed_findings, slowed_workers, growing_memory, overflows, loss_spikes, worsening_validation)
 _SEVERITIES = ("error", "warning", "info")
 
 

@@ -1,7 +1,5 @@
 """Writing a run's reports into its folder."""
 
-from pathlib import Path
-
 from mpt.runs.folder import RunFolder, replacing
 from mpt.runs.load import REPORT_ROWS, load_run
 from mpt.runs.reports.html_report import run_page
@@ -15,10 +13,7 @@ def write_reports(folder: RunFolder) -> None:
     run = load_run(folder.path, REPORT_ROWS)
     if not run.gaps:  # or the damaged lines would go unsaid next time
         keep_thinned(folder, run.series, mark)
-    _replace_file(folder.report, strict_json(build_report(run)) + "\n")
-    _replace_file(folder.report_html, run_page(run))
-
-
-def _replace_file(path: Path, text: str) -> None:
-    with replacing(path) as draft:
-        draft.write_text(text, encoding="utf-8", errors="replace")
+    with replacing(folder.report) as draft:
+        draft.write_text(strict_json(build_report(run)) + "\n", encoding="utf-8", errors="replace")
+    with replacing(folder.report_html) as draft:
+        draft.write_text(run_page(run), encoding="utf-8", errors="replace")

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from mpt.config import Config
 from mpt.runs.events import Event, Started
 from mpt.runs.folder import RunFolder
-from mpt.runs.trackers.tracker import Tracker
+from mpt.runs.trackers import Tracker
 
 
 class EventForwarder:

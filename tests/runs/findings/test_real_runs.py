@@ -1,4 +1,7 @@
-"""Each finding on a real run that provokes it, and on the run that follows its advice."""
+"""Each finding on a real run that provokes it, and on the run that follows its advice.
+
+Those that depend on real time are `long`. test_speed.py checks the same rules on a simulated clock.
+"""
 
 import shlex
 
@@ -76,6 +79,7 @@ def assert_helps_as_promised(finding, before, after):
     assert max(1.1, finding.speedup / 1.6) < speedup(before, after) < finding.speedup * 2
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("policy", ["ddp", "balanced", "el-che"])
 def test_a_healthy_run_with_one_stall_gets_no_warning(train, policy):
     run = train(
@@ -87,6 +91,7 @@ def test_a_healthy_run_with_one_stall_gets_no_warning(train, policy):
     assert warnings(run) == []
 
 
+@pytest.mark.long
 def test_waiting_on_a_slow_worker(train):
     overrides = "train.steps=45 distributed.workers=2 distributed.policy=ddp"
     finding, before, after = follow(train, "slow-worker", sleeper(0.004, 0.012), overrides)
@@ -94,6 +99,7 @@ def test_waiting_on_a_slow_worker(train):
     assert_helps_as_promised(finding, before, after)
 
 
+@pytest.mark.long
 def test_sync_bound(train):
     overrides = "train.steps=90 distributed.workers=2 distributed.sync_delay=25ms"
     finding, before, after = follow(train, "sync-bound", sleeper(0.003, 0.003), overrides)
@@ -102,6 +108,7 @@ def test_sync_bound(train):
     assert_helps_as_promised(finding, before, after)
 
 
+@pytest.mark.long
 def test_an_anchor_held_too_low(train):
     overrides = (
         "train.steps=120 distributed.workers=2 distributed.sync_delay=30ms distributed.policy=el-che "
@@ -113,6 +120,7 @@ def test_an_anchor_held_too_low(train):
     assert_helps_as_promised(finding, before, after)
 
 
+@pytest.mark.long
 def test_data_bound(train):
     overrides = "train.steps=30 train.batch_size=4"
     data = {"train": target(f"{TROUBLES}:SlowDisk", seconds=0.02)}
@@ -121,6 +129,7 @@ def test_data_bound(train):
     assert_helps_as_promised(finding, before, after)
 
 
+@pytest.mark.long
 def test_a_worker_that_does_not_pay_for_itself(train):
     overrides = (
         "train.steps=30 distributed.policy=ddp distributed.workers='[cpu, {device: cpu, slowdown: 4}]'"
@@ -131,6 +140,7 @@ def test_a_worker_that_does_not_pay_for_itself(train):
     assert_helps_as_promised(finding, before, after)
 
 
+@pytest.mark.long
 def test_a_worker_left_idle(train):
     finding, _, after = follow(
         train, "idle-worker", sleeper(0.001, 0.1), "train.steps=80 distributed.workers=2"
@@ -139,6 +149,7 @@ def test_a_worker_left_idle(train):
     assert len(after.started.workers) == 1
 
 
+@pytest.mark.long
 def test_a_worker_that_slowed_down(train):
     model = sleeper(0.004, 0.004, later=[0.004, 0.014], after=60)
     overrides = "train.steps=90 distributed.workers=2 distributed.policy=ddp"
