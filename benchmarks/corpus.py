@@ -41,7 +41,7 @@ def write_corpus(file: Path, megabytes: float) -> None:
 def prepare(file: Path, model: str | None) -> tuple[float, float]:
     """Seconds, and the process's peak memory in MB, imports included."""
     from mpt.config import parse_config
-    from mpt.data.build import build_data
+    from mpt.tasks.build import build_data
 
     def build(path: Path) -> None:
         keys = {"model": {"hf": model} if model else {"name": "gpt"}, "optimizer": {"lr": 1e-4}}

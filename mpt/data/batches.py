@@ -7,7 +7,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from mpt.errors import InputError
+
 IGNORE = -100  # the target that cross_entropy passes over
+TARGET_KEYS = ("label", "labels", "target", "targets", "y")
 
 
 def map_tensors(function: Callable[[Tensor], Tensor], batch: Any) -> Any:
@@ -41,6 +44,19 @@ def leaves(batch: Any) -> Iterator[Any]:
             yield from leaves(item)
     else:
         yield batch
+
+
+def input_and_target(batch: Any) -> tuple[Any, Any]:
+    if isinstance(batch, tuple | list) and len(batch) == 2:
+        return batch[0], batch[1]
+    if isinstance(batch, Mapping) and len(batch) == 2:
+        inputs = [key for key in batch if key not in TARGET_KEYS]
+        if len(inputs) == 1:
+            return batch[inputs[0]], next(batch[key] for key in batch if key in TARGET_KEYS)
+    raise InputError(
+        f"`loss` needs samples of (input, target), but a batch is {outline(batch)}. "
+        "For any other form, set `step` to a function of (model, batch) that returns the loss."
+    )
 
 
 def to_device(batch: Any, device: torch.device) -> Any:

@@ -7,6 +7,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from mpt.config import Config
+from mpt.data.batches import IGNORE
 from mpt.errors import InputError
 from mpt.runs.events import Note
 from mpt.runs.units import listed
@@ -93,3 +95,47 @@ class Classes:
             )
             notes.append(Note(severity="warning", code="mixed-labels", message=message))
         return notes
+
+
+class LabelIndex:
+    """Numbers the labels of one run's sources. The first source, its training data, settles the classes."""
+
+    def __init__(self, config: Config, known: Sequence[str] = (), names: list[str] | None = None) -> None:
+        """`known` are the classes of a pretrained head; `names` are those that a run was trained on."""
+        self._config, self._known = config, known
+        self._given = config.model.args.get("id2label") if config.model.hf else None
+        self._classes = Classes(names, [], self._given is not None) if names else None
+        self.notes: list[Note] = []
+
+    @property
+    def names(self) -> list[str] | None:
+        return self._classes.names if self._classes else None
+
+    def indices(self, places: Mapping[str, str], samples: int) -> np.ndarray:
+        if self._classes is None and self._given is not None:
+            self._classes = Classes(given_names(self._given), [], given=True)
+        if self._classes is None:
+            self._classes = Classes.of(places, samples, self._known)
+            self.notes += self._classes.notes()
+        return self._classes.indices(places)
+
+    def targets(self, targets: np.ndarray, file: str) -> np.ndarray:
+        """An array file's targets, checked, and as class indices where the run classifies."""
+        words, loss = targets.dtype.kind in "US", self._config.loss
+        if not words and targets.dtype.kind not in "biuf":
+            raise InputError(f"{file}: the targets must be real numbers or words, not {targets.dtype}.")
+        if loss == "bce" and not words and (wrong := ~((targets >= 0) & (targets <= 1))).any():
+            sample = np.argwhere(wrong)[0][0]
+            raise InputError(
+                f"{file}, sample {sample}: bce needs targets from 0 to 1, not {targets[wrong][0]}."
+            )
+        classifies = self._config.step is None and loss in (None, "cross_entropy")
+        if targets.size != len(targets) or not (words or classifies):
+            return targets
+        targets = targets.reshape(-1) if targets.dtype.kind != "b" else targets.reshape(-1).astype(np.int64)
+        values, firsts, positions = np.unique(targets, return_index=True, return_inverse=True)
+        names = [label_name(value) for value in values]
+        places = {name: f"{file}, sample {first}" for name, first in zip(names, firsts, strict=True)}
+        places.pop(str(IGNORE), None)
+        index = dict(zip(places, self.indices(places, len(targets)), strict=True))
+        return np.array([index.get(name, IGNORE) for name in names], np.int64)[positions]

@@ -8,6 +8,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+from mpt.config import Config
 from mpt.errors import InputError, MptError
 
 
@@ -68,6 +69,10 @@ class Pretrained:
             return self.tokenizer.pad_token_id or 0
         return 0
 
+    @property
+    def class_names(self) -> list[str]:
+        return [name for _, name in sorted((self.config.id2label or {}).items())]
+
     @contextlib.contextmanager
     def loading(self, part: str) -> Iterator[None]:
         try:
@@ -82,6 +87,28 @@ class Pretrained:
                 ) from None
             reason = str(error).strip().partition("\n")[0] or type(error).__name__
             raise InputError(f"model.hf: cannot load the {part} of {self.name}: {reason}") from None
+
+
+def find_pretrained(config: Config) -> Pretrained | None:
+    """What `model.hf` names, with `data.chat_template` in its tokenizer."""
+    model, template = config.model, config.data.chat_template
+    if model.hf is None:
+        return None
+    pretrained = Pretrained.find(model.hf, model.revision, model.trust_remote_code)
+    if template is not None:
+        pretrained.tokenizer.chat_template = (
+            template if "{" in template else _read_template(config.workdir / template)
+        )
+    return pretrained
+
+
+def _read_template(file: Path) -> str:
+    try:
+        return file.read_text("utf-8-sig")
+    except (OSError, UnicodeError) as error:
+        raise InputError(
+            f"data.chat_template is neither a Jinja template nor a readable file: {error}"
+        ) from None
 
 
 def _commit_of(name: str, revision: str | None) -> str:

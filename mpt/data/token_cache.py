@@ -17,7 +17,7 @@ from filelock import FileLock
 from mpt import cache
 from mpt.errors import MptError
 
-FORMAT = 1
+FORMAT = 2
 
 
 @dataclass
@@ -35,7 +35,6 @@ class Tally:
 @dataclass
 class Summary:
     dtype: str
-    kind: str = "text"
     tokens: int = 0
     samples: int = 0
     checksum: int = 0

@@ -1,54 +1,83 @@
-"""Reading text and JSON files into the token cache, in bounded memory."""
+"""Tokenizing a source's records into the token cache, in bounded memory."""
 
-import dataclasses
 import itertools
+from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from mpt.config.sources import FieldNames
 from mpt.data.encoders import Encoded, Encoder
-from mpt.data.json_files import read_json
 from mpt.data.progress import ProgressBar
-from mpt.data.records import BadRecord, Example, Kind, example_of, kind_of
-from mpt.data.text_files import OnRead, read_lines, read_passages
-from mpt.data.token_cache import Tokens, TokenWriter, cached_tokens
+from mpt.data.readers import OnRead, TextReader
+from mpt.data.record_set import RecordSet, errors_at
+from mpt.data.records import BadRecord, Example, Kind
+from mpt.data.token_cache import Summary, Tokens, TokenWriter, cached_tokens
 from mpt.errors import InputError
+from mpt.runs.events import Note
 
 GROUP_CHARACTERS = 1 << 19  # tokenized in one call
 GROUP_RECORDS = 1024
 
+TALLY_WORDING = {
+    "empty": "left out, being empty",
+    "unanswered": "left out, having no assistant's or completion's token to learn",
+    "truncated": "cut to {limit} tokens",
+    "cut-away": "left out, since nothing to learn lies within the first {limit} tokens",
+}
+
+
+class Sample(NamedTuple):
+    sequences: list[Encoded]  # as many for every record of a source; none if this one is left out
+    tally: str | None = None  # a key of TALLY_WORDING
+
 
 @dataclass(frozen=True)
-class Recipe:
-    """How files become tokens."""
+class RecordEncoding(ABC):
+    """A task's way from one record to its sequences of tokens. Its class and fields key the cache."""
 
-    format: str  # text or json
-    fields: FieldNames
-    limit: int | None  # tokens in a record; None when packing
-    task: str  # auto, causal-lm or classification
-    train_on: str
+    encoder: Encoder
+    kind: Kind
+    limit: int | None  # tokens in a sequence; None when packing
+
+    @abstractmethod
+    def examples(self, fields: dict[str, Any]) -> list[Example]:
+        """The texts to tokenize, from a record's fields under their standard names."""
+
+    @abstractmethod
+    def sample(self, examples: list[Example], encoded: list[Encoded]) -> Sample:
+        """What to keep of one record, given its texts and their uncut tokens."""
+
+    def check(self, record: dict[str, Any]) -> None:  # noqa: B027
+        """Raise `BadRecord` if the fields that are not read show that the record is misread."""
+
+    def encode(self, examples: list[Example]) -> list[Encoded]:
+        # A chat template writes its own markers.
+        return self.encoder.encode(examples, special=self.kind != "messages")
 
 
-def tokenize(files: list[Path], recipe: Recipe, encoder: Encoder) -> Tokens:
+def tokenize(records: RecordSet, encoding: RecordEncoding) -> Tokens:
+    files, reader, encoder = records.files, records.reader, encoding.encoder
+
     def write(writer: TokenWriter) -> None:
         title = f"Tokenizing {files[0].name if len(files) == 1 else f'{len(files)} files'}"
         bar = ProgressBar(title, sum(file.stat().st_size for file in files))
-        if recipe.format == "text" and recipe.limit is None:
+        if isinstance(reader, TextReader) and records.pack:
             for file in files:
-                _write_document(file, encoder, writer, bar.advance)
+                _write_document(reader.passages(file, bar.advance), file, encoder, writer)
         else:
-            RecordTokenizer(recipe, encoder, writer).write(_records(files, recipe, bar.advance))
+            for group in _groups(records, encoding, writer, bar.advance):
+                _write_group(group, encoding, writer)
         bar.finish()
 
-    return cached_tokens(files, [dataclasses.asdict(recipe), encoder.identity()], encoder.vocabulary, write)
+    settings = [type(encoding).__name__, vars(encoding) | {"encoder": encoder.identity()}]
+    return cached_tokens(files, [*settings, records.source.model_dump()], encoder.vocabulary, write)
 
 
-def _write_document(file: Path, encoder: Encoder, writer: TokenWriter, on_read: OnRead) -> None:
-    passages = (Example(text) for text in read_passages(file, on_read))
+def _write_document(texts: Iterator[str], file: Path, encoder: Encoder, writer: TokenWriter) -> None:
+    passages = map(Example, texts)
     first = next(passages, None)
     if first is None:
         writer.tally("empty", str(file))
@@ -63,89 +92,64 @@ def _write_document(file: Path, encoder: Encoder, writer: TokenWriter, on_read: 
     writer.end_sample()
 
 
-def _records(files: list[Path], recipe: Recipe, on_read: OnRead) -> Iterator[tuple[str, Any]]:
-    for file in files:
-        if recipe.format == "json":
-            yield from ((f"{file}:{line}", record) for line, record in read_json(file, on_read))
-        else:
-            yield from ((f"{file}:{line}", {"text": text}) for line, text in read_lines(file, on_read))
+Group = list[tuple[str, list[Example]]]  # each record's place and texts
 
 
-class RecordTokenizer:
-    """The first record decides the kind of all of them."""
+def _groups(records: RecordSet, how: RecordEncoding, writer: TokenWriter, on_read: OnRead) -> Iterator[Group]:
+    group: Group = []
+    characters = 0
+    for fields, record in records.read(how.kind, on_read):
+        with errors_at(record.place):
+            how.check(record.fields)
+            examples = [_encodable(example) for example in how.examples(fields)]
+        if not all(example.text.strip() for example in examples):
+            writer.tally("empty", record.place)
+            continue
+        group.append((record.place, examples))
+        characters += sum(len(example.text) for example in examples)
+        if characters >= GROUP_CHARACTERS or len(group) >= GROUP_RECORDS:
+            yield group
+            group, characters = [], 0
+    if group:
+        yield group
 
-    def __init__(self, recipe: Recipe, encoder: Encoder, writer: TokenWriter) -> None:
-        self.recipe = recipe
-        self.encoder = encoder
-        self.writer = writer
-        self.kind: Kind | None = None
 
-    def write(self, records: Iterator[tuple[str, Any]]) -> None:
-        group: list[tuple[str, Example]] = []
-        characters, place = 0, ""
-        try:
-            for place, record in records:
-                example = self._example(record)
-                if not example.text.strip():
-                    self.writer.tally("empty", place)
-                    continue
-                group.append((place, example))
-                characters += len(example.text)
-                if characters >= GROUP_CHARACTERS or len(group) >= GROUP_RECORDS:
-                    self._write_group(group)
-                    group, characters = [], 0
-            if group:
-                self._write_group(group)
-        except BadRecord as fault:
-            raise InputError(f"{place}: {fault}.") from None
+def _encodable(example: Example) -> Example:
+    try:
+        example.text.encode()
+    except UnicodeEncodeError as error:
+        half = ascii(example.text[error.start])
+        raise BadRecord(f"the text holds {half}, which is half of a character. Remove it") from None
+    return example
 
-    def _example(self, record: Any) -> Example:
-        if self.kind is None:
-            self.kind = kind_of(record, self.recipe.fields)
-            if self.kind == "labelled" and self.recipe.task == "causal-lm":
-                self.kind = "text"
-            if self.kind != "labelled" and self.recipe.task == "classification":
-                raise BadRecord("a classifier needs records of text and label. Map other names with `fields`")
-            if self.kind == "labelled" and self.recipe.limit is None:
-                raise BadRecord("records with a label cannot be packed. Remove `pack`")
-            self.writer.summary.kind = self.kind
-        elif self.kind == "text" and self.recipe.task == "auto" and self._has_label(record):
-            raise BadRecord("this record has a label, and the first has none. Add it, or set model.task")
-        example = example_of(record, self.kind, self.recipe.fields, self.encoder.render)
-        if self.recipe.train_on == "all":
-            example.counted = None
-        return example
 
-    def _has_label(self, record: Any) -> bool:
-        return isinstance(record, dict) and self.recipe.fields.label in record
+def _write_group(group: Group, encoding: RecordEncoding, writer: TokenWriter) -> None:
+    with errors_at(group[0][0]):
+        encoded = iter(encoding.encode([example for _, examples in group for example in examples]))
+    for place, examples in group:
+        sequences, tally = encoding.sample(examples, list(itertools.islice(encoded, len(examples))))
+        if tally is not None:
+            writer.tally(tally, place)
+        for sequence in sequences:
+            writer.extend(*sequence)
+            writer.end_sample(examples[0].label, place)
 
-    def _write_group(self, group: list[tuple[str, Example]]) -> None:
-        limit = self.recipe.limit
-        # A chat template writes its own markers.
-        encodings = self.encoder.encode([example for _, example in group], special=self.kind != "messages")
-        for (place, example), encoded in zip(group, encodings, strict=True):
-            tokens, counted = self._closed(encoded)
-            truncated = limit is not None and len(tokens) > limit
-            if truncated and self.kind == "labelled":
-                tokens = self.encoder.encode([example], special=True, limit=limit)[0].tokens
-            tokens, counted = tokens[:limit], None if counted is None else counted[:limit]
-            # A language model cannot predict a sample's first token.
-            if len(tokens) < (1 if self.kind == "labelled" else 2):
-                self.writer.tally("empty", place)
-            elif counted is not None and not counted[1:].any():
-                self.writer.tally("cut-away" if truncated else "unanswered", place)
-            else:
-                if truncated:
-                    self.writer.tally("truncated", place)
-                self.writer.extend(tokens, counted)
-                self.writer.end_sample(example.label, place)
 
-    def _closed(self, encoded: Encoded) -> Encoded:
-        """With the end-of-text token, counted, so that the model learns to stop."""
-        tokens, counted = encoded
-        end = self.encoder.end_id
-        if self.kind in ("labelled", "messages") or end is None:
-            return encoded
-        if len(tokens) and tokens[-1] == end:
-            tokens, counted = tokens[:-1], None if counted is None else counted[:-1]
-        return Encoded(np.append(tokens, end), None if counted is None else np.append(counted, True))
+def tally_notes(summary: Summary, records: RecordSet, limit: int, sequences: int = 1) -> list[Note]:
+    """Say which records were cut or left out, and raise if none is left. Each gave `sequences`."""
+    key, kept = records.key, summary.samples // sequences
+    total = kept + sum(tally.count for what, tally in summary.tallies.items() if what != "truncated")
+    notes = [
+        Note(
+            severity="warning" if tally.count > 0.05 * total else "info",
+            code=f"records-{what}",
+            message=f"{key}: {tally.count:,} of {total:,} records were "
+            f"{TALLY_WORDING[what].format(limit=limit)}. The first is {tally.first}."
+            + (" A larger data.max_length keeps more." if what in ("truncated", "cut-away") else ""),
+        )
+        for what, tally in summary.tallies.items()
+    ]
+    if kept == 0:
+        remarks = [note.message for note in notes]
+        raise InputError(" ".join([f"{key}: {records.source.path} holds no samples.", *remarks]))
+    return notes

@@ -1,8 +1,5 @@
 """From the config's `model` section to a module on the CPU."""
 
-import json
-from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Any
 
 from torch import nn
@@ -11,44 +8,28 @@ from mpt.config import Config, Target
 from mpt.config.globs import select
 from mpt.config.targets import call_target
 from mpt.data.batches import outline
-from mpt.data.build import Data
+from mpt.data.pretrained import Pretrained
 from mpt.data.seeding import seed_like_a_script
 from mpt.errors import InputError
 from mpt.models.builtin import build_builtin
-from mpt.models.hf import ORIGIN, load_hf
+from mpt.models.hf import load_hf
 from mpt.models.init_from import start_from
-from mpt.runs.events import Note
-from mpt.runs.folder import RunFolder
+from mpt.models.spec import BuiltModel, ModelSpec
 
 
-@dataclass
-class BuiltModel:
-    module: nn.Module
-    origin: dict[str, Any] = field(default_factory=dict)
-    pinned: bool = False  # its frozen weights can be had again from the hub
-    adapter_only: bool = False  # model.safetensors holds the trainable weights alone
-    notes: list[Note] = field(default_factory=list)
-    assets: list[Any] = field(default_factory=list)  # each has save_pretrained
-
-    def save_assets(self, run_dir: Path) -> None:
-        """What an export needs beside the weights."""
-        folder = RunFolder(run_dir).pretrained
-        for asset in self.assets:
-            asset.save_pretrained(str(folder))
-        if self.assets:
-            (folder / ORIGIN).write_text(json.dumps(self.origin, indent=2))
+def build_own(config: Config, spec: ModelSpec) -> nn.Module:
+    """The model of `model.target` or `model.name`."""
+    settings = config.model
+    if settings.target is None:
+        return build_builtin(config, spec.args)
+    return call_target(Target(target=settings.target, args=settings.args), "model")
 
 
-def build_model(config: Config, data: Data) -> BuiltModel:
+def build_from_spec(config: Config, spec: ModelSpec, pretrained: Pretrained | None) -> BuiltModel:
+    """The model that training starts from."""
     settings = config.model
     seed_like_a_script(config.seed)
-    if data.pretrained is not None:
-        hf = load_hf(config, data, data.pretrained)
-        built = BuiltModel(hf.module, hf.origin, hf.pinned, settings.lora is not None, hf.notes, hf.assets)
-    elif settings.target is not None:
-        built = BuiltModel(call_target(Target(target=settings.target, args=settings.args), "model"))
-    else:
-        built = BuiltModel(build_builtin(config, data))
+    built = load_hf(settings, spec, pretrained) if pretrained else BuiltModel(build_own(config, spec), spec)
     _refuse_unsupported(built.module)
     _freeze(built.module, settings.freeze)
     if built.adapter_only and settings.freeze:
@@ -86,3 +67,10 @@ def _freeze(module: nn.Module, globs: list[str]) -> None:
     if not any(parameter.requires_grad for parameter in parameters.values()):
         reason = "every parameter is frozen" if parameters else "it has no parameters"
         raise InputError(f"model: there is nothing to train: {reason}.")
+
+
+def __getattr__(name: str) -> Any:
+    """Forward the names that mpt.training still imports from here."""
+    if name not in ("build_model", "Data"):
+        raise AttributeError(name)
+    return getattr(__import__("importlib").import_module("mpt.tasks.build"), name)

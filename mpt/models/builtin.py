@@ -2,7 +2,7 @@
 
 import inspect
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -10,20 +10,18 @@ from torch import Tensor, nn
 
 from mpt.config import Config
 from mpt.config.section import did_you_mean
-from mpt.data.batches import outline
-from mpt.data.build import Data
+from mpt.data.batches import input_and_target, outline
 from mpt.data.source import Source, spread
 from mpt.errors import InputError
 from mpt.models.cnn import CNN
 from mpt.models.gpt import GPT
 from mpt.models.mlp import MLP
-from mpt.tasks.losses import input_and_target
 
 MODELS: dict[str, type[nn.Module]] = {"mlp": MLP, "cnn": CNN, "gpt": GPT}
 SAMPLES_SCANNED = 2048  # for the largest class or token, where the data is not in memory
 
 
-def build_builtin(config: Config, data: Data) -> nn.Module:
+def build_builtin(config: Config, sizes: dict[str, Any]) -> nn.Module:
     name, args = str(config.model.name), config.model.args
     known = list(inspect.signature(MODELS[name]).parameters)
     for key, value in args.items():
@@ -32,18 +30,31 @@ def build_builtin(config: Config, data: Data) -> nn.Module:
             raise InputError(f'model.args: the built-in {name} has no "{key}"{advice}')
         if key not in ("dropout", "shape") and (type(value) is not int or value < (key != "depth")):
             raise InputError(f"model.args.{key}: expected a positive whole number, got {value!r}")
-    sizes = _gpt_sizes(data, args) if name == "gpt" else _feed_forward_sizes(name, config, data)
     try:
         return MODELS[name](**sizes | args)
     except (TypeError, ValueError) as error:
         raise InputError(f"model.args: {error}") from None
 
 
-def _gpt_sizes(data: Data, args: dict[str, Any]) -> dict[str, Any]:
-    if data.vocabulary is not None:
-        return {"vocabulary": data.vocabulary, "context": data.max_length}
+def sizes_from_data(config: Config, sources: Sequence[Source], classes: list[str] | None) -> dict[str, Any]:
+    """The arguments of a built-in model that follow from samples of (input, target)."""
+    if config.model.name == "gpt":
+        return _gpt_sizes(sources, config.model.args)
+    return _feed_forward_sizes(str(config.model.name), config, sources, classes)
+
+
+def sizes_from_weights(name: str, weights: Mapping[str, Tensor]) -> dict[str, Any]:
+    """The same from a trained model, but for the cnn's `shape`, which its weights do not show."""
+    if name == "gpt":
+        return {"vocabulary": len(weights["tokens.weight"]), "context": len(weights["positions.weight"])}
+    head = weights["head.weight"]
+    inputs = {"inputs": weights.get("body.0.weight", head).shape[1]} if name == "mlp" else {}
+    return inputs | {"outputs": len(head)}
+
+
+def _gpt_sizes(sources: Sequence[Source], args: dict[str, Any]) -> dict[str, Any]:
     vocabulary = context = 0
-    for inputs, targets in _scan(data):
+    for inputs, targets in _scan(sources):
         if inputs.ndim != 2 or inputs.is_floating_point() or targets.shape != inputs.shape:
             raise InputError(
                 "the built-in gpt needs text, or samples of (tokens, next tokens). "
@@ -56,19 +67,19 @@ def _gpt_sizes(data: Data, args: dict[str, Any]) -> dict[str, Any]:
     return {"vocabulary": vocabulary, "context": context}
 
 
-def _feed_forward_sizes(name: str, config: Config, data: Data) -> dict[str, Any]:
-    if data.vocabulary is not None:
-        raise InputError(f"the built-in {name} cannot read text. Use model.name: gpt, or model.hf.")
-    inputs, targets = next(_scan(data))
+def _feed_forward_sizes(
+    name: str, config: Config, sources: Sequence[Source], classes: list[str] | None
+) -> dict[str, Any]:
+    inputs, targets = next(_scan(sources))
     shape = tuple(inputs.shape[1:])
     if "outputs" in config.model.args:
         outputs = config.model.args["outputs"]
-    elif data.class_names is not None and config.loss not in ("mse", "l1", "bce"):
-        outputs = len(data.class_names)
+    elif classes is not None and config.loss not in ("mse", "l1", "bce"):
+        outputs = len(classes)
     elif targets.is_floating_point() or config.loss in ("mse", "l1", "bce"):
         outputs = math.prod(targets.shape[1:])
     else:
-        outputs = max(int(labels.max()) for _, labels in _scan(data)) + 1
+        outputs = max(int(labels.max()) for _, labels in _scan(sources)) + 1
     if name == "mlp":
         return {"inputs": math.prod(shape), "outputs": outputs}
     if len(shape) not in (2, 3) and "shape" not in config.model.args:
@@ -79,8 +90,8 @@ def _feed_forward_sizes(name: str, config: Config, data: Data) -> dict[str, Any]
     return {"shape": (1, *shape)[-3:], "outputs": outputs}
 
 
-def _scan(data: Data) -> Iterator[tuple[Tensor, Tensor]]:
-    for source in filter(None, (data.train, data.val)):
+def _scan(sources: Sequence[Source]) -> Iterator[tuple[Tensor, Tensor]]:
+    for source in sources:
         for indices in _chunks(source):
             inputs, targets = input_and_target(source.fetch(indices, 0))
             if not isinstance(inputs, Tensor) or not isinstance(targets, Tensor):

@@ -8,7 +8,7 @@ from mpt.config.globs import select
 from mpt.errors import InputError
 
 
-def add_lora(model: Any, lora: Lora, task: str, fresh: list[str], revision: str | None) -> Any:
+def add_lora(model: Any, lora: Lora, task_type: str, fresh: list[str], revision: str | None) -> Any:
     """`fresh` names the weights that the pretrained model lacked. They train with the adapter."""
     import peft
     from peft.utils import TRANSFORMERS_MODELS_TO_LORA_TARGET_MODULES_MAPPING as USUAL_TARGETS
@@ -22,7 +22,7 @@ def add_lora(model: Any, lora: Lora, task: str, fresh: list[str], revision: str 
             "all-linear" if lora.targets == ["all-linear"] else select(globs, names, "model.lora.targets")
         )
     settings = peft.LoraConfig(
-        task_type="CAUSAL_LM" if task == "causal-lm" else "SEQ_CLS",
+        task_type=task_type,
         r=lora.rank,
         lora_alpha=lora.alpha,
         lora_dropout=lora.dropout,

@@ -1,13 +1,13 @@
 """The built-in losses. Each returns its mean, and what that is a mean over."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from mpt.data.batches import IGNORE, outline
+from mpt.data.batches import IGNORE, input_and_target, outline  # noqa: F401
 from mpt.errors import InputError
 
 ELEMENTWISE: dict[str, Callable[..., Tensor]] = {
@@ -15,20 +15,6 @@ ELEMENTWISE: dict[str, Callable[..., Tensor]] = {
     "l1": F.l1_loss,
     "bce": F.binary_cross_entropy_with_logits,
 }
-TARGET_KEYS = ("label", "labels", "target", "targets", "y")
-
-
-def input_and_target(batch: Any) -> tuple[Any, Any]:
-    if isinstance(batch, tuple | list) and len(batch) == 2:
-        return batch[0], batch[1]
-    if isinstance(batch, Mapping) and len(batch) == 2:
-        inputs = [key for key in batch if key not in TARGET_KEYS]
-        if len(inputs) == 1:
-            return batch[inputs[0]], next(batch[key] for key in batch if key in TARGET_KEYS)
-    raise InputError(
-        f"`loss` needs samples of (input, target), but a batch is {outline(batch)}. "
-        "For any other form, set `step` to a function of (model, batch) that returns the loss."
-    )
 
 
 def cross_entropy(output: Tensor, target: Tensor) -> tuple[Tensor, Tensor | float]:

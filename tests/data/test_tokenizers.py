@@ -1,6 +1,7 @@
 import pytest
 
-from mpt.data import text_files
+from mpt.data.readers import files
+from mpt.data.readers import text as text_reader
 from mpt.errors import InputError
 from tests.support import tiny_hf
 from tests.support.building import data_of, everything_of, whole
@@ -44,7 +45,8 @@ def test_batches_are_the_tokenizers_own_with_an_end_token(tmp_path, gpt):
 
 
 def test_text_tokenized_in_pieces_equals_text_tokenized_whole(tmp_path, gpt, monkeypatch):
-    monkeypatch.setattr(text_files, "CHUNK_CHARACTERS", 100)
+    for module in (files, text_reader):
+        monkeypatch.setattr(module, "CHUNK_CHARACTERS", 100)
     text = "\n\n  ".join(tiny_hf.sentences(60)) + "\n"
     (tmp_path / "a.txt").write_text(text, "utf-8")
     data = data_of(tmp_path / "a.txt", model=gpt, data={"max_length": 10})

@@ -9,7 +9,7 @@ from typer.testing import CliRunner
 
 from mpt.config import dump_config, load_config
 from mpt.errors import InputError
-from mpt_cli.init import TEMPLATES, Template
+from mpt_cli.commands.init import TEMPLATES, Template
 from mpt_cli.main import app
 from tests.support import tiny_hf
 from tests.support.cli import read_report, run_mpt

@@ -5,9 +5,7 @@ from pathlib import Path
 import numpy as np
 
 from mpt.config import parse_config
-from mpt.data.build import build_data
-from mpt.models.build import build_model
-from mpt.tasks.objective import build_objective
+from mpt.tasks.build import build_data, build_model, build_objective
 
 OWN_MODEL = {"target": "torch.nn:Linear", "args": {"in_features": 8, "out_features": 3}}
 

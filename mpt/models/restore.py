@@ -1,0 +1,67 @@
+"""A trained model, built again from its run folder."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from mpt.checkpoint.tensors import read_tensors
+from mpt.config import Config
+from mpt.data.pretrained import Pretrained, require_extra
+from mpt.data.seeding import seed_like_a_script
+from mpt.errors import InputError
+from mpt.models.build import build_own
+from mpt.models.hf import auto_class, quietly
+from mpt.models.spec import ModelSpec, read_origin
+from mpt.runs.folder import RunFolder
+
+
+def restore_own(config: Config, spec: ModelSpec, weights: dict[str, Tensor]) -> nn.Module:
+    seed_like_a_script(config.seed)
+    model = build_own(config, spec).float()
+    _load(model, weights, whole=True, advice="Restore the model's code to what it was in training.")
+    return model
+
+
+def restore_hf(run: RunFolder, weights: dict[str, Tensor]) -> Any:
+    """The model in fp32. A LoRA run's comes with its adapter unmerged."""
+    from transformers import AutoConfig
+
+    origin, spec = read_origin(run), ModelSpec.read(run)
+    assert spec is not None and spec.head is not None
+    trust, loader = origin["trust_remote_code"], auto_class(spec.head)
+    config = AutoConfig.from_pretrained(run.pretrained, trust_remote_code=trust)
+    config.name_or_path = origin["hf"]
+    from_hub = origin["lora"] and not run.frozen.is_file()
+    if from_hub:
+        base = Pretrained.find(origin["hf"], origin["revision"], trust)
+        with base.loading("weights"), quietly():
+            model = loader.from_pretrained(
+                base.name, config=config, dtype=torch.float32, ignore_mismatched_sizes=True, **base.options
+            )
+    else:
+        model = loader.from_config(config, dtype=torch.float32, trust_remote_code=trust)
+    if (run.pretrained / "generation_config.json").is_file():
+        model.generation_config = type(model.generation_config).from_pretrained(run.pretrained)
+    if origin["lora"]:
+        require_extra("peft", "loading an adapter")
+        import peft
+
+        settings = peft.LoraConfig.from_pretrained(str(run.pretrained))
+        model = peft.get_peft_model(model, settings, revision=origin["revision"])
+        weights = weights if from_hub else read_tensors(run.frozen) | weights
+    _load(model, weights, not from_hub, advice="Use the versions of transformers and peft that trained it.")
+    return model
+
+
+def _load(model: nn.Module, weights: dict[str, Tensor], whole: bool, advice: str) -> None:
+    own = {name: t for name, t in model.state_dict(keep_vars=True).items() if isinstance(t, Tensor)}
+    given = {id(own[name]) for name in weights if name in own}
+    faults = {
+        **{n: "is missing" for n, t in own.items() if id(t) not in given and (whole or t.requires_grad)},
+        **{n: "is unknown" for n in weights if n not in own},
+        **{n: "has another shape" for n, t in weights.items() if n in own and own[n].shape != t.shape},
+    }
+    for name, fault in faults.items():
+        raise InputError(f"the run's weights do not fit its model: {name} {fault}. {advice}")
+    model.load_state_dict(weights, strict=False)

@@ -1,0 +1,92 @@
+"""From a config to the data, the model and the objective of a training run."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from mpt.config import Config
+from mpt.data.build import SourceOpener, fingerprint
+from mpt.data.labels import LabelIndex
+from mpt.data.pretrained import Pretrained, find_pretrained
+from mpt.data.record_set import RecordSet
+from mpt.data.records import Kind
+from mpt.data.source import Source
+from mpt.errors import InputError
+from mpt.models.build import build_from_spec
+from mpt.models.spec import BuiltModel
+from mpt.runs.events import Note
+from mpt.tasks.classification import labels_of
+from mpt.tasks.objective import Objective
+from mpt.tasks.table import choose_task
+from mpt.tasks.task import Task
+
+__all__ = ["BuiltModel", "Data", "build_data", "build_model", "build_objective"]
+
+
+@dataclass(frozen=True)
+class Data:
+    train: Source
+    val: Source | None
+    task: Task
+    notes: list[Note]
+    fingerprint: dict[str, Any]
+    class_names: list[str] | None  # known for file sources only
+    pretrained: Pretrained | None
+
+
+def build_data(config: Config) -> Data:
+    """Open the sources. The first records choose the task; without any, the first sample does."""
+    pretrained = find_pretrained(config)
+    labels = LabelIndex(config, pretrained.class_names if pretrained else ())
+    task: Task | None = None
+    kinds: set[Kind] = set()
+
+    def task_for(kind: Kind | None) -> Task:
+        return choose_task(config.model, pretrained, kind)(config, pretrained, labels)
+
+    def encode(records: RecordSet) -> Source:
+        nonlocal task
+        task = task or task_for(records.kind)
+        kinds.add(records.kind)
+        return task.encode(records)
+
+    train, val = SourceOpener(config, pretrained, labels, encode).train_and_val()
+    if train.size is None and config.train.steps is None:
+        raise InputError("data.train is a stream, which has no epochs. Set train.steps.")
+    marks = fingerprint(train, val)
+    task = task or task_for(_kind_of_samples(train) if pretrained and config.model.task == "auto" else None)
+    notes = [*task.notes, *labels.notes, *_idle_keys(config, task, val, kinds)]
+    if config.model.name == "gpt" and train.in_memory and not kinds:
+        train.tokens_per_sample = len(train.fetch(np.arange(1), 0)[0][0])
+    return Data(train, val, task, notes, marks, labels.names, pretrained)
+
+
+def build_model(config: Config, data: Data) -> BuiltModel:
+    spec = data.task.model_spec([data.train] if data.val is None else [data.train, data.val])
+    return build_from_spec(config, spec, data.pretrained)
+
+
+def build_objective(config: Config, built: BuiltModel, data: Data) -> Objective:
+    return Objective(config, data.task)
+
+
+def _kind_of_samples(train: Source) -> Kind:
+    labels = next(labels_of(train, 1))
+    return "labelled" if labels is not None and labels.ndim == 1 else "text"
+
+
+def _idle_keys(config: Config, task: Task, val: Source | None, kinds: set[Kind]) -> list[Note]:
+    """Refuse the keys of `data` that do nothing, and warn of one that only the export uses."""
+    settings = config.data
+    if settings.val_collate is not None and val is None:
+        raise InputError("data.val_collate does nothing without data.val or data.val_fraction.")
+    if settings.chat_template is not None and config.model.hf is None:
+        raise InputError("data.chat_template does nothing without model.hf.")
+    if task.max_length is None and (settings.max_length is not None or settings.train_on != "assistant"):
+        key = "max_length" if settings.max_length is not None else "train_on"
+        raise InputError(f"data.{key} does nothing here: it applies to text and JSON files only.")
+    if settings.chat_template is None or "messages" in kinds:
+        return []
+    message = "data.chat_template is exported, but does nothing to training: no file has records of messages."
+    return [Note(severity="warning", code="idle-chat-template", message=message)]

@@ -1,0 +1,113 @@
+"""Next-token prediction, on text, on prompts with completions and on conversations."""
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from mpt.data.batches import IGNORE
+from mpt.data.encoders import Encoded
+from mpt.data.pretrained import Pretrained
+from mpt.data.record_set import RecordSet
+from mpt.data.records import BadRecord, Example
+from mpt.data.source import Source
+from mpt.data.token_source import TokenSource
+from mpt.data.tokenizing import RecordEncoding, Sample
+from mpt.models.spec import CAUSAL_LM
+from mpt.tasks.task import Task, split_labels
+
+
+@dataclass(frozen=True)
+class CausalEncoding(RecordEncoding):
+    train_on: str
+    label_field: str | None = None  # set where a label would have made the task another
+
+    def check(self, record: dict[str, Any]) -> None:
+        if self.label_field in record:
+            raise BadRecord("this record has a label, and the first has none. Add it, or set model.task")
+
+    def examples(self, fields: dict[str, Any]) -> list[Example]:
+        if self.kind == "messages":
+            example = self.encoder.render(fields["messages"])
+        elif self.kind == "completion":
+            text = fields["prompt"] + fields["completion"] if fields["completion"].strip() else ""
+            example = Example(text, [(len(fields["prompt"]), len(text))])
+        else:
+            example = Example(fields["text"])
+        return [Example(example.text) if self.train_on == "all" else example]
+
+    def sample(self, examples: list[Example], encoded: list[Encoded]) -> Sample:
+        tokens, counted = encoded[0] if self.kind == "messages" else self._closed(*encoded[0])
+        truncated = self.limit is not None and len(tokens) > self.limit
+        tokens, counted = tokens[: self.limit], None if counted is None else counted[: self.limit]
+        if len(tokens) < 2:  # a sample's first token cannot be predicted
+            return Sample([], "empty")
+        if counted is not None and not counted[1:].any():
+            return Sample([], "cut-away" if truncated else "unanswered")
+        return Sample([Encoded(tokens, counted)], "truncated" if truncated else None)
+
+    def _closed(self, tokens: np.ndarray, counted: np.ndarray | None) -> Encoded:
+        """With the end-of-text token, counted, so that the model learns to stop."""
+        if (end := self.encoder.end_id) is None:
+            return Encoded(tokens, counted)
+        if len(tokens) and tokens[-1] == end:
+            tokens, counted = tokens[:-1], None if counted is None else counted[:-1]
+        return Encoded(np.append(tokens, end), None if counted is None else np.append(counted, True))
+
+
+class CausalLM(Task):
+    name = "causal-lm"
+    kinds = ("text", "completion", "messages")
+    head = CAUSAL_LM
+
+    @classmethod
+    def refusal(cls, pretrained: Pretrained | None) -> str | None:
+        """An encoder would load, see the very tokens it is to predict, and reach a loss of nothing."""
+        if pretrained is None:
+            return None
+        from transformers.models.auto.modeling_auto import MODEL_FOR_MASKED_LM_MAPPING_NAMES as MASKED
+
+        config = pretrained.config
+        masked = config.model_type in MASKED and not getattr(config, "is_decoder", False)
+        if not masked and not getattr(config, "is_encoder_decoder", False):
+            return None
+        return (
+            f"{pretrained.name} is a {config.model_type} model, not a causal language model. "
+            "To train it as a classifier, give records of text and label."
+        )
+
+    def encode(self, records: RecordSet) -> Source:
+        model, length = self.config.model, self.length_limit(records.pack)
+        guessed = records.kind == "text" and model.task == "auto" and model.name != "gpt"
+        encoding = CausalEncoding(
+            self.encoder,
+            "text" if records.kind == "labelled" else records.kind,
+            None if records.pack else length,
+            self.config.data.train_on,
+            records.source.fields.label if guessed else None,
+        )
+        return TokenSource(
+            self.tokenize(records, encoding),
+            pad_id=self.encoder.pad_id,
+            named=self.pretrained is not None,
+            window=length if records.pack else None,
+            classes=None,
+        )
+
+    def forward(self, model: nn.Module, batch: Any) -> tuple[Any, Any]:
+        if self.pretrained is None:
+            return super().forward(model, batch)
+        inputs, labels = split_labels(batch)
+        if labels is None:
+            tokens, mask = inputs["input_ids"], inputs.get("attention_mask")
+            labels = tokens if mask is None else tokens.masked_fill(mask == 0, IGNORE)
+        # Shifting the labels, not the logits, spares a copy of the largest tensor of the pass.
+        return model(**inputs, use_cache=False).logits, F.pad(labels[:, 1:], (0, 1), value=IGNORE)
+
+    def metrics(self, means: dict[str, float], sums: dict[str, Tensor]) -> dict[str, float]:
+        if self.criterion.loss != "cross_entropy":
+            return {}
+        return {"perplexity": math.inf if means["loss"] > 700 else math.exp(means["loss"])}

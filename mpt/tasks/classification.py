@@ -1,0 +1,103 @@
+"""One class for each text."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import torch
+from torch import nn
+
+from mpt.data.batches import outline
+from mpt.data.encoders import Encoded
+from mpt.data.labels import given_names
+from mpt.data.readers import TextReader
+from mpt.data.record_set import RecordSet
+from mpt.data.records import Example
+from mpt.data.source import Source, spread
+from mpt.data.token_source import TokenSource
+from mpt.data.tokenizing import RecordEncoding, Sample
+from mpt.errors import InputError
+from mpt.models.spec import SEQUENCE_CLASSIFIER
+from mpt.tasks.task import Task, split_labels
+
+LABELS_SCANNED = 2048
+
+
+class LabelledEncoding(RecordEncoding):
+    def examples(self, fields: dict[str, Any]) -> list[Example]:
+        return [Example(fields["text"], label=fields["label"])]
+
+    def sample(self, examples: list[Example], encoded: list[Encoded]) -> Sample:
+        length = len(encoded[0].tokens)
+        if self.limit is not None and length > self.limit:
+            return Sample(self.encoder.encode(examples, special=True, limit=self.limit), "truncated")
+        return Sample(encoded) if length else Sample([], "empty")
+
+
+class Classification(Task):
+    name = "classification"
+    kinds = ("labelled",)
+    head = SEQUENCE_CLASSIFIER
+
+    def encode(self, records: RecordSet) -> Source:
+        if isinstance(records.reader, TextReader):
+            raise InputError(
+                f"{records.key}: plain text has no labels. A classifier needs JSON records of text and label."
+            )
+        if records.kind != "labelled":
+            raise records.refuse(
+                "a classifier needs records of text and label. Map other names with `fields`"
+            )
+        if records.pack:
+            raise records.refuse("records with a label cannot be packed. Remove `pack`")
+        if (loss := self.config.loss) in ("mse", "l1", "bce"):
+            raise InputError(
+                f"{records.key}: the labels of JSON records are classes, which loss: {loss} cannot train. "
+                "Remove `loss`, or return a Dataset with float labels from a target."
+            )
+        store = self.tokenize(records, LabelledEncoding(self.encoder, "labelled", self.length_limit()))
+        classes = self.labels.indices(store.summary.labels, store.summary.samples)
+        named = self.pretrained is not None
+        return TokenSource(store, pad_id=self.encoder.pad_id, named=named, window=None, classes=classes)
+
+    def head_args(self, train: Source) -> dict[str, Any]:
+        assert self.pretrained is not None
+        head = {"ignore_mismatched_sizes": True, "pad_token_id": self.pretrained.pad_id}
+        return head | self._class_args(train)
+
+    def _class_args(self, train: Source) -> dict[str, Any]:
+        config, args = self.config, self.config.model.args
+        names = given_names(args["id2label"]) if "id2label" in args else self.labels.names
+        if "num_labels" in args and args["num_labels"] != len(names or ()):
+            if names is not None:
+                raise InputError(
+                    f"model.args.num_labels is {args['num_labels']}, but there are {len(names)} classes. "
+                    "Remove it, or name every class in model.args.id2label."
+                )
+            return {}
+        if names is not None:
+            return {"id2label": dict(enumerate(names)), "label2id": {n: i for i, n in enumerate(names)}}
+        labels = [labels for labels in labels_of(train, LABELS_SCANNED) if labels is not None]
+        if not labels:
+            return {}
+        if labels[0].is_floating_point():
+            if config.loss is None and config.step is None:
+                raise InputError(
+                    "the labels are floats. Set `loss` to mse, bce, or cross_entropy for probabilities."
+                )
+            return {"num_labels": labels[0].numel()}
+        return {"num_labels": max(2, int(torch.cat(labels).max()) + 1)}
+
+    def forward(self, model: nn.Module, batch: Any) -> tuple[Any, Any]:
+        if self.pretrained is None:
+            return super().forward(model, batch)
+        inputs, labels = split_labels(batch)
+        if labels is None:
+            raise InputError(f"a classifier needs `labels` in each batch, but a batch is {outline(batch)}.")
+        return model(**inputs).logits, labels
+
+
+def labels_of(source: Source, count: int) -> Iterator[Any]:
+    """Some samples' labels, one at a time, since a user's collate need not pad beyond a micro-batch."""
+    for index in spread(source.size or count, count):
+        batch = source.fetch(index[None], 0)
+        yield batch.get("labels") if isinstance(batch, Mapping) else None

@@ -1,0 +1,121 @@
+"""The base of every task. A subclass says which records and models it takes, and how to score a batch."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from functools import cached_property
+from typing import Any, ClassVar
+
+from torch import Tensor, nn
+
+from mpt.config import Config
+from mpt.data.batches import input_and_target, outline
+from mpt.data.encoders import ByteEncoder, Encoder, TokenizerEncoder
+from mpt.data.labels import LabelIndex
+from mpt.data.pretrained import Pretrained
+from mpt.data.record_set import RecordSet
+from mpt.data.records import Kind
+from mpt.data.source import Source
+from mpt.data.token_cache import Tokens
+from mpt.data.tokenizing import RecordEncoding, tally_notes, tokenize
+from mpt.errors import InputError
+from mpt.models.builtin import sizes_from_data
+from mpt.models.spec import Head, ModelSpec
+from mpt.runs.events import Note
+from mpt.tasks.criterion import Criterion
+from mpt.tasks.output import LossOutput
+
+DEFAULT_LENGTH = 1024
+DEFAULT_BYTE_WINDOW = 128
+
+
+class Task(ABC):
+    name: ClassVar[str]  # the value of model.task
+    kinds: ClassVar[tuple[Kind, ...]] = ()  # of the records that it learns from
+    head: ClassVar[Head | None] = None  # what it loads for model.hf
+
+    def __init__(
+        self, config: Config, pretrained: Pretrained | None, labels: LabelIndex, max_length: int | None = None
+    ) -> None:
+        self.config = config
+        self.pretrained = pretrained  # None for a built-in model or a target
+        self.labels = labels
+        self.max_length = max_length  # None until text has been encoded
+        self.criterion = Criterion(config)
+        self.notes: list[Note] = []
+
+    @classmethod
+    def refusal(cls, pretrained: Pretrained | None) -> str | None:
+        """Why this task cannot train the model, or None if it can."""
+        return None
+
+    @abstractmethod
+    def encode(self, records: RecordSet) -> Source:
+        """The samples of a file source. The training data comes first."""
+
+    def head_args(self, train: Source) -> dict[str, Any]:
+        """Arguments for `from_pretrained` that follow from the data."""
+        return {}
+
+    def forward(self, model: nn.Module, batch: Any) -> tuple[Any, Any]:
+        """The model's output for a batch, and the target to compare it with."""
+        inputs, target = input_and_target(batch)
+        return model(inputs), target
+
+    def loss(self, model: nn.Module, batch: Any, samples: int, score: bool) -> LossOutput:
+        """The mean loss of a batch. With `score`, also the sums that `metrics` needs, named `mpt.*`."""
+        return self.criterion(*self.forward(model, batch), samples, score, len(self.labels.names or ()))
+
+    def metrics(self, means: dict[str, float], sums: dict[str, Tensor]) -> dict[str, float]:
+        """What a validation reports beside its loss and accuracy."""
+        return {}
+
+    def model_spec(self, sources: Sequence[Source]) -> ModelSpec:
+        """What the model takes from `sources`, of which the first is the training data."""
+        name, args = self.config.model.name, {}
+        if self.pretrained is not None:
+            args = self.head_args(sources[0])
+        elif name is not None and self.max_length is None:
+            args = sizes_from_data(self.config, sources, self.labels.names)
+        elif name == "gpt":
+            args = {"vocabulary": self.encoder.vocabulary, "context": self.max_length}
+        elif name is not None:
+            raise InputError(f"the built-in {name} cannot read text. Use model.name: gpt, or model.hf.")
+        head = self.head if self.pretrained else None
+        return ModelSpec(self.name, head, args, self.labels.names, self.max_length)
+
+    @cached_property
+    def encoder(self) -> Encoder:
+        if self.pretrained is None:
+            return ByteEncoder()
+        return TokenizerEncoder(self.pretrained.tokenizer, self.pretrained.pad_id)
+
+    def length_limit(self, pack: bool = False) -> int:
+        """The most tokens in a sequence. The first text source settles it."""
+        self.max_length = self.max_length or _max_length(self.config.data.max_length, self.pretrained, pack)
+        return self.max_length
+
+    def tokenize(self, records: RecordSet, encoding: RecordEncoding, sequences: int = 1) -> Tokens:
+        """The cached tokens of `records`, each of which gives that many `sequences`."""
+        store = tokenize(records, encoding)
+        self.notes += tally_notes(store.summary, records, self.length_limit(), sequences)
+        return store
+
+
+def split_labels(batch: Any, needed: str = "input_ids") -> tuple[dict[str, Tensor], Tensor | None]:
+    """A Hugging Face model's keyword arguments, and the batch's labels if it has any."""
+    if not isinstance(batch, Mapping) or needed not in batch:
+        raise InputError(
+            f"model.hf needs batches with {needed}, but a batch is {outline(batch)}. Or set `step`."
+        )
+    inputs = dict(batch)
+    return inputs, inputs.pop("labels", None)
+
+
+def _max_length(asked: int | None, pretrained: Pretrained | None, pack: bool) -> int:
+    if pretrained is None:
+        return asked or (DEFAULT_BYTE_WINDOW if pack else DEFAULT_LENGTH)
+    positions = getattr(pretrained.config, "max_position_embeddings", None)
+    if asked is not None and positions and asked > positions > 0:
+        raise InputError(f"data.max_length is {asked}, but {pretrained.name} takes {positions} at most.")
+    limits = (DEFAULT_LENGTH, positions, pretrained.tokenizer.model_max_length)
+    return asked or min(limit for limit in limits if limit and limit > 0)
