@@ -10,11 +10,11 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from mpt.config import Config
-from mpt.data.build import build_data
+from mpt.data.batches import input_and_target
 from mpt.data.order import SampleOrder
 from mpt.errors import InputError
-from mpt.models.build import build_model
-from mpt.tasks.losses import ELEMENTWISE, input_and_target
+from mpt.tasks.build import build_data, build_model
+from mpt.tasks.losses import ELEMENTWISE
 from mpt.training.schedule import build_schedule
 
 OPTIMIZERS: dict[str, Callable[..., torch.optim.Optimizer]] = {

@@ -82,7 +82,7 @@ def test_bad_input_found_by_workers_is_said_once_and_leaves_no_run(project, sour
 
 @pytest.mark.long
 def test_a_suspended_worker_is_named_though_it_was_waiting(project):
-    held = project.order(faulty.wait, step=5)
+    held = project.order(faulty.wait, step=STEPS - 1)  # were it woken, the run would finish at once
     with project.start("distributed.workers=2", "distributed.timeout=3s") as command:
         command.wait_until(held.exists)
         command.worker(1).send_signal(signal.SIGSTOP)
