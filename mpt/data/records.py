@@ -1,7 +1,6 @@
-"""The four kinds of record, each brought to one form: a text, the parts of it that count, and a label."""
+"""The kinds of record, known by their fields, and the checks of those fields."""
 
 import math
-from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -42,7 +41,7 @@ class Shape:
     @classmethod
     def of(cls, first: dict[str, Any], names: FieldNames) -> "Shape":
         """The shape of a source's first record, which all the others must have."""
-        return cls(kind_of(first, names), names)
+        return cls(_kind_of(first, names), names)
 
     def read(self, record: dict[str, Any]) -> dict[str, Any]:
         """The fields of this shape, checked, under their standard names."""
@@ -52,8 +51,7 @@ class Shape:
         }
 
 
-def kind_of(record: Any, fields: FieldNames) -> Kind:
-    _require_object(record)
+def _kind_of(record: dict[str, Any], fields: FieldNames) -> Kind:
     mapped = {name for name, value in fields if value not in (name, None)}
     for kind, names in FIELDS.items():
         if mapped <= set(names) and all(getattr(fields, name) in record for name in names):
@@ -64,33 +62,6 @@ def kind_of(record: Any, fields: FieldNames) -> Kind:
         "prompt and completion, or messages. "
         + (f"`fields` asks for {wanted}" if mapped else "Map other names, as in fields: {text: body}")
     )
-
-
-def example_of(
-    record: Any, kind: Kind, fields: FieldNames, render: Callable[[list[Message]], Example]
-) -> Example:
-    _require_object(record)
-    if kind == "messages":
-        example = render(_messages(record, fields.messages))
-    elif kind == "completion":
-        prompt, completion = _string(record, fields.prompt), _string(record, fields.completion)
-        text = prompt + completion
-        example = Example(text, [(len(prompt), len(text))]) if completion.strip() else Example("")
-    else:
-        label = _label(record, fields.label) if kind == "labelled" else None
-        example = Example(_string(record, fields.text), label=label)
-    if not example.text.isascii():
-        try:
-            example.text.encode()
-        except UnicodeEncodeError as error:
-            half = ascii(example.text[error.start])
-            raise BadRecord(f"the text holds {half}, which is half of a character. Remove it") from None
-    return example
-
-
-def _require_object(record: Any) -> None:
-    if not isinstance(record, dict):
-        raise BadRecord(f'a record must be an object, such as {{"text": ...}}, not {shown(record)}')
 
 
 def _field(record: dict[str, Any], name: str) -> Any:

@@ -1,5 +1,6 @@
 import gzip
 import json
+import os
 import re
 
 import numpy as np
@@ -8,7 +9,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from mpt import cache
-from mpt.data import json_files, progress, text_files, tokenizing
+from mpt.config import FileSource
+from mpt.data import progress
+from mpt.data.readers import JsonReader, TextReader
+from mpt.data.readers.files import CHUNK_CHARACTERS, MAX_RECORD_CHARACTERS
 from mpt.errors import InputError
 from tests.support.building import data_of, whole
 from tests.support.tiny_hf import write_records
@@ -87,16 +91,19 @@ def test_only_the_completion_counts_unless_told_otherwise(tmp_path):
 
 
 @settings(max_examples=40)
-@given(texts=st.lists(st.text(max_size=20), max_size=5), chunk=st.integers(1, 9), array=st.booleans())
-def test_chunk_boundaries_change_nothing(tmp_path_factory, texts, chunk, array):
+@given(texts=st.lists(st.text(max_size=20), max_size=5), left=st.integers(0, 120), array=st.booleans())
+def test_chunk_boundaries_change_nothing(tmp_path_factory, texts, left, array):
     records = [{"text": text, "n": [-1.5e10, True, None]} for text in texts]
-    lines = [json.dumps(record, ensure_ascii=chunk % 2) for record in records]
-    content = "[" + ",\n".join(lines) + "]" if array else "\n".join(lines)
+    lines = [json.dumps(record, ensure_ascii=left % 2) for record in records]
+    content = " " * (CHUNK_CHARACTERS - left) + ("[" + ",\n".join(lines) + "]" if array else "\n".join(lines))
     (file := tmp_path_factory.getbasetemp() / "chunks.json").write_text(content, "utf-8")
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(text_files, "CHUNK_CHARACTERS", chunk)
-        assert list(json_files.read_json(file, lambda _: None)) == list(enumerate(records, 1))
-        assert "".join(text_files.read_passages(file, lambda _: None)).removesuffix("\n") == content
+    source = FileSource(path=str(file))
+    found = list(JsonReader(source, "data.train").records([file]))
+    assert found == [(record, f"{file}:{line}") for line, record in enumerate(records, 1)]
+    assert (
+        "".join(TextReader(source, "data.train").passages(file, lambda _: None))
+        == content.removesuffix("\n") + "\n"
+    )
 
 
 @pytest.mark.parametrize(
@@ -156,10 +163,10 @@ def test_a_word_among_numeric_labels_gets_a_warning(tmp_path):
     assert note.severity == "warning" and '"n/a"' in note.message
 
 
-def test_a_record_over_the_limit_is_refused(tmp_path, monkeypatch):
-    monkeypatch.setattr(json_files, "MAX_RECORD_CHARACTERS", 100)
-    with pytest.raises(InputError, match=r"a\.jsonl:2: a record may have 100 characters"):
-        data_of(write_records(tmp_path / "a.jsonl", [{"text": "a"}, {"text": "a" * 100}]))
+def test_a_record_over_the_limit_is_refused(tmp_path):
+    records = [{"text": "a"}, {"text": "a" * MAX_RECORD_CHARACTERS}]
+    with pytest.raises(InputError, match=r"a\.jsonl:2: a record may have 16,777,216 characters"):
+        data_of(write_records(tmp_path / "a.jsonl", records))
 
 
 def test_empty_and_truncated_records_are_counted_each_time(tmp_path):
@@ -178,14 +185,14 @@ def test_empty_and_truncated_records_are_counted_each_time(tmp_path):
 
 def test_tokens_are_cached_until_the_file_changes_or_the_cache_is_damaged(tmp_path, monkeypatch):
     monkeypatch.setenv("MPT_CACHE_DIR", str(tmp_path / "cache"))
-    reads = []
-    monkeypatch.setattr(tokenizing, "read_json", lambda *a: reads.append(a) or json_files.read_json(*a))
     source = write_records(tmp_path / "a.jsonl", [{"text": "abc"}])
     first = data_of(source)
-    assert data_of(source).fingerprint == first.fingerprint and len(reads) == 1
+    (tokens,) = cache.cache_dir("tokens").glob("*/tokens")
+    os.utime(tokens, (0, 0))
+    assert data_of(source).fingerprint == first.fingerprint and tokens.stat().st_mtime == 0
     assert isinstance(first.train.store.tokens.base, np.memmap)
-    next(cache.cache_dir("tokens").glob("*/tokens")).write_bytes(b"a")
-    assert decoded(whole(data_of(source).train)[0]) == ["abc"] and len(reads) == 2
+    tokens.write_bytes(b"a")
+    assert decoded(whole(data_of(source).train)[0]) == ["abc"]
     assert data_of(write_records(tmp_path / "a.jsonl", [{"text": "abcd"}])).fingerprint != first.fingerprint
     assert data_of(write_records(tmp_path / "b.jsonl", [{"text": "abc"}])).fingerprint == first.fingerprint
 
