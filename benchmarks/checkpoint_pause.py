@@ -21,14 +21,13 @@ from torch.utils.data import TensorDataset
 
 from mpt.checkpoint.store import listed, newest_whole
 from mpt.config import parse_config
+from mpt.distributed.event_queue import EventQueue
 from mpt.distributed.group import Group
 from mpt.runs.folder import RunFolder
-from mpt.runs.writer import EventWriter
-from mpt.training.keeper import Keeper
-from mpt.training.loop import Loop
-from mpt.training.mail import Mail
-from mpt.training.materials import gather_materials
-from mpt.training.trainer import Trainer, assemble
+from mpt.training.checkpointing import CheckpointManager
+from mpt.training.loop import Trainer
+from mpt.training.run import start_trainer
+from mpt.training.setup.build import build_setup
 from mpt.worker.job import Job, WorkerSpec
 
 LAYERS = 100
@@ -66,11 +65,15 @@ def trainer_after_one_step(width: int, run: RunFolder) -> Trainer:
         build_turn=contextlib.nullcontext,
     )
     group = Group()
-    mail = Mail(group)
-    trainer = assemble(job, group, no_launcher, gather_materials(job, group, no_launcher, mail), mail)
-    mail.open(EventWriter(run.worker_events))
-    Loop(trainer, 0).rehearse()
+    events = EventQueue(group)
+    setup = build_setup(job, group, no_launcher, None, events)
+    trainer = start_trainer(job, setup, group, no_launcher, None, events)
+    trainer.try_one_round()
     return trainer
+
+
+def save(trainer: Trainer, step: int) -> None:
+    trainer.checkpoints.save(step, *trainer.state.capture(step, validated=True), None)
 
 
 def seconds(action: Callable[..., object], *args: Any, **kwargs: Any) -> float:
@@ -81,11 +84,11 @@ def seconds(action: Callable[..., object], *args: Any, **kwargs: Any) -> float:
     return elapsed
 
 
-def longest_stall(keeper: Keeper, run: RunFolder, step: int) -> float:
+def longest_stall(checkpoints: CheckpointManager, run: RunFolder, step: int) -> float:
     """The longest that the writer keeps a busy Python thread waiting, until the checkpoint is whole."""
     longest = 0.0
     while not any(path.name.endswith(f"-{step}") for path in listed(run.checkpoints)):
-        keeper.check()
+        checkpoints.check()
         last = start = time.perf_counter()
         while last - start < 0.1:
             now = time.perf_counter()
@@ -103,16 +106,16 @@ def main() -> None:
     with tempfile.TemporaryDirectory(dir=options.folder) as folder:
         run = RunFolder(Path(folder))
         trainer = trainer_after_one_step(round(math.sqrt(options.parameters / LAYERS)), run)
-        keeper = Keeper(trainer)
-        weights = trainer.stepper.replica.masters.storage.weights
+        checkpoints = trainer.checkpoints
+        weights = torch.rand(round(options.parameters))
         state = [weights, torch.rand_like(weights), torch.rand_like(weights)]
         rounds = []
         for step in range(1, options.rounds + 1):
             copy = seconds(lambda: [tensor.clone() for tensor in state])
-            pause = seconds(keeper.offer, step, {}, due=True, validated=True)
+            pause = seconds(save, trainer, step)
             start = time.perf_counter()
-            stall = longest_stall(keeper, run, step)
-            keeper.finish(final=False)
+            stall = longest_stall(checkpoints, run, step)
+            checkpoints.wait()
             rounds.append((copy, pause, pause / copy, time.perf_counter() - start, stall))
         newest, _ = newest_whole(run.checkpoints)
         assert newest is not None
@@ -126,7 +129,7 @@ def main() -> None:
         "plain copy, s",
         "training's pause, s",
         "pause / copy (target: at most 2)",
-        "background write, read-back and rotation, s",
+        "background flush, read-back and rotation, s",
         "longest stall of Python meanwhile, s",
     )
     for name, values in zip(names, zip(*rounds, strict=True), strict=True):

@@ -24,15 +24,16 @@ import torch
 import torch.distributed as dist
 
 from mpt.devices.cores import core_budget
-from mpt.distributed.collective import CollectiveLink
+from mpt.distributed.collective_reducer import CollectiveReducer
 from mpt.distributed.group import Group
-from mpt.distributed.link import Cargo
-from mpt.distributed.post import Post
-from mpt.distributed.shared import SharedLink
+from mpt.distributed.reducer import BufferSizes
+from mpt.distributed.shared_memory import open_shared_memory
+from mpt.distributed.shared_reducer import SharedAllReduce, bytes_needed
+from mpt.distributed.step_stats import StepStats
 from mpt_cli.views.terminal import heading, make_console, show, table, text
 
 SIZES = (1, 500_000, 3_300_000)
-POST = 16
+STATS = 16
 # The cluster on paper: the largest size above, and every second worker slower.
 STEP_SECONDS, SLOWDOWN = 0.25, 2.3
 
@@ -42,19 +43,20 @@ def member(rank: int, workers: int, folder: str, interface: str, repeats: int) -
     torch.set_num_threads(1)
     store = f"file://{folder}/store"
     dist.init_process_group("gloo", store, timedelta(seconds=120), rank=rank, world_size=workers)
-    group, post, costs = Group(), Post(POST), {}
+    group, stats, costs = Group(), StepStats(STATS), {}
     for size in SIZES:
-        cargo = Cargo(size, 0, POST)
-        shared = SharedLink.open(group, cargo) if interface == "lo" else None
-        for link in filter(None, [shared, CollectiveLink(group, cargo, torch.device("cpu"))]):
+        sizes = BufferSizes(size, 0, STATS)
+        memory = open_shared_memory(group, bytes_needed(sizes, workers)) if interface == "lo" else None
+        shared = [SharedAllReduce(group, sizes, memory)] if memory else []
+        for reducer in (*shared, CollectiveReducer(group, sizes, torch.device("cpu"))):
             times = []
             for _ in range(1 + repeats):
                 group.barrier()
                 start = time.perf_counter()
-                link.sum(post, None)
+                reducer.reduce(stats)
                 times.append(time.perf_counter() - start)
-            costs.setdefault(link.name, []).append(statistics.median(times[1:]))
-            link.close()
+            costs.setdefault(reducer.name, []).append(statistics.median(times[1:]))
+            reducer.close()
     if rank == 0:
         Path(folder, "costs.json").write_text(json.dumps(costs))
     dist.destroy_process_group()
@@ -131,7 +133,9 @@ def main() -> None:
     options = parser.parse_args()
     if options.member:
         return member(int(options.member[0]), 2, options.member[1], "link0", options.repeats)
-    multiprocessing.set_forkserver_preload(["mpt.distributed.shared", "mpt.distributed.collective"])
+    multiprocessing.set_forkserver_preload(
+        ["mpt.distributed.shared_reducer", "mpt.distributed.collective_reducer"]
+    )
     costs = {
         (link, workers): times
         for workers in sorted({2, *options.workers})

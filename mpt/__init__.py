@@ -35,7 +35,7 @@ if TYPE_CHECKING:
     from mpt.precision.scale_rule import ScalerStatistics
     from mpt.precision.scaler import LossScaler, StepResult
     from mpt.runs.load import load_run
-    from mpt.training.own_loop import ElCheLoop
+    from mpt.training.el_che_loop import ElCheLoop
 
 __all__ = [
     "AutocastState",
@@ -86,7 +86,7 @@ _MODULES = {
     "precision.scale_rule": "ScalerStatistics",
     "precision.scaler": "LossScaler StepResult",
     "runs.load": "load_run",
-    "training.own_loop": "ElCheLoop",
+    "training.el_che_loop": "ElCheLoop",
 }
 
 

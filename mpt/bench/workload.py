@@ -13,9 +13,9 @@ from mpt.config import Config
 from mpt.data.batches import input_and_target
 from mpt.data.order import SampleOrder
 from mpt.errors import InputError
+from mpt.optim.schedule import build_schedule
 from mpt.tasks.build import build_data, build_model
 from mpt.tasks.losses import ELEMENTWISE
-from mpt.training.schedule import build_schedule
 
 OPTIMIZERS: dict[str, Callable[..., torch.optim.Optimizer]] = {
     "adamw": torch.optim.AdamW,

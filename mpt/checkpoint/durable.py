@@ -28,7 +28,7 @@ def atomic_file(path: Path) -> Iterator[BinaryIO]:
         with synced_file(partial) as file:
             yield file
         os.replace(partial, path)
-        sync_folder(path.parent)
+        sync_path(path.parent)
     except OSError as error:
         raise MptError(f"cannot write {path}: {write_failure(error)}") from error
     finally:
@@ -36,16 +36,16 @@ def atomic_file(path: Path) -> Iterator[BinaryIO]:
             partial.unlink()
 
 
-def sync_folder(path: Path) -> None:
-    """Make the names in a folder durable."""
-    folder = os.open(path, os.O_RDONLY)
+def sync_path(path: Path) -> None:
+    """Make a file's content, or the names in a folder, durable."""
+    descriptor = os.open(path, os.O_RDONLY)
     try:
-        os.fsync(folder)
+        os.fsync(descriptor)
     except OSError as error:
         if error.errno not in (errno.EINVAL, errno.ENOTSUP):  # some network file systems cannot
             raise
     finally:
-        os.close(folder)
+        os.close(descriptor)
 
 
 def write_failure(error: OSError) -> str:

@@ -1,37 +1,39 @@
-"""Writing checkpoints while training goes on."""
+"""Writing checkpoints."""
 
+import contextlib
 import hashlib
 import json
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import torch
-
 from mpt.checkpoint import store
-from mpt.checkpoint.durable import sync_folder, synced_file, write_failure
+from mpt.checkpoint.durable import sync_path, write_failure
 from mpt.checkpoint.manifest import MANIFEST, STATE, Damaged, Manifest, Mode, read_manifest, verify
 from mpt.checkpoint.rotation import SCRAP, Rotation
-from mpt.checkpoint.tensors import encode
+from mpt.checkpoint.tensors import Tensors, encode
 from mpt.errors import MptError
 from mpt.runs.events import Saved
 
 
 @dataclass(frozen=True)
 class Snapshot:
-    """A run at one step. Nothing may change its tensors until they are written."""
+    """The content of one checkpoint."""
 
     step: int
-    files: dict[str, dict[str, torch.Tensor]]  # each becomes <key>.safetensors
+    files: dict[str, Tensors]  # each becomes <key>.safetensors
     state: dict[str, Any]
     score: float | None = None
 
 
 class Saver:
-    """Writes one checkpoint at a time on a thread of its own, which also calls `on_saved`.
+    """Writes a checkpoint straight from the live tensors, so that it needs no memory for a copy.
+
+    Training waits only until the system has the bytes. A thread then waits for the disk, reads the
+    checkpoint back, publishes it and calls `on_saved`.
 
     Scores compete only with those of the same `metric` and `mode`, which a resume may change.
     """
@@ -63,13 +65,16 @@ class Saver:
         return score < self._best_score if self._mode == "min" else score > self._best_score
 
     def save(self, snapshot: Snapshot) -> None:
-        """Start writing. Waits only for an unfinished save, so that a slow disk cannot pile up copies."""
+        """Write the files. The snapshot may change as soon as this returns."""
         self.wait()
         is_best = self.is_best(snapshot.score)
         if is_best:
             self._best_score = snapshot.score
-        state = json.dumps(snapshot.state).encode()  # now, as training goes on to change what it refers to
-        self._writing = self._thread.submit(self._write, snapshot, state, is_best)
+        path = self._checkpoints / store.next_name(self._checkpoints, snapshot.step)
+        draft = path.with_name(SCRAP + path.name)
+        with self._explaining_failure(snapshot.step):
+            self._write(draft, snapshot)
+        self._writing = self._thread.submit(self._publish, draft, path, snapshot.step, is_best)
 
     def wait(self) -> None:
         """Return once the last save is on the disk. Raises MptError if it failed."""
@@ -88,42 +93,45 @@ class Saver:
         manifest = read_manifest(path)
         return manifest.score if (manifest.metric, manifest.mode) == (self._metric, self._mode) else None
 
-    def _write(self, snapshot: Snapshot, state: bytes, is_best: bool) -> None:
+    def _write(self, draft: Path, snapshot: Snapshot) -> None:
+        draft.mkdir(parents=True, exist_ok=True)
+        contents = {f"{key}.safetensors": encode(tensors) for key, tensors in snapshot.files.items()}
+        files = {name: self._write_file(draft / name, pieces) for name, pieces in contents.items()}
+        files[STATE] = self._write_file(draft / STATE, [json.dumps(snapshot.state).encode()])
+        score = snapshot.score if snapshot.score is not None and math.isfinite(snapshot.score) else None
+        (draft / MANIFEST).write_bytes(
+            Manifest(snapshot.step, score, self._metric, self._mode, files).encode()
+        )
+
+    def _write_file(self, path: Path, pieces: Iterable[bytes | memoryview]) -> dict[str, Any]:
+        digest, size = hashlib.sha256(), 0
+        with path.open("wb") as file:
+            for piece in pieces:
+                hashing = self._thread.submit(digest.update, piece)
+                size += file.write(piece)
+                hashing.result()
+        return {"bytes": size, "sha256": digest.hexdigest()}
+
+    def _publish(self, draft: Path, path: Path, step: int, is_best: bool) -> None:
+        with self._explaining_failure(step):
+            for each in (*draft.iterdir(), draft):
+                sync_path(each)
+            verify(draft)
+            draft.rename(path)
+            sync_path(self._checkpoints)
+            sync_path(self._checkpoints.parent)
+        self._rotation.trust(path)
+        self._on_saved(Saved(step=step, name=path.name, best=is_best))
+        self._rotation.rotate()
+
+    @contextlib.contextmanager
+    def _explaining_failure(self, step: int) -> Iterator[None]:
         try:
-            path = self._publish(snapshot, state)
+            yield
         except (OSError, Damaged) as error:
             self._rotation.clear_scrap()
             reason = write_failure(error) if isinstance(error, OSError) else f"it read back wrong ({error})"
             raise MptError(
-                f"cannot write the checkpoint of step {snapshot.step} in {self._checkpoints}: {reason}. "
+                f"cannot write the checkpoint of step {step} in {self._checkpoints}: {reason}. "
                 "Earlier checkpoints are untouched"
             ) from error
-        self._on_saved(Saved(step=snapshot.step, name=path.name, best=is_best))
-        self._rotation.rotate()
-
-    def _publish(self, snapshot: Snapshot, state: bytes) -> Path:
-        path = self._checkpoints / store.next_name(self._checkpoints, snapshot.step)
-        draft = path.with_name(SCRAP + path.name)
-        draft.mkdir(parents=True, exist_ok=True)
-        contents = {f"{key}.safetensors": encode(tensors) for key, tensors in snapshot.files.items()}
-        files = {name: _write_file(draft / name, pieces) for name, pieces in contents.items()}
-        files[STATE] = _write_file(draft / STATE, [state])
-        score = snapshot.score if snapshot.score is not None and math.isfinite(snapshot.score) else None
-        manifest = Manifest(snapshot.step, score, self._metric, self._mode, files)
-        _write_file(draft / MANIFEST, [manifest.encode()])
-        sync_folder(draft)
-        verify(draft)
-        draft.rename(path)
-        sync_folder(self._checkpoints)
-        sync_folder(self._checkpoints.parent)
-        self._rotation.trust(path)
-        return path
-
-
-def _write_file(path: Path, pieces: Iterable[bytes | memoryview]) -> dict[str, Any]:
-    digest, size = hashlib.sha256(), 0
-    with synced_file(path) as file:
-        for piece in pieces:
-            digest.update(piece)
-            size += file.write(piece)
-    return {"bytes": size, "sha256": digest.hexdigest()}

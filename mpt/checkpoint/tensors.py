@@ -5,7 +5,8 @@ This one streams a tensor at a time, in calls that release the GIL. Reading is t
 """
 
 import json
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
 from pathlib import Path
 
 import torch
@@ -36,7 +37,31 @@ _DTYPE_NAMES = {
 }
 
 
-def write_tensors(path: Path, tensors: Mapping[str, torch.Tensor]) -> None:
+@dataclass(frozen=True)
+class LazyTensor:
+    """A tensor that is fetched or converted only as it is written, so that a file is never held whole."""
+
+    shape: torch.Size
+    dtype: torch.dtype
+    load: Callable[[], torch.Tensor]
+
+
+Tensors = Mapping[str, torch.Tensor | LazyTensor]
+
+
+def widened(tensor: torch.Tensor) -> torch.Tensor | LazyTensor:
+    """The tensor, in fp32 if it is in a half type."""
+    half = tensor.dtype in (torch.float16, torch.bfloat16)
+    return LazyTensor(tensor.shape, torch.float32, tensor.float) if half else tensor
+
+
+def load_each(tensors: Tensors) -> Iterator[torch.Tensor]:
+    """The tensors in a file's order. Where loading is a collective, ranks that write no file run this too."""
+    for tensor in _in_file_order(tensors).values():
+        yield tensor.load() if isinstance(tensor, LazyTensor) else tensor
+
+
+def write_tensors(path: Path, tensors: Tensors) -> None:
     """Write a file atomically and durably. A tied tensor is stored under each of its names."""
     with atomic_file(path) as file:
         file.writelines(encode(tensors))
@@ -51,27 +76,30 @@ def read_tensors(path: Path) -> dict[str, torch.Tensor]:
         raise InputError(f"{path} is not a whole safetensors file: {error}") from None
 
 
-def encode(tensors: Mapping[str, torch.Tensor]) -> Iterator[bytes | memoryview]:
+def encode(tensors: Tensors) -> Iterator[bytes | memoryview]:
     """The bytes of a safetensors file, in pieces."""
     for name, tensor in tensors.items():
-        if not isinstance(tensor, torch.Tensor) or tensor.dtype not in _DTYPE_NAMES:
+        if not isinstance(tensor, torch.Tensor | LazyTensor) or tensor.dtype not in _DTYPE_NAMES:
             kind = getattr(tensor, "dtype", type(tensor).__name__)
             raise MptError(f'"{name}" is a {kind}, which a safetensors file cannot hold')
-    # Widest first, so that every tensor is aligned when the file is mapped.
-    names = sorted(tensors, key=lambda name: -tensors[name].element_size())
-    yield _header({name: tensors[name] for name in names})
-    for name in names:
-        if tensors[name].numel():
-            content = _content(tensors[name])
+    yield _header(_in_file_order(tensors))
+    for tensor in load_each(tensors):
+        if tensor.numel():
+            content = _content(tensor)
             for start in range(0, len(content), _CHUNK_BYTES):
                 yield content[start : start + _CHUNK_BYTES]
 
 
-def _header(tensors: Mapping[str, torch.Tensor]) -> bytes:
+def _in_file_order(tensors: Tensors) -> Tensors:
+    """Widest first, so that every tensor is aligned when the file is mapped."""
+    return dict(sorted(tensors.items(), key=lambda item: -item[1].dtype.itemsize))
+
+
+def _header(tensors: Tensors) -> bytes:
     entries: dict[str, object] = {"__metadata__": {"format": "pt"}}
     end = 0
     for name, tensor in tensors.items():
-        start, end = end, end + tensor.numel() * tensor.element_size()
+        start, end = end, end + tensor.shape.numel() * tensor.dtype.itemsize
         entries[name] = {
             "dtype": _DTYPE_NAMES[tensor.dtype],
             "shape": tensor.shape,

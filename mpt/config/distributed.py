@@ -15,6 +15,7 @@ from mpt.config.values import (
     Folded,
     Fraction,
     Natural,
+    Positive,
     PrecisionMode,
     expecting,
 )
@@ -91,6 +92,9 @@ class DistributedConfig(Section):
     sync_delay: Seconds = Field(0.0, description="Rehearsal: time added to each sync.")
     shared_memory: bool = Field(
         True, description="Let the CPU workers of one host sum through shared memory."
+    )
+    bucket_cap_mb: Positive | None = Field(
+        None, description="MiB of gradients to send at a time. By default 25, or all at once among CPUs."
     )
     el_che: ElCheConfig = Field(default_factory=ElCheConfig, description="In force under `policy: el-che`.")
 

@@ -1,1 +1,1 @@
-"""How workers meet: process groups, links and weight averaging."""
+"""Communication among workers: process groups, gradient reducers and weight averaging."""

@@ -23,29 +23,38 @@ class LiveBuffers:
         # Looked up at each use: a module may replace its buffer rather than update it.
         places = (name.rpartition(".") for name in sorted(names))
         self._places = [(model.get_submodule(owner)._buffers, leaf) for owner, _, leaf in places]
-        self._kept = [buffer.detach().clone() for buffer in self._current()]
-        self._sizes = [buffer.numel() for buffer in self._kept]
+        self._saved = [buffer.detach().clone() for buffer in self._current()]
+        self._sizes = [buffer.numel() for buffer in self._saved]
         self.size = sum(self._sizes)
         device = next(model.parameters()).device
         self._flat = torch.zeros(self.size, dtype=torch.float32, device=device)
         self._views = [
-            part.view(b.shape) for part, b in zip(self._flat.split(self._sizes), self._kept, strict=True)
+            part.view(b.shape) for part, b in zip(self._flat.split(self._sizes), self._saved, strict=True)
         ]
-        self._whole = [v for v, b in zip(self._views, self._kept, strict=True) if not b.is_floating_point()]
+        self._whole = [v for v, b in zip(self._views, self._saved, strict=True) if not b.is_floating_point()]
 
-    def keep(self) -> None:
-        self._copy(self._kept, self._current())
+    def save(self) -> None:
+        self._copy(self._saved, self._current())
 
     def roll_back(self) -> None:
-        self._copy(self._current(), self._kept)
+        self._copy(self._current(), self._saved)
 
     def read(self) -> Tensor:
         """The buffers, in a flat tensor that the next call overwrites."""
         self._copy(self._views, self._current())
         return self._flat
 
+    def read_weighted(self, weight: float, out: Tensor) -> None:
+        """Write the buffers times `weight` into the flat tensor `out`."""
+        if self.size and weight:
+            torch.mul(self.read(), weight, out=out)
+        elif self.size:
+            out.zero_()  # 0 × NaN is NaN
+
     def write(self, flat: Tensor, divisor: float = 1.0) -> None:
         """Set the buffers to `flat / divisor`. Integer buffers get the nearest whole number."""
+        if not self.size:
+            return
         torch.div(flat, divisor, out=self._flat)
         if self._whole:
             torch._foreach_round_(self._whole)

@@ -2,19 +2,21 @@
 
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from functools import partial
 from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from mpt.checkpoint.tensors import LazyTensor
 from mpt.errors import PeerLost
 
 T = TypeVar("T")
 
 
 @contextmanager
-def blaming_peers() -> Iterator[None]:
+def as_peer_lost() -> Iterator[None]:
     """Mark a failed collective as another worker's fault, so that the launcher reports that one."""
     try:
         yield
@@ -42,50 +44,58 @@ class Group:
         """Every rank's value, on every rank."""
         values = [value] * self.size
         if self.size > 1:
-            with blaming_peers():
+            with as_peer_lost():
                 dist.all_gather_object(values, value, group=self.handle)
         return values
 
     def barrier(self) -> None:
         if self.size > 1:
-            with blaming_peers():
+            with as_peer_lost():
                 dist.barrier(group=self.handle)
 
     def broadcast(self, value: T) -> T:
         """Rank 0's value."""
         box = [value]
         if self.size > 1:
-            with blaming_peers():
+            with as_peer_lost():
                 dist.broadcast_object_list(box, src=self.ranks[0], group=self.handle)
         return box[0]
 
-    def overwrite(self, tensor: Tensor) -> None:
-        """Give the tensor rank 0's values, whatever its device and strides."""
+    def broadcast_tensor(self, tensor: Tensor, source: int = 0) -> None:
+        """Give the tensor the source rank's values, whatever its device and strides."""
         if self.size == 1 or tensor.numel() == 0:
             return
         staged = tensor.detach().cpu().contiguous()
-        with blaming_peers():
-            dist.broadcast(_as_bytes(staged), src=self.ranks[0], group=self.handle)
-        if self.rank != 0:
+        with as_peer_lost():
+            dist.broadcast(_as_bytes(staged), src=self.ranks[source], group=self.handle)
+        if self.rank != source:
             tensor.detach().copy_(staged)
 
-    def hand_over(self, tensors: Mapping[str, Tensor], source: int, destination: int) -> dict[str, Tensor]:
-        """Send CPU tensors from one rank to another, which gets them back. Other ranks get nothing."""
-        if source == destination or self.rank not in (source, destination):
-            return dict(tensors) if self.rank == destination else {}
-        with blaming_peers():
-            if self.rank == source:
-                forms = {name: (tensor.shape, tensor.dtype) for name, tensor in tensors.items()}
-                dist.send_object_list([forms], dst=self.ranks[destination], group=self.handle)
-                for tensor in tensors.values():
-                    dist.send(_as_bytes(tensor.contiguous()), dst=self.ranks[destination], group=self.handle)
-                return {}
-            box: list[Any] = [None]
-            dist.recv_object_list(box, src=self.ranks[source], group=self.handle)
-            received = {name: torch.empty(shape, dtype=dtype) for name, (shape, dtype) in box[0].items()}
-            for tensor in received.values():
-                dist.recv(_as_bytes(tensor), src=self.ranks[source], group=self.handle)
-            return received
+    def collect(self, tensors: Mapping[str, Tensor]) -> dict[str, LazyTensor]:
+        """All ranks' tensors, each of which is sent to rank 0 when every rank loads it."""
+        forms = self.gather({name: (tensor.shape, tensor.dtype) for name, tensor in tensors.items()})
+        return {
+            name: LazyTensor(
+                shape, dtype, partial(self._send_to_first, rank, tensors.get(name), shape, dtype)
+            )
+            for rank, own in enumerate(forms)
+            for name, (shape, dtype) in own.items()
+        }
+
+    def _send_to_first(
+        self, source: int, own: Tensor | None, shape: torch.Size, dtype: torch.dtype
+    ) -> Tensor:
+        if self.rank == source:
+            assert own is not None
+            if source and own.numel():
+                with as_peer_lost():
+                    dist.send(_as_bytes(own.detach().cpu().contiguous()), self.ranks[0], self.handle)
+            return own
+        received = torch.empty(shape if self.rank == 0 else 0, dtype=dtype)
+        if received.numel():
+            with as_peer_lost():
+                dist.recv(_as_bytes(received), self.ranks[source], self.handle)
+        return received
 
 
 def _as_bytes(tensor: Tensor) -> Tensor:

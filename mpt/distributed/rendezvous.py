@@ -10,15 +10,15 @@ from mpt.worker.context import WorkerContext
 COLLECTIVE_TIMEOUT = timedelta(days=7)
 
 
-def join(life: WorkerContext) -> None:
+def join(context: WorkerContext) -> None:
     """Make the default process group, on gloo. A lone worker has none."""
-    if life.world_size == 1:
+    if context.world_size == 1:
         return
     # On one host a file stands in for torch's TCP store, which would listen on every interface.
-    one_host = life.world_size == len(life.job.workers)
-    store = dist.FileStore(str(life.job.scratch / "store"), life.world_size) if one_host else None
+    one_host = context.world_size == len(context.job.workers)
+    store = dist.FileStore(str(context.job.scratch / "store"), context.world_size) if one_host else None
     if store is not None:
         store.set_timeout(COLLECTIVE_TIMEOUT)
     dist.init_process_group(
-        "gloo", store=store, rank=life.rank, world_size=life.world_size, timeout=COLLECTIVE_TIMEOUT
+        "gloo", store=store, rank=context.rank, world_size=context.world_size, timeout=COLLECTIVE_TIMEOUT
     )

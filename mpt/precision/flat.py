@@ -43,4 +43,4 @@ class FlatStorage:
 
     layout: FlatLayout
     weights: Tensor
-    gradients: Tensor
+    gradients: Tensor | None = None  # without it, each gradient is a tensor of its own

@@ -33,7 +33,7 @@ class MasterWeights:
         layout = self.storage.layout
         self._working = [trainable[name] for name in layout.names]
         self._masters = [nn.Parameter(view) for view in layout.views(self.storage.weights)]
-        self._gradients = layout.views(self.storage.gradients)
+        self._gradients = [] if self.storage.gradients is None else layout.views(self.storage.gradients)
         kept = fp32_parameters(model, list(fp32_modules))
         self._homes: list[Tensor] = []
         self._hooks: list[RemovableHandle] = []
@@ -165,26 +165,31 @@ class MasterWeights:
             self._extremes += torch.aminmax(gradient)
         if self._discard is not None:
             gradient.masked_fill_(self._discard, 0)
-        self._masters[index].grad = self._added(gradient, self._masters[index].grad, self._gradients[index])
+        self._masters[index].grad = self._added(gradient, index)
         if self._on_fold:
             self._on_fold(index)
 
-    def _added(self, gradient: Tensor, total: Tensor | None, view: Tensor) -> Tensor:
-        factor = self._factor
-        if total is not None:
+    def _added(self, gradient: Tensor, index: int) -> Tensor:
+        factor, master = self._factor, self._masters[index]
+        if (total := master.grad) is not None:
             if isinstance(factor, Tensor):
                 return total.addcmul_(gradient, factor)
             return total.add_(gradient, alpha=factor)
         unscaled = not isinstance(factor, Tensor) and factor == 1
-        if gradient.dtype != torch.float32:
-            # Widened first: a half gradient times its factor may leave the half range.
-            return view.copy_(gradient) if unscaled else view.copy_(gradient).mul_(factor)
-        if self._adopt and unscaled and gradient.stride() == view.stride():
+        if (
+            self._adopt
+            and unscaled
+            and (gradient.dtype, gradient.stride()) == (master.dtype, master.stride())
+        ):
             # Autograd may give two weights the same memory, which clipping would then divide twice.
             address = gradient.untyped_storage().data_ptr()
             if address not in self._adopted:
                 self._adopted.add(address)
                 return gradient
+        view = self._gradients[index] if self._gradients else torch.empty_like(master)
+        if gradient.dtype != torch.float32:
+            # Widened first: a half gradient times its factor may leave the half range.
+            return view.copy_(gradient) if unscaled else view.copy_(gradient).mul_(factor)
         return torch.mul(gradient, factor, out=view)
 
 

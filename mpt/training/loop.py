@@ -1,132 +1,185 @@
 """The training loop."""
 
+import contextlib
+import math
 import time
 from collections import deque
 from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
 from typing import Any
 
-from mpt.devices.local import MemoryGauge
-from mpt.distributed.post import Post
-from mpt.training.agenda import Agenda, Due
-from mpt.training.columns import Column
-from mpt.training.notices import Notices
-from mpt.training.pauses import Pauses
-from mpt.training.rounds import Round, Synced
-from mpt.training.trainer import Trainer
-from mpt.worker.context import Phase
+import numpy as np
+
+from mpt.distributed.event_queue import EventQueue
+from mpt.distributed.group import Group
+from mpt.distributed.step_stats import SECONDS, Column, StepStats
+from mpt.engine.base import Engine
+from mpt.engine.clock import Clock
+from mpt.engine.rounds import Round, RoundResult
+from mpt.runs.events import Validated
+from mpt.training.checkpointing import CheckpointManager
+from mpt.training.monitoring.metrics import MetricsRecorder
+from mpt.training.monitoring.warnings import RunMonitor
+from mpt.training.planning.planners import BatchPlanner
+from mpt.training.state import TrainingState
+from mpt.training.triggers import Due, Triggers
+from mpt.training.validation import Validator
+from mpt.worker.context import Phase, WorkerContext
 from mpt.worker.job import Outcome
 
-# Steps planned ahead for each loader process, so that prefetching survives a changing split.
-LOOKAHEAD = 2
 
+@dataclass
+class Trainer:
+    """Every worker runs the same loop on the same statistics, so all make the same decisions."""
 
-class Loop:
-    def __init__(self, trainer: Trainer, step: int) -> None:
-        job, materials = trainer.job, trainer.materials
-        self._trainer, self._clock, self._life = trainer, trainer.stepper.clock, trainer.stepper.life
-        self._agenda = Agenda(
-            job.config,
-            self._life,
-            trainer.group.rank == 0,
-            job.began_at or job.launched_at,
-            materials.order.steps_per_epoch,
-            materials.total_steps,
-        )
-        self.pauses = Pauses(trainer, self._agenda, self.flush)
-        self._notices = Notices(trainer)
-        self._gauge = MemoryGauge(materials.device)
-        self._memory = self._gauge.read()
-        self._step = self._planned = step
-        self._rounds: deque[Round] = deque()
-        self._lookahead = LOOKAHEAD * max(result.plan.loader_workers for result in trainer.results)
-        self._mark = 0.0
+    engine: Engine
+    planner: BatchPlanner
+    triggers: Triggers
+    validator: Validator
+    checkpoints: CheckpointManager
+    state: TrainingState
+    metrics: MetricsRecorder
+    monitor: RunMonitor
+    events: EventQueue
+    clock: Clock
+    group: Group
+    context: WorkerContext
+    step: int
+    lookahead: int  # steps to plan ahead, so that loader processes can prefetch
+    next_phase: Phase  # the first step of a compiled model may take any time
+    _planned: deque[Round] = field(default_factory=deque)
+    _last_recorded: float = 0.0
 
     def run(self, validation_owed: bool, after_round: Callable[[], None]) -> Outcome:
-        policy, agenda = self._trainer.policy, self._agenda
+        if self.step < self.triggers.total_steps:
+            self.checkpoints.rename_final(self.step)
+        with contextlib.closing(self.checkpoints):
+            return self._run(validation_owed, after_round)
+
+    def _run(self, validation_owed: bool, after_round: Callable[[], None]) -> Outcome:
         outcome = None
-        if validation_owed or self._step == agenda.total_steps:
-            outcome = self.pauses.take(self._step, Due(validate=validation_owed))
+        if validation_owed or self.step == self.triggers.total_steps:
+            outcome = self._act(Due(validate=validation_owed))
         while outcome is None:
             self._start_clocks()
             while True:
-                self._take_round()
+                self._train_round()
                 after_round()
-                if agenda.pauses_at(self._step):
+                if self.triggers.fire_at(self.step):
                     break
-            self._account(policy.settle())
-            outcome = self.pauses.take(self._step, agenda.take(self._step))
-        self._notices.conclude()
+            self._record(self.engine.finish_syncs())
+            outcome = self._act(self.triggers.take(self.step))
+        self.monitor.conclude()
         return outcome
 
-    def rehearse(self) -> None:
-        """One round and one batch of validation, for `mpt check`."""
+    def try_one_round(self) -> None:
+        """Train on one round and validate one batch, for `mpt check`."""
         self._start_clocks()
-        self._take_round()
-        self._account(self._trainer.policy.settle())
-        self.pauses.validator.validate(most_batches=1)
-        self.flush()
-        self._trainer.stepper.mail.deliver()
+        self._train_round()
+        self._record(self.engine.finish_syncs())
+        self.validator.validate(most_batches=1)
+        self._flush()
+        self.events.flush()
 
-    def upcoming(self) -> Round:
-        trainer, rounds = self._trainer, self._rounds
-        while not rounds or self._planned < min(rounds[0].stop + self._lookahead, self._agenda.total_steps):
-            planned = trainer.planner.plan(self._planned, self._agenda.limit(self._planned))
-            for task in planned.tasks:
-                trainer.stepper.accumulator.queue(task)
-            rounds.append(planned)
-            self._planned = planned.stop
+    def next_round(self) -> Round:
+        rounds, total = self._planned, self.triggers.total_steps
+        while not rounds or rounds[-1].stop < min(rounds[0].stop + self.lookahead, total):
+            start = rounds[-1].stop if rounds else self.step
+            rounds.append(self.planner.plan(start, self.triggers.next_step(start)))
+            self.engine.prefetch(rounds[-1])
         return rounds[0]
 
-    def _take_round(self) -> None:
-        planned = self.upcoming()
-        self._rounds.popleft()
-        self._clock.lap(Column.DATA)
-        self._account(self._trainer.policy.run(planned, self._sign))
-        self._step = planned.stop
+    def close(self) -> None:
+        self.engine.close()
 
-    def flush(self) -> None:
-        self._trainer.ledger.flush(self._describe)
-        self._memory = self._gauge.read()
-        self.pauses.keeper.check()
+    def _train_round(self) -> None:
+        planned = self.next_round()
+        self._planned.popleft()
+        self.clock.lap(Column.DATA)
+        self._record(self.engine.train(planned, self._add_requests))
+        self.step = planned.stop
+
+    def _act(self, due: Due) -> Outcome | None:
+        """Validate and save as far as that is due. Returns how the run ends, if it does."""
+        self.context.beat(Phase.WAITING)
+        self._catch_up()
+        metrics = self._validate(due) if due.validate else {}
+        outcome = self.triggers.outcome(self.step, due)
+        with self.metrics.timing("checkpoint_seconds"):
+            if self.checkpoints.enabled:
+                self._save(due, metrics, outcome)
+            self.group.barrier()  # so that rank 0's writing is not taken for waiting in the next step
+        self.context.beat(Phase.WORKING)
+        self._flush()
+        return outcome
+
+    def _validate(self, due: Due) -> dict[str, float] | None:
+        """Returns None if the run is stopping, and then owes this validation to its resume."""
+        with self.metrics.timing("validation_seconds"):
+            metrics = None if due.signal or due.diverged else self.validator.validate()
+            if metrics:
+                finite = {name: value if math.isfinite(value) else None for name, value in metrics.items()}
+                self.events.announce(
+                    Validated(step=self.step, seconds=self.metrics.train_seconds, metrics=finite)
+                )
+            if metrics is not None:
+                self.events.announce(*self.validator.preview(self.step))
+        self.triggers.validated()
+        self.context.beat(Phase.WAITING)
+        if metrics is None:
+            due.signal = max(self.group.gather(self.context.stop_signal))
+        return metrics
+
+    def _save(self, due: Due, metrics: dict[str, float] | None, outcome: Outcome | None) -> None:
+        score = self.checkpoints.score(metrics or {})
+        if due.save or outcome or self.checkpoints.is_best(score):
+            self.checkpoints.save(self.step, *self.state.capture(self.step, metrics is not None), score)
+            self.triggers.saved()
+        if outcome and outcome.reason in ("completed", "diverged"):
+            self.checkpoints.write_final(self.engine.weight_files(), self.state.frozen_to_export)
+        elif outcome:
+            self.checkpoints.wait()
+
+    def _catch_up(self) -> None:
+        """Bring rank 0 the seconds and events that no sync has carried yet, and all workers one model."""
+        stats = StepStats()
+        self.clock.resolve()
+        self.clock.report(stats)
+        self.metrics.add_seconds(np.array([self.group.gather(stats.row[SECONDS])]))
+        self._flush()
+        self.events.flush()
+        self.engine.realign()
 
     def _start_clocks(self) -> None:
-        compiling = self._trainer.job.config.train.compile and not self._mark
-        self._life.beat(Phase.EXEMPT if compiling else Phase.WORKING)
-        self._clock.restart()
-        self._mark = time.perf_counter()
+        self.context.beat(self.next_phase)
+        self.next_phase = Phase.WORKING
+        self.clock.restart()
+        self._last_recorded = time.perf_counter()
 
-    def _sign(self, post: Post) -> None:
-        self._clock.tell(post)
-        self._agenda.ask(post)
-        post.row[Column.MAIL] = self._trainer.stepper.mail.waiting
-        post.row[Column.MEMORY], post.row[Column.PEAK_MEMORY] = self._memory
+    def _add_requests(self, stats: StepStats) -> None:
+        self.clock.report(stats)
+        self.triggers.request(stats)
+        self.metrics.report_memory(stats)
+        stats.row[Column.EVENTS] = self.events.pending
 
-    def _account(self, ended: Iterable[Synced]) -> None:
-        trainer = self._trainer
+    def _record(self, results: Iterable[RoundResult]) -> None:
         now = time.perf_counter()
-        seconds, self._mark = now - self._mark, now
-        trainer.ledger.totals.train_seconds += seconds
-        self._notices.spend(seconds)
-        for synced in ended:
-            trainer.planner.report(synced.table, synced.multiplier)
-            self._agenda.hear(synced.table, synced.stuck)
-            trainer.ledger.note(synced)
-            self._notices.watch(synced)
-            if trainer.ema:
-                trainer.ema.follow(synced.updates)
-        if trainer.ledger.flush_due:
-            self.flush()
-        self._clock.lap(Column.OPTIMIZER)
+        seconds, self._last_recorded = now - self._last_recorded, now
+        self.metrics.add_train_seconds(seconds)
+        self.monitor.add_seconds(seconds)
+        for result in results:
+            self.planner.report(result.table, result.multiplier)
+            self.triggers.observe(result)
+            self.metrics.observe(result)
+            self.monitor.observe(result)
+        if self.metrics.flush_due:
+            self._flush()
+        self.clock.lap(Column.OPTIMIZER)
 
-    def _describe(self) -> dict[str, Any]:
-        scaler, scalers = self._trainer.policy.scalers()
-        fields: dict[str, Any] = {
-            "scaler": scaler,
-            "scalers": scalers,
-            "anchor": self._trainer.planner.anchor,
-        }
-        if fields["anchor"] is not None:
-            # An epoch's end cuts a window short, which says nothing of the run.
-            usual = self._notices.usual_window
-            fields |= {"window_samples": usual[0], "effective_batch": usual[1]}
-        return fields
+    def _flush(self) -> None:
+        self.metrics.flush(self._progress_fields)
+        self.checkpoints.check()
+
+    def _progress_fields(self) -> dict[str, Any]:
+        scaler, scalers = self.engine.scaler_stats()
+        return {"scaler": scaler, "scalers": scalers, "anchor": self.planner.anchor, **self.monitor.window()}

@@ -1,83 +1,97 @@
-"""One worker's part in a run, from its job to its outcome."""
+"""One worker's part in a run: build the trainer, and run it."""
 
 import contextlib
 import time
 
+from mpt.devices.local import MemoryGauge
+from mpt.distributed.checkpoint_reader import CheckpointReader
+from mpt.distributed.event_queue import EventQueue
 from mpt.distributed.group import Group
-from mpt.runs.events import Started
+from mpt.engine.clock import clock_for
 from mpt.runs.folder import RunFolder
 from mpt.runs.writer import EventWriter
-from mpt.training.loop import Loop
-from mpt.training.mail import Mail
-from mpt.training.materials import gather_materials
-from mpt.training.notices import opening_notes
-from mpt.training.profiling import profiling
-from mpt.training.state import restore
-from mpt.training.trainer import Trainer, assemble
-from mpt.worker.context import WorkerContext
+from mpt.training.checkpointing import CheckpointManager
+from mpt.training.loop import Trainer
+from mpt.training.monitoring.metrics import MetricsRecorder
+from mpt.training.monitoring.profiling import profiling
+from mpt.training.monitoring.start import maths_notes, started_event
+from mpt.training.monitoring.warnings import RunMonitor
+from mpt.training.planning.build import build_planner
+from mpt.training.setup.build import Setup, build_setup
+from mpt.training.setup.dry_run import DryRun, choose_memory_format
+from mpt.training.setup.engine import build_engine
+from mpt.training.state import TrainingState
+from mpt.training.triggers import Triggers
+from mpt.training.validation import Validator
+from mpt.worker.context import Phase, WorkerContext
 from mpt.worker.job import Job, Outcome
 
+# Steps planned ahead for each loader process, so that prefetching survives a changing split.
+LOOKAHEAD = 2
 
-def train(job: Job, group: Group, life: WorkerContext) -> Outcome:
-    folder = RunFolder(job.run_dir)
-    with contextlib.closing(Mail(group)) as mail:
-        materials = gather_materials(job, group, life, mail)
-        trainer = assemble(job, group, life, materials, mail)
-        saved = materials.saved
-        if saved:
-            restore(trainer, saved)
-        step = saved["step"] if saved else 0
-        loop = Loop(trainer, step)
-        shares = loop.upcoming().samples if step < materials.total_steps else [0] * group.size
-        mail.announce(*opening_notes(trainer))
-        group.barrier()
-        if group.rank == 0:
-            # Nothing is written until here, so that a refused start leaves the folder as it was.
-            mail.open(EventWriter(folder.worker_events))
-            mail.send(_started(trainer, step, shares))
-        mail.deliver()
-        trainer.ledger.totals.startup_seconds += time.time() - job.launched_at
+
+def train(job: Job, group: Group, context: WorkerContext) -> Outcome:
+    with contextlib.closing(EventQueue(group)) as events:
+        checkpoint = CheckpointReader.open(group, job.checkpoint)
+        setup = build_setup(job, group, context, checkpoint, events)
+        trainer = start_trainer(job, setup, group, context, checkpoint, events)
         if job.check:
-            loop.rehearse()
+            trainer.try_one_round()
             outcome = Outcome(reason="completed")
         else:
-            trace = folder.trace(group.rank) if job.profile else None
-            keeper, steps_left = loop.pauses.keeper, materials.total_steps - step
-            if steps_left:
-                keeper.set_aside(step)
-            with contextlib.closing(keeper), profiling(trace, materials.device, steps_left) as after_round:
-                outcome = loop.run(bool(saved and not saved["validated"]), after_round)
-        # Not on an error: peers would see the link close, and complain, before this worker says why.
-        trainer.policy.close()
-        trainer.feed.close()
-        trainer.stepper.replica.masters.close()
+            trace = RunFolder(job.run_dir).trace(group.rank) if job.profile else None
+            with profiling(trace, setup.device, setup.total_steps - trainer.step) as after_round:
+                outcome = trainer.run(bool(setup.saved and not setup.saved["validated"]), after_round)
+        # Not on an error: peers would see the connection close, and complain, before this worker says why.
+        trainer.close()
         return outcome
 
 
-def _started(trainer: Trainer, step: int, samples: list[int]) -> Started:
-    job, materials = trainer.job, trainer.materials
-    config, data = job.config, materials.data
-    plans = [result.plan for result in trainer.results]
-    batches = max(1, round(sum(samples) / config.train.batch_size))
-    for plan, count in zip(plans, samples, strict=True):
-        plan.share = round(count / batches)
-    parameters = list(materials.built.module.parameters())
-    scaled = any(plan.precision == "fp16" for plan in plans) and config.precision.scaler.strategy != "fixed"
-    return Started(
-        step=step,
-        total_steps=materials.total_steps,
-        steps_per_epoch=materials.order.steps_per_epoch,
-        batch_size=config.train.batch_size,
-        train_samples=data.train.size,
-        val_samples=data.val.size if data.val else None,
-        parameters=sum(p.numel() for p in parameters),
-        trainable_parameters=sum(p.numel() for p in parameters if p.requires_grad),
-        policy=trainer.policy_name,
-        link=trainer.links.name,
-        channels_last=trainer.channels_last,
-        sync_delay=config.distributed.sync_delay,
-        growth_interval=config.precision.scaler.growth_interval if scaled else None,
-        workers=plans,
-        resumed_from=job.checkpoint.name if job.checkpoint else None,
-        model_origin=materials.origin,
+def start_trainer(
+    job: Job,
+    setup: Setup,
+    group: Group,
+    context: WorkerContext,
+    checkpoint: CheckpointReader | None,
+    events: EventQueue,
+) -> Trainer:
+    """Measure the workers, build the trainer's parts, resume any checkpoint, and announce the start."""
+    config, folder = job.config, RunFolder(job.run_dir)
+    precision, own_profile = DryRun(job, setup, group.size, events).run()
+    profiles = group.gather(own_profile)
+    events.register_scalars(own_profile.scalars)
+    channels_last = choose_memory_format(setup, profiles)
+    clock = clock_for(setup.device, setup.spec.slowdown, context.beat)
+    engine = build_engine(setup, group, precision, profiles, clock, events)
+    planner = build_planner(setup, profiles, engine.divides_update)
+    metrics = MetricsRecorder(setup, group.size, engine.base_lr, MemoryGauge(setup.device), events)
+    state = TrainingState(setup, profiles, channels_last, engine, planner, metrics)
+    if checkpoint:
+        events.announce(*state.restore(checkpoint))
+    trainer = Trainer(
+        engine=engine,
+        planner=planner,
+        triggers=Triggers(job, context, group.rank, setup.order.steps_per_epoch, setup.total_steps),
+        validator=Validator(setup, engine, precision, folder, group, context),
+        checkpoints=CheckpointManager(job, group, context, events),
+        state=state,
+        metrics=metrics,
+        monitor=RunMonitor(setup, profiles, engine.divides_update, events),
+        events=events,
+        clock=clock,
+        group=group,
+        context=context,
+        step=setup.saved["step"] if setup.saved else 0,
+        lookahead=LOOKAHEAD * max(profile.plan.loader_workers for profile in profiles),
+        next_phase=Phase.EXEMPT if config.train.compile else Phase.WORKING,
     )
+    shares = trainer.next_round().samples if trainer.step < setup.total_steps else [0] * group.size
+    events.announce(*maths_notes(job, setup.model, profiles))
+    group.barrier()
+    if group.rank == 0:
+        # Nothing is written until here, so that a refused start leaves the folder as it was.
+        events.open(EventWriter(folder.worker_events))
+        events.send(started_event(job, setup, profiles, shares, engine.transport, channels_last))
+    events.flush()
+    metrics.add_startup_seconds(time.time() - job.launched_at)
+    return trainer

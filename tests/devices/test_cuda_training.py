@@ -7,7 +7,8 @@ from mpt.data.batches import pinned
 from mpt.runs.folder import RunFolder
 from tests.support import toys
 from tests.support.oracle import assert_weights, in_order, job, plain_loop, seeded, toy
-from tests.support.pretend_cuda import PretendGpu, Stream, on_gpu
+from tests.support.pool import Finished
+from tests.support.pretend_cuda import PretendGpu, Stream, train_on_gpu
 
 ADAMW = {"name": "adamw", "lr": 0.01}
 
@@ -15,27 +16,19 @@ ADAMW = {"name": "adamw", "lr": 0.01}
 @pytest.fixture(params=["pretend", pytest.param("real", marks=pytest.mark.cuda)])
 def train(request, pool, tmp_path_factory):
     """Like `pool.train`, given each worker's device. The run has `waits`: rank 0's for its device."""
-    pretend, call = request.param == "pretend", pool.call
+    pretend = request.param == "pretend"
 
-    def run(devices, *layers, folder=None, **sections):
-        options = {
-            key: sections.pop(key) for key in ("resume", "stop_after", "profile", "check") if key in sections
-        }
+    def run(devices, *layers, folder=None, stop_after=None, **sections):
+        options = {key: sections.pop(key) for key in ("resume", "profile", "check") if key in sections}
         if "cuda:1" in devices and not pretend and torch.cuda.device_count() < 2:
             pytest.skip("needs two GPUs")
-        answers = []
-
-        def call_on_gpu(size, function, *arguments):
-            answers.extend(call(size, on_gpu, pretend, function, *arguments))
-            return [result for result, _ in answers]
-
         workers = [each if isinstance(each, dict) else {"device": each} for each in devices]
-        config = job({"distributed": {"workers": workers}}, *layers, **sections)
-        with pytest.MonkeyPatch.context() as patch:
-            patch.setattr(pool, "call", call_on_gpu)
-            folder = folder or tmp_path_factory.mktemp("run")
-            finished = pool.train(config, folder, **options)
-        finished.waits = answers[0][1]
+        # Buckets so small that a toy model's syncs start during its backward pass too.
+        config = job({"distributed": {"workers": workers, "bucket_cap_mb": 2**-12}}, *layers, **sections)
+        given = pool.job(config, folder or tmp_path_factory.mktemp("run"), **options)
+        outcome, waits = pool.call(len(workers), train_on_gpu, pretend, given, stop_after)[0]
+        finished = Finished(given.run_dir, outcome)
+        finished.waits = waits
         return finished
 
     return run

@@ -1,18 +1,19 @@
 """Functions that the pool runs on each of its ranks."""
 
 import gc
+import resource
+import weakref
+from unittest import mock
 
 import torch
 import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 
-from mpt.distributed import arena
-from mpt.distributed.collective import CollectiveLink, cut_buckets
-from mpt.distributed.link import Cargo
-from mpt.distributed.post import Post
+from mpt.distributed.collective_reducer import CollectiveReducer, cut_buckets
+from mpt.distributed.reducer import BufferSizes
+from mpt.distributed.shared_memory import open_shared_memory
+from mpt.distributed.step_stats import StepStats
 from mpt.errors import PeerLost
-from mpt.precision.master import MasterWeights
-from mpt.training import wiring
 from tests.support import oracle, pool, toys
 
 
@@ -28,44 +29,38 @@ def stock_ddp(group):
 
 
 def bucketed_sum(group, arrivals):
-    """Three parameters, a bucket each. Returns how many sums began early, the sum, and if it was spoiled."""
+    """Three parameters, a bucket each. Returns how many sums began early, any need to retry, and the sums."""
     buckets = cut_buckets([0, 4, 8, 12], [0, 1, 2], elements=4)
-    link = CollectiveLink(group, Cargo(12, 0, 1), torch.device("cpu"), buckets=buckets)
-    link.payload.copy_(torch.arange(12) * (group.rank + 1))
-    for index in arrivals[group.rank]:
-        link.arrived(index)
-    early, spoiled, post = len(link._started), link.spoiled(), Post(1)
-    post.add(0, 10 + group.rank)
-    summed = link.sum(post, [link.payload])
-    return early, spoiled, link.payload.tolist(), summed.table.tolist(), summed.squares
+    reducer = CollectiveReducer(group, BufferSizes(12, 0, 1), torch.device("cpu"), buckets=buckets)
+    reducer.payload.copy_(torch.arange(12) * (group.rank + 1))
+    with mock.patch.object(dist, "all_reduce", wraps=dist.all_reduce) as early:
+        for index in arrivals[group.rank]:
+            reducer.mark_ready(index)
+    needs_retry, stats = reducer.needs_retry, StepStats(1)
+    stats.add(0, 10 + group.rank)
+    reduced = reducer.reduce(stats, with_norm=True)
+    return early.call_count, needs_retry, reducer.payload.tolist(), reduced.table.tolist(), reduced.squares
 
 
-def use_buckets(group, enabled):
-    """Have CPU workers on gloo send small buckets during the backward pass, as GPUs do with large ones."""
-    if not enabled:
-        wiring.Wiring._collective = wiring.Wiring._plain_collective
-        return
-
-    def collective(self, cargo, layout):
-        buckets = cut_buckets(layout.offsets, wiring._positions(self._materials.built.module, layout), 1)
-        return CollectiveLink(self._group, cargo, self._materials.device, buckets=buckets)
-
-    wiring.Wiring._plain_collective, wiring.Wiring._collective = wiring.Wiring._collective, collective
+def train_with_small_files(group, job, most_bytes):
+    """Shared memory is a file too, so this limit stands for a small /dev/shm."""
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (most_bytes, limits[1]))
+    try:
+        return pool.train_on_rank(group, job)
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
 
 
-def use_shared_folder(group, folder):
-    arena.SHARED_FOLDER = folder
-
-
-def opens_arena(group, size):
-    opened = arena.open_arena(group, size)
+def opens_shared_memory(group, size):
+    opened = open_shared_memory(group, size)
     if opened:
         opened.close()
     return opened is not None
 
 
 def notices_a_lost_peer(group):
-    opened = arena.open_arena(group, 4096)
+    opened = open_shared_memory(group, 4096)
     opened.barrier()
     try:
         if group.rank == 0:
@@ -79,21 +74,22 @@ def notices_a_lost_peer(group):
 
 def collectives_in(group, job):
     """Trains, and counts the all-reduces."""
-    calls, real = [], dist.all_reduce
-    dist.all_reduce = lambda *args, **kwargs: (calls.append(1), real(*args, **kwargs))[1]
-    try:
-        pool._train(group, job, None)
-    finally:
-        dist.all_reduce = real
-    return len(calls)
+    with mock.patch.object(dist, "all_reduce", wraps=dist.all_reduce) as all_reduce:
+        pool.train_on_rank(group, job)
+    return all_reduce.call_count
 
 
-def models_left_after(group, job):
-    before = _models()
-    pool._train(group, job, None)
-    return _models() - before
+_WEIGHTS = []
 
 
-def _models():
+def tracked_mlp():
+    model = toys.mlp()
+    _WEIGHTS.extend(map(weakref.ref, model.parameters()))
+    return model
+
+
+def weights_built_and_left(group, job):
+    _WEIGHTS.clear()
+    pool.train_on_rank(group, job)
     gc.collect()
-    return sum(type(each) is MasterWeights for each in gc.get_objects())
+    return len(_WEIGHTS), sum(weight() is not None for weight in _WEIGHTS)

@@ -22,19 +22,21 @@ RANKS = 3
 TIMEOUT = 300
 
 
-class StandInLife:
-    """The launcher's side of a worker, less the signals: it asks to stop after so many posts."""
+class StandInContext:
+    """The launcher's side of a worker, less the signals: it asks to stop after so many syncs."""
 
-    def __init__(self, rank, stop_after):
+    def __init__(self, rank, stop_after=None, on_sync=lambda: None):
         self.rank = self.local_rank = rank
-        self._posts, self._stop_after = 0, stop_after
+        self._syncs, self._stop_after = 0, stop_after
+        self._on_sync = on_sync
 
     @property
     def stop_signal(self):
-        return signal.SIGINT if self._stop_after is not None and self._posts + 1 >= self._stop_after else 0
+        return signal.SIGINT if self._stop_after is not None and self._syncs + 1 >= self._stop_after else 0
 
     def take_save_request(self):
-        self._posts += 1
+        self._syncs += 1
+        self._on_sync()
         return False
 
     def build_turn(self):
@@ -73,11 +75,11 @@ class Finished:
         return load_file(RunFolder(self.folder).model)
 
 
-def _train(group, job, stop_after):
+def train_on_rank(group, job, stop_after=None, on_sync=lambda: None):
     from mpt.training.run import train
 
     os.chdir(job.config.workdir)
-    return train(job, group, StandInLife(group.rank, stop_after))
+    return train(job, group, StandInContext(group.rank, stop_after, on_sync))
 
 
 def _serve(rank, store, pipe):
@@ -112,7 +114,7 @@ class Pool:
     def train(self, mapping, run_dir, *, stop_after=None, **options):
         """With `stop_after`, the run is interrupted at that round."""
         job = self.job(mapping, run_dir, **options)
-        return Finished(job.run_dir, self.call(len(job.workers), _train, job, stop_after)[0])
+        return Finished(job.run_dir, self.call(len(job.workers), train_on_rank, job, stop_after)[0])
 
     def job(self, mapping, run_dir, *, workdir=None, resume=False, **job_fields):
         run_dir = Path(run_dir)
@@ -122,7 +124,7 @@ class Pool:
         folder.config.write_text(dump_config(config))
         return Job(
             config=config,
-            workers=_seats(config),
+            workers=_worker_specs(config),
             run_dir=run_dir,
             scratch=Path(self._scratch.name),
             checkpoint=newest_whole(folder.checkpoints)[0] if resume else None,
@@ -169,7 +171,7 @@ class Pool:
             theirs.close()
 
 
-def _seats(config):
+def _worker_specs(config):
     workers, micro = config.distributed.workers, config.train.micro_batch_size
     common = {"device": "cpu", "threads": 1, "precision": config.precision.mode}
     common["micro_batch_size"] = None if micro == "auto" else micro

@@ -20,7 +20,7 @@ from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils._pytree import tree_leaves
 
 from mpt.precision.emulation import EagerMode
-from mpt.training.loop import Loop
+from tests.support.pool import train_on_rank
 
 CPU = torch.device("cpu")
 # Tensors that torch makes for itself in C++ could be meant for either side.
@@ -269,20 +269,13 @@ def pretend_gpu():
         yield lambda: gpu.waits
 
 
-def on_gpu(group, pretend, function, *arguments):
-    """For `Pool.call`: the function's result, and how often the host waited for the device in the loop."""
-    at_start, run = [0], Loop.run
-
-    def counted(*arguments):
-        at_start.append(waits())
-        return run(*arguments)
-
+def train_on_gpu(group, pretend, job, stop_after):
+    """For `Pool.call`: the outcome, and how often the host waited for the device from the first sync on."""
+    at_syncs = []
     with (
         pretend_gpu() if pretend else real_gpu() as waits,
-        mock.patch.object(Loop, "run", counted),
-        # So that a toy model's syncs start during its backward pass too.
-        mock.patch("mpt.training.wiring.BUCKET_ELEMENTS", 64),
         # The pool's next run would get a destroyed group's name, and its stale addresses in the store.
         mock.patch.object(dist, "destroy_process_group"),
     ):
-        return function(group, *arguments), waits() - at_start[-1]
+        outcome = train_on_rank(group, job, stop_after, lambda: at_syncs.append(waits()))
+        return outcome, waits() - next(iter(at_syncs), 0)

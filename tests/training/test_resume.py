@@ -6,10 +6,11 @@ import pytest
 import torch
 
 from mpt.checkpoint.store import read_state
+from mpt.checkpoint.tensors import write_tensors
 from mpt.checkpoint.weights import load_weights
+from mpt.distributed.checkpoint_reader import CheckpointReader
+from mpt.distributed.group import Group
 from mpt.errors import InputError
-from mpt.training.optimizer import OptimizerState
-from mpt.training.state import blend
 from tests.support import toys
 from tests.support.oracle import assert_weights, job, plain_loop, recorded, recording, seeded, toy
 
@@ -72,12 +73,13 @@ def test_no_sample_is_repeated_or_skipped_across_policies(pool, tmp_path):
     ]
 
 
-def test_moments_are_blended_by_work():
-    states = [
-        OptimizerState({"w.exp_avg": torch.full((2,), value)}, {"steps": value}) for value in (1.0, 5.0)
-    ]
-    blended = blend(states, [10, 30])
-    assert (blended.tensors["w.exp_avg"].tolist(), blended.values) == ([4, 4], {"steps": 5})
+def test_moments_are_blended_by_work(tmp_path):
+    for file, value in ("a", 1.0), ("b", 5.0):
+        write_tensors(
+            tmp_path / f"{file}.safetensors", dict.fromkeys(("w.exp_avg", "w.step"), torch.tensor(value))
+        )
+    blended = CheckpointReader(Group(), tmp_path, {}).tensors("b", {"a": 10, "b": 30})
+    assert {name: tensor.item() for name, tensor in blended} == {"w.exp_avg": 4, "w.step": 5}
 
 
 @pytest.mark.parametrize("loaders", [0, 1])

@@ -1,8 +1,9 @@
-"""Shares and windows follow the workers' speeds. The models sleep, so that a busy machine changes little."""
+"""Shares and windows follow the workers' speeds. The models sleep, on a simulated clock."""
 
 import pytest
 
 from tests.support.oracle import job, recorded, recording, toy
+from tests.support.simulated_time import train
 
 POLICIES = {
     "balanced": {"policy": "balanced"},
@@ -34,25 +35,25 @@ def late_share(run):
 @pytest.mark.parametrize("policy", POLICIES)
 def test_the_split_follows_a_swap_of_speeds(pool, tmp_path, policy):
     config = sleeping(tmp_path, POLICIES[policy], 70, pace=[0.0006, 0.0018], later=[0.0018, 0.0006], after=14)
-    assert late_share(pool.train(config, tmp_path / "run")) == pytest.approx(0.25, abs=0.12)
+    assert late_share(train(pool, config, tmp_path / "run")) == pytest.approx(0.25, abs=0.05)
 
 
 def test_one_stall_does_not_throw_the_split(pool, tmp_path):
-    pool.train(sleeping(tmp_path, POLICIES["balanced"], 30, pace=[0.001, 0.003], stall=25), tmp_path / "run")
+    train(pool, sleeping(tmp_path, POLICIES["balanced"], 30, pace=[0.001, 0.003], stall=25), tmp_path / "run")
     assert min(len(indices) for indices, *_ in recorded(tmp_path)[0][8:]) >= 24
 
 
 def test_a_very_slow_worker_is_left_idle(pool, tmp_path):
-    run = pool.train(sleeping(tmp_path, POLICIES["balanced"], 40, pace=[0.0003, 0.03]), tmp_path / "run")
+    run = train(pool, sleeping(tmp_path, POLICIES["balanced"], 40, pace=[0.0003, 0.03]), tmp_path / "run")
     assert late_share(run) > 0.97
 
 
 def test_slowdown_shifts_the_work_and_the_gain_is_said(pool, tmp_path):
     workers = [{"device": "cpu"}, {"device": "cpu", "slowdown": 3}]
     config = sleeping(tmp_path, {"policy": "balanced", "workers": workers}, 25, pace=[0.003, 0.003])
-    run = pool.train(config, tmp_path / "run")
+    run = train(pool, config, tmp_path / "run")
     (gain,) = run.events("gain")
-    assert late_share(run) == pytest.approx(0.75, abs=0.1)
+    assert late_share(run) == pytest.approx(0.75, abs=0.03)
     assert 1 < gain["ratio"] < 1.5
     assert gain["message"] == f"2 workers: about {gain['ratio']:.2f}× rank 0 alone"
 
@@ -65,7 +66,7 @@ def test_slowdown_shifts_the_work_and_the_gain_is_said(pool, tmp_path):
     ],
 )
 def test_a_run_slower_than_one_worker_names_a_better_setting(pool, tmp_path, distributed, pace, fix):
-    (gain,) = pool.train(sleeping(tmp_path, distributed, 18, pace=pace), tmp_path / "run").events("gain")
+    (gain,) = train(pool, sleeping(tmp_path, distributed, 18, pace=pace), tmp_path / "run").events("gain")
     assert gain["ratio"] < 1
     assert gain["fix"] == fix
 
@@ -77,7 +78,7 @@ def test_the_window_is_the_shortest_that_pays_for_its_sync(pool, tmp_path, overl
         "sync_delay": "40ms",
         "el_che": {"overlap": overlap, "overhead_target": 0.2},
     }
-    run = pool.train(sleeping(tmp_path, distributed, 60, pace=[0.0012, 0.0012]), tmp_path / "run")
+    run = train(pool, sleeping(tmp_path, distributed, 60, pace=[0.0012, 0.0012]), tmp_path / "run")
     assert run.progress["anchor"] in anchors
     assert bool(run.notes("overlap")) == bool(overlap)
     assert run.progress["drift"] > 0

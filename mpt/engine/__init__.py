@@ -1,0 +1,1 @@
+"""The engine, which owns the weights, gradients and optimizer state, and takes training steps."""

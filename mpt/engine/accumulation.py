@@ -1,0 +1,85 @@
+"""Gradient accumulation: the forward and backward passes of this worker's micro-batches."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from mpt.devices.local import is_out_of_memory
+from mpt.distributed.event_queue import EventQueue
+from mpt.distributed.step_stats import Column, StepStats
+from mpt.engine.clock import Clock
+from mpt.engine.micro_batch import MicroBatch
+from mpt.engine.micro_batching import MicroBatchLoader
+from mpt.engine.rounds import LocalBatch
+from mpt.engine.state.base import ModelState
+from mpt.precision.mode import Precision
+from mpt.tasks.output import LossOutput
+
+
+@dataclass
+class GradientAccumulator:
+    """Leaves in `state` the sum of each micro-batch's gradient times its weight, such as its tokens.
+
+    What is back-propagated is always a mean times the loss scale, so fp16 sees the same sizes
+    whatever the weights are.
+    """
+
+    state: ModelState
+    loader: MicroBatchLoader
+    precision: Precision
+    clock: Clock
+    events: EventQueue
+
+    def run(self, batches: Sequence[LocalBatch], stats: StepStats, scale: float) -> list[MicroBatch]:
+        """Returns the micro-batches, for replays. If memory runs out, it asks in `stats` for a retry."""
+        micro_batches = self.loader.cut(batches)
+        try:
+            for current in micro_batches:
+                data = self.loader.load(current)
+                self.clock.lap(Column.DATA)
+                self._pass(current, data, stats, scale, last=current is micro_batches[-1])
+                self.clock.work(Column.COMPUTE)
+        except RuntimeError as error:
+            if not is_out_of_memory(error):
+                raise
+            self.events.send(self.loader.shrink(len(current.indices), error))
+            stats.row[Column.RETRY] = 1
+        self.loader.drop_unread()
+        self.clock.count(Column.UNITS, sum(batch.units for batch in batches))
+        self.clock.count(Column.BATCHES, len(batches))
+        return micro_batches
+
+    def _pass(self, current: MicroBatch, data: Any, stats: StepStats, scale: float, last: bool) -> None:
+        # A step may call backward() itself, as adversarial training does. Only its loss is trained on.
+        with self.state.no_accumulation(), self.precision.forward():
+            output = current.run(data)
+        weight = output.weight
+        if not isinstance(weight, Tensor) or weight.is_cpu:
+            weight = float(weight)
+            if weight == 0:
+                return
+        else:
+            weight = weight.detach().float()
+        self._log(output, weight, stats)
+        if output.loss.requires_grad:
+            with self.state.accumulating(weight, scale, last), self.precision.backward():
+                (output.loss if scale == 1 else output.loss.float() * scale).backward()
+
+    def _log(self, output: LossOutput, weight: Tensor | float, stats: StepStats) -> None:
+        stats.add(Column.WEIGHT, weight)
+        stats.add(Column.LOSS, _weighted(output.loss, weight))
+        self.events.register_scalars(output.scalars)
+        for name, value in output.scalars.items():
+            if (column := self.events.scalars.get(name)) is not None:
+                stats.add(column, _weighted(value, weight))
+                stats.add(column + 1, weight)
+
+
+def _weighted(mean: Tensor | float, weight: Tensor | float) -> Tensor | float:
+    """At weight 0 the mean is discarded, even if NaN."""
+    if isinstance(mean, Tensor):
+        mean = mean.item() if mean.is_cpu else mean.detach().float()
+    return torch.where(weight > 0, mean * weight, 0.0) if isinstance(weight, Tensor) else mean * weight

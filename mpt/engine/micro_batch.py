@@ -1,0 +1,78 @@
+"""A micro-batch: the samples of one forward pass, which is seeded so that it can be replayed."""
+
+import copy
+import random
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from mpt.data.batches import to_device
+from mpt.data.source import Source
+from mpt.tasks.objective import LossOutput, Objective
+
+
+def seed_generators(device: torch.device, *key: int) -> None:
+    """Seed torch, Python and numpy from the key alone, so that no random state needs saving."""
+    seed = 0
+    for part in key:
+        seed = (seed + part + 1) * 0x9E3779B97F4A7C15 % 2**64
+        seed ^= seed >> 29
+    seed >>= 32
+    torch.default_generator.manual_seed(seed)
+    if device.type == "cuda":
+        torch.cuda.manual_seed(seed)
+    random.seed(seed)
+    np.random.seed(seed)
+
+
+@dataclass(frozen=True)
+class ForwardContext:
+    """What a forward pass needs, apart from its samples."""
+
+    model: nn.Module
+    objective: Objective
+    source: Source
+    device: torch.device
+    seed: int
+    rank: int
+
+
+class MicroBatch:
+    def __init__(
+        self, context: ForwardContext, step: int, epoch: int, number: int, indices: np.ndarray
+    ) -> None:
+        self.indices = indices
+        self._context, self._step, self._epoch, self._number = context, step, epoch, number
+        self._batch: Any = None
+
+    def fetch(self) -> Any:
+        return to_device(self._context.source.fetch(self.indices, self._epoch), self._context.device)
+
+    def run(self, batch: Any) -> LossOutput:
+        context = self._context
+        if context.source.size is None and self._batch is None:
+            self._batch = batch  # a stream cannot go back for it
+        seed_generators(context.device, context.seed, self._step, context.rank, self._number)
+        return context.objective.train(context.model, batch, len(self.indices))
+
+    def loaded(self) -> "MicroBatch":
+        if self._batch is None:
+            self._batch = self.fetch()
+        return self
+
+    @property
+    def batch(self) -> Any:
+        """Fetched again when a replay asks, so that clean steps hold on to nothing."""
+        return self.loaded()._batch
+
+    def replay(self) -> LossOutput:
+        """On a copy, since a step may change its batch in place."""
+        return self.run(copy.deepcopy(self.batch))
+
+    def forward(self) -> Tensor:
+        output = self.replay()
+        # Training discards a loss of weight 0, even a NaN, so it must not be diagnosed either.
+        return output.loss if output.weight else output.loss.new_zeros(())

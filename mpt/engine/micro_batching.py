@@ -1,0 +1,86 @@
+"""Cutting a worker's share of a batch into micro-batches that fit its memory, and loading them."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from mpt.data.prefetch import Prefetcher
+from mpt.devices.errors import OutOfMemory
+from mpt.engine.micro_batch import ForwardContext, MicroBatch
+from mpt.engine.rounds import LocalBatch
+from mpt.runs.events import Note
+
+
+class MicroBatchLoader:
+    """Makes even micro-batches of at most `size` samples, unless that would leave one under `minimum`."""
+
+    def __init__(self, context: ForwardContext, size: int | None, minimum: int, loader_workers: int) -> None:
+        self.size = size  # shrinks when memory runs out
+        self._context, self._minimum = context, minimum
+        self._prefetcher = Prefetcher(context.source, context.device, loader_workers)
+        self._unread = 0
+
+    def prefetch(self, batch: LocalBatch) -> None:
+        for indices in self._cut(batch):
+            self._prefetcher.push(indices, batch.epoch)
+            batch.prefetched += 1
+
+    def cut(self, batches: Sequence[LocalBatch]) -> list[MicroBatch]:
+        """The micro-batches of one step. Follow it with `load`, and then `drop_unread`."""
+        micro_batches, stale = [], False
+        for batch in batches:
+            cuts = self._cut(batch)
+            stale |= len(cuts) != batch.prefetched  # a retry, or the size has shrunk since
+            self._unread += batch.prefetched
+            batch.prefetched = 0
+            micro_batches += [
+                MicroBatch(self._context, batch.step, batch.epoch, number, indices)
+                for number, indices in enumerate(cuts)
+            ]
+        if stale:
+            self.drop_unread()
+        return micro_batches
+
+    def load(self, micro_batch: MicroBatch) -> Any:
+        """The data of the step's next micro-batch, on the device."""
+        if not self._unread:
+            return micro_batch.fetch()
+        self._unread -= 1
+        return self._prefetcher.pop()
+
+    def drop_unread(self) -> None:
+        while self._unread:
+            self._unread -= 1
+            self._prefetcher.pop()
+
+    def shrink(self, failed: int, error: BaseException) -> Note:
+        """Take smaller micro-batches, after one of `failed` samples ran out of memory."""
+        # An odd share can leave one pass over the limit, and a retry would cut it the same way.
+        self.size, note = halved(min(failed, self.size or failed), self._minimum, self._context.rank, error)
+        return note
+
+    def close(self) -> None:
+        self._prefetcher.close()
+
+    def _cut(self, batch: LocalBatch) -> list[np.ndarray]:
+        samples = len(batch.indices)
+        if self.size is None or samples <= self.size:
+            return [batch.indices]
+        return np.array_split(batch.indices, max(1, min(-(-samples // self.size), samples // self._minimum)))
+
+
+def halved(failed: int, least: int, rank: int, error: BaseException) -> tuple[int, Note]:
+    """The micro-batch size to try after a pass of `failed` samples ran out of memory."""
+    smaller = max(failed // 2, least)
+    if smaller >= failed:
+        raise OutOfMemory(
+            f"even on the smallest pass that this model allows ({least}): "
+            f"{str(error).partition(chr(10))[0]}\nTry precision.gradient_checkpointing=true, a half "
+            "precision.mode, precision.cast_model=true, or shorter samples."
+        ) from error
+    message = (
+        f"Rank {rank} ran out of memory on {failed} samples in one pass, and now takes {smaller} at a time. "
+        "The batch is the same. Set that worker's micro_batch_size to start there."
+    )
+    return smaller, Note(severity="warning", code="out-of-memory", rank=rank, message=message)

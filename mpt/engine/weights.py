@@ -1,0 +1,59 @@
+"""A model's `state_dict` as it is saved: trainable weights from their masters, and the rest beside them."""
+
+import torch
+from torch import Tensor, nn
+
+from mpt.checkpoint.tensors import Tensors, widened
+from mpt.runs.events import Note
+
+
+def saved_tensors(module: nn.Module) -> dict[str, Tensor]:
+    """The state dict's own tensors, so that tied names can be told by identity."""
+    return {
+        name: value for name, value in module.state_dict(keep_vars=True).items() if isinstance(value, Tensor)
+    }
+
+
+def frozen_weights(module: nn.Module) -> dict[str, Tensor]:
+    tensors = saved_tensors(module)
+    return {name: t for name, t in tensors.items() if isinstance(t, nn.Parameter) and not t.requires_grad}
+
+
+class SavedWeights:
+    """Leaves frozen weights out, unless the user's step changes them, as it does a teacher's."""
+
+    def __init__(self, module: nn.Module, watches_frozen: bool) -> None:
+        self.changed_frozen: set[str] = set()
+        self._module = module
+        self._marks = self._mark_frozen() if watches_frozen else {}
+
+    def complete(self, trainable: Tensors) -> Tensors:
+        """Add buffers, changed frozen weights, and each other name of a tied weight."""
+        by_identity = {id(p): trainable[n] for n, p in self._module.named_parameters() if n in trainable}
+        return {
+            name: by_identity[id(tensor)] if id(tensor) in by_identity else widened(tensor)
+            for name, tensor in saved_tensors(self._module).items()
+            if id(tensor) in by_identity
+            or name in self.changed_frozen
+            or not isinstance(tensor, nn.Parameter)
+        }
+
+    def find_changed_frozen(self) -> list[Note]:
+        marks = self._mark_frozen() if self._marks else {}
+        new = sorted(
+            {name for name, mark in marks.items() if mark != self._marks[name]} - self.changed_frozen
+        )
+        if not new:
+            return []
+        self.changed_frozen.update(new)
+        message = (
+            f"The step changes {len(new)} weights that have no gradient, such as {new[0]}. Each worker "
+            "keeps its own, in its own precision unless precision.fp32_modules names them. "
+            "Rank 0's are saved."
+        )
+        return [Note(severity="warning", code="frozen-moved", message=message)]
+
+    def _mark_frozen(self) -> dict[str, str]:
+        # As text, so that NaN equals itself.
+        frozen = frozen_weights(self._module)
+        return {name: repr(t.detach().sum(dtype=torch.float32).item()) for name, t in frozen.items()}

@@ -1,0 +1,1 @@
+"""Turning the statistics of each step into events, warnings and profiles."""

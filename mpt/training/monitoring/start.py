@@ -1,0 +1,76 @@
+"""What a run says as it starts: its plan, and how its maths differs from one device's."""
+
+from collections.abc import Sequence
+
+from torch import nn
+
+from mpt.engine.profile import WorkerProfile, policy_in_force, takes_local_steps
+from mpt.runs.events import Note, Started
+from mpt.training.setup.build import Setup, has_batch_norm
+from mpt.worker.job import Job
+
+
+def started_event(
+    job: Job,
+    setup: Setup,
+    profiles: Sequence[WorkerProfile],
+    samples: Sequence[int],
+    transport: str,
+    channels_last: bool,
+) -> Started:
+    """`samples` are each worker's in the first round."""
+    config, plans = job.config, [profile.plan for profile in profiles]
+    batches = max(1, round(sum(samples) / config.train.batch_size))
+    for plan, count in zip(plans, samples, strict=True):
+        plan.share = round(count / batches)
+    parameters = list(setup.model.parameters())
+    scaled = any(plan.precision == "fp16" for plan in plans) and config.precision.scaler.strategy != "fixed"
+    return Started(
+        step=setup.saved["step"] if setup.saved else 0,
+        total_steps=setup.total_steps,
+        steps_per_epoch=setup.order.steps_per_epoch,
+        batch_size=config.train.batch_size,
+        train_samples=setup.train_data.size,
+        val_samples=setup.val_data.size if setup.val_data else None,
+        parameters=sum(p.numel() for p in parameters),
+        trainable_parameters=sum(p.numel() for p in parameters if p.requires_grad),
+        policy=policy_in_force(config, len(plans)),
+        link=transport,
+        channels_last=channels_last,
+        sync_delay=config.distributed.sync_delay,
+        growth_interval=config.precision.scaler.growth_interval if scaled else None,
+        workers=plans,
+        resumed_from=job.checkpoint.name if job.checkpoint else None,
+        model_origin=setup.model_origin,
+    )
+
+
+def maths_notes(job: Job, model: nn.Module, profiles: Sequence[WorkerProfile]) -> list[Note]:
+    config, workers = job.config, len(profiles)
+    el_che, said = config.distributed.el_che, {}
+    divided = workers > 1 or any(profile.plan.micro_batch_size for profile in profiles)
+    if divided and has_batch_norm(model):
+        said["batch-norm"] = (
+            "BatchNorm sees only a worker's share of each batch (one pass of it), so the result is not "
+            "exactly one device's. Its running statistics are combined by work done."
+        )
+    if divided and job.check:
+        said["coupled-samples"] = (
+            "Random draws, and whatever couples the samples of a pass (mixup, contrastive losses), depend on "
+            "how the batch is divided."
+        )
+    if workers > 1 and any(profile.writes_weights for profile in profiles):
+        said["writes-weights"] = (
+            "The model writes to its weights in the forward pass, and each worker writes its own values. "
+            "They take rank 0's at every validation and checkpoint, so the result is not one device's."
+        )
+    if config.distributed.policy != policy_in_force(config, workers):
+        why = "there is one worker" if workers == 1 else "max_anchor is 0"
+        said["el-che-off"] = f"el-che runs as balanced here, since {why}."
+    if takes_local_steps(config, workers):
+        each = "whole batches" if el_che.local_batch == "whole" else "its share of each batch"
+        said["el-che"] = (
+            f"el-che changes the maths: each worker takes its own optimizer steps on {each}, and the weights "
+            "are averaged by work after every window."
+        )
+    return [Note(severity="info", code=code, message=message) for code, message in said.items()]

@@ -1,0 +1,1 @@
+"""Deciding which worker trains on which samples."""

@@ -1,0 +1,1 @@
+"""What a worker does before its first step: build, check against the others, and measure."""

@@ -1,0 +1,148 @@
+"""What a worker builds before anything is measured: its data, its model and the order of the samples."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import nn
+
+from mpt.config import Config
+from mpt.data.order import SampleOrder
+from mpt.data.source import Source
+from mpt.devices.local import DeviceInfo, activate, describe
+from mpt.distributed.checkpoint_reader import CheckpointReader
+from mpt.distributed.event_queue import EventQueue
+from mpt.distributed.group import Group
+from mpt.engine.micro_batch import ForwardContext, seed_generators
+from mpt.errors import InputError
+from mpt.tasks.build import build_data, build_model, build_objective
+from mpt.tasks.objective import Objective
+from mpt.training.setup.identity import check_hosts, check_resume, identify
+from mpt.training.setup.weights import load_initial_weights, unsaved_state, widen_trainable
+from mpt.worker.context import WorkerContext
+from mpt.worker.job import Job, WorkerSpec
+
+
+@dataclass(frozen=True)
+class Setup:
+    config: Config
+    rank: int
+    spec: WorkerSpec
+    precision_key: str  # the override that sets this worker's precision
+    device: torch.device
+    hardware: DeviceInfo
+    train_data: Source
+    val_data: Source | None
+    model: nn.Module
+    model_origin: dict[str, Any]
+    objective: Objective
+    order: SampleOrder
+    total_steps: int
+    min_batch_size: int
+    identity: dict[str, Any]
+    saved: dict[str, Any] | None  # the state of the checkpoint to resume
+    frozen_sha256: str | None
+
+    @property
+    def forward(self) -> ForwardContext:
+        return ForwardContext(
+            self.model, self.objective, self.train_data, self.device, self.config.seed, self.rank
+        )
+
+    def state_dict(self) -> dict[str, Any]:
+        return {
+            "identity": self.identity,
+            "model_origin": self.model_origin,
+            "frozen_sha256": self.frozen_sha256,
+        }
+
+
+def build_setup(
+    job: Job, group: Group, context: WorkerContext, checkpoint: CheckpointReader | None, events: EventQueue
+) -> Setup:
+    spec = job.workers[context.local_rank]
+    device = torch.device(spec.device)
+    torch.set_num_threads(spec.threads)
+    activate(device, job.config.precision.tf32)
+    saved = checkpoint.state if checkpoint else None
+    config = _pin_revision(job.config, saved)
+    with context.build_turn():
+        seed_generators(device, config.seed)
+        data = build_data(config)
+        built = build_model(config, data)
+        objective = build_objective(config, built, data)
+    events.announce(*data.notes, *built.notes)
+    model = built.module
+    model.train()
+    least = _min_batch_size(config, model)
+    order = _sample_order(config, data.train.size, least)
+    events.announce(*widen_trainable(model), *unsaved_state(model))
+    identity = identify(job.config, data, model, order.steps_per_epoch)
+    check_hosts(group.gather(identity))
+    total_steps = config.train.steps or (config.train.epochs or 1) * (order.steps_per_epoch or 0)
+    if saved:
+        events.announce(*check_resume(saved, identity, total_steps))
+    return Setup(
+        config=job.config,
+        rank=group.rank,
+        spec=spec,
+        precision_key=_precision_key(config, context.local_rank),
+        device=device,
+        hardware=describe(device),
+        train_data=data.train,
+        val_data=data.val,
+        model=model,
+        model_origin={**built.origin, "adapter_only": built.adapter_only},
+        objective=objective,
+        order=order,
+        total_steps=total_steps,
+        min_batch_size=least,
+        identity=identity,
+        saved=saved,
+        frozen_sha256=load_initial_weights(job, group, built, checkpoint),
+    )
+
+
+def _precision_key(config: Config, local_rank: int) -> str:
+    workers = config.distributed.workers
+    own = isinstance(workers, list) and workers[local_rank].precision is not None
+    return f"distributed.workers.{local_rank}.precision" if own else "precision.mode"
+
+
+def has_batch_norm(model: nn.Module) -> bool:
+    return any(isinstance(module, nn.modules.batchnorm._BatchNorm) for module in model.modules())
+
+
+def _pin_revision(config: Config, saved: dict[str, Any] | None) -> Config:
+    revision = saved and config.model.hf and saved["model_origin"].get("revision")
+    if not revision:
+        return config
+    return config.model_copy(update={"model": config.model.model_copy(update={"revision": revision})})
+
+
+def _min_batch_size(config: Config, model: nn.Module) -> int:
+    given = config.train.min_micro_batch_size
+    return (2 if has_batch_norm(model) else 1) if given == "auto" else given
+
+
+def _sample_order(config: Config, size: int | None, least: int) -> SampleOrder:
+    batch_size = config.train.batch_size
+    if min(batch_size, size or batch_size) < least:
+        raise InputError(
+            f"train.batch_size: a batch would hold {min(batch_size, size or batch_size)} samples, and a "
+            f"pass needs {least} (train.min_micro_batch_size, which is 2 with BatchNorm). Use larger "
+            "batches, or set it to 1"
+        )
+    order = SampleOrder(
+        size,
+        batch_size,
+        seed=config.seed,
+        shuffle=config.data.shuffle,
+        drop_last=config.data.drop_last,
+        minimum=least,
+    )
+    if order.steps_per_epoch == 0:
+        raise InputError(
+            f"data.drop_last leaves nothing: there are {size} samples, and train.batch_size is {batch_size}"
+        )
+    return order

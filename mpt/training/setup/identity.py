@@ -1,0 +1,90 @@
+"""What must match between hosts, and between a checkpoint and the run that resumes it."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from torch import nn
+
+from mpt.config import Config
+from mpt.config.compare import differences, portable
+from mpt.engine.weights import frozen_weights, saved_tensors
+from mpt.errors import InputError
+from mpt.runs.events import Note
+from mpt.tasks.build import Data
+
+# The cursor counts batches of one order, and the optimizer's state belongs to one algorithm.
+_FIXED_KEYS = (
+    "seed",
+    "train.batch_size",
+    "data.shuffle",
+    "data.drop_last",
+    "optimizer.name",
+    "optimizer.target",
+)
+_MOST_SHOWN = 8
+
+
+def identify(config: Config, data: Data, model: nn.Module, steps_per_epoch: int | None) -> dict[str, Any]:
+    frozen = frozen_weights(model)
+    return {
+        "config": portable(config),
+        "train samples": data.train.size,
+        "steps an epoch": steps_per_epoch,
+        "data": data.fingerprint,
+        "model": {
+            name: f"{'frozen ' if name in frozen else ''}{list(tensor.shape)}"
+            for name, tensor in saved_tensors(model).items()
+        },
+    }
+
+
+def check_hosts(identities: Sequence[Mapping[str, Any]]) -> None:
+    for rank, identity in enumerate(identities):
+        if found := differences(identities[0], identity):
+            raise InputError(
+                f"rank {rank} has another config, model or data than rank 0. Among hosts only "
+                f"distributed.workers and paths may differ:\n{_listed(found, 'on rank 0', f'on rank {rank}')}"
+            )
+
+
+def check_resume(saved: Mapping[str, Any], identity: Mapping[str, Any], total_steps: int) -> list[Note]:
+    """Refuse what the checkpoint cannot go on from, and say what else has changed."""
+    found = differences(saved["identity"], identity)
+    fixed = {
+        key: pair
+        for key, pair in found.items()
+        if key in ("train samples", "steps an epoch")
+        or key.startswith("model.")
+        or key.removeprefix("config.") in _FIXED_KEYS
+    }
+    if fixed:
+        raise InputError(
+            f"this run cannot resume with these changes:\n{_listed(fixed, 'in the checkpoint', 'now')}\n"
+            "Undo them, or start a new run from its weights with model.init_from."
+        )
+    if total_steps < saved["step"]:
+        raise InputError(
+            f"the checkpoint is at step {saved['step']}, past the {total_steps} steps now asked for"
+        )
+    notes = []
+    if any(key.startswith("data") for key in found):
+        message = "The data's content differs from what this run was trained on so far."
+        notes.append(Note(severity="warning", code="data-changed", message=message, step=saved["step"]))
+    if changed := [
+        f"{key.removeprefix('config.')} from {old} to {new}"
+        for key, (old, new) in found.items()
+        if key.startswith("config.")
+    ]:
+        message = f"Resumed at step {saved['step']} with changes: {'; '.join(changed)}."
+        notes.append(Note(severity="info", code="config-changed", message=message, step=saved["step"]))
+    return notes
+
+
+def _listed(found: Mapping[str, tuple[Any, Any]], first: str, second: str) -> str:
+    lines = [
+        f"  {key.removeprefix('config.')}: {'absent' if a is None else a} {first}, "
+        f"{'absent' if b is None else b} {second}"
+        for key, (a, b) in found.items()
+    ]
+    more = [f"  and {len(lines) - _MOST_SHOWN} more"] if len(lines) > _MOST_SHOWN else []
+    return "\n".join(lines[:_MOST_SHOWN] + more)
