@@ -36,7 +36,7 @@ class CheckpointManager:
             keep, mode, metric = (
                 job.config.checkpoint.keep,
                 best.mode if best else "min",
-                best and best.metric,
+                best.metric if best else None,
             )
             self._saver = Saver(self._folder.checkpoints, keep, mode, events.send, metric)
 

@@ -48,7 +48,7 @@ class Validator:
         """The `val_*` and `val_ema_*` metrics, or None if a worker was asked to stop."""
         if self._source is None:
             return {}
-        metrics, batch_size = {}, self._batch_size()
+        metrics, batch_size = dict[str, float](), self._batch_size()
         for prefix in ("val_", "val_ema_") if self._config.ema else ("val_",):
             with self._evaluating(ema=prefix == "val_ema_") as model:
                 found = self._evaluator.evaluate(model, self._source, batch_size, most_batches)
