@@ -111,10 +111,3 @@ def _digest(source: Source, key: str) -> str | None:
         frames = [f for f in traceback.extract_tb(error.__traceback__) if not f.filename.startswith(package)]
         lines = [*traceback.format_list(frames), *traceback.format_exception_only(error)]
         raise InputError(f"{key}: reading a sample failed\n{''.join(lines).rstrip()}") from error
-
-
-def __getattr__(name: str) -> Any:
-    """Forward the names that mpt.training still imports from here."""
-    if name not in ("Data", "build_data"):
-        raise AttributeError(name)
-    return getattr(__import__("importlib").import_module("mpt.tasks.build"), name)

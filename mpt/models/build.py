@@ -67,10 +67,3 @@ def _freeze(module: nn.Module, globs: list[str]) -> None:
     if not any(parameter.requires_grad for parameter in parameters.values()):
         reason = "every parameter is frozen" if parameters else "it has no parameters"
         raise InputError(f"model: there is nothing to train: {reason}.")
-
-
-def __getattr__(name: str) -> Any:
-    """Forward the names that mpt.training still imports from here."""
-    if name not in ("build_model", "Data"):
-        raise AttributeError(name)
-    return getattr(__import__("importlib").import_module("mpt.tasks.build"), name)

@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from mpt.data.batches import IGNORE, input_and_target, outline  # noqa: F401
+from mpt.data.batches import IGNORE, outline
 from mpt.errors import InputError
 
 ELEMENTWISE: dict[str, Callable[..., Tensor]] = {

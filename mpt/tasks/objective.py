@@ -50,10 +50,3 @@ def _read_metrics(result: Any) -> dict[str, float]:
         return {str(name): float(value) for name, value in result.items()}
     except (AttributeError, TypeError, ValueError, RuntimeError):
         raise InputError(f"`metrics` must return {{name: number}}, not {outline(result)}.") from None
-
-
-def __getattr__(name: str) -> Any:
-    """Forward the names that mpt.training still imports from here."""
-    if name not in ("build_objective", "Data"):
-        raise AttributeError(name)
-    return getattr(__import__("importlib").import_module("mpt.tasks.build"), name)
