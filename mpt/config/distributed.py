@@ -7,6 +7,8 @@ from pydantic import Field, PlainValidator, SerializeAsAny, StringConstraints, T
 
 from mpt.config.intervals import Seconds
 from mpt.config.section import Conflict, Section
+from mpt.config.sharding import Offload, Sharding
+from mpt.config.sizes import Size
 from mpt.config.values import (
     AtLeastOne,
     AutoCount,
@@ -27,6 +29,9 @@ class Worker(Section):
     )
     precision: PrecisionMode | None = Field(None, description="In place of `precision.mode`.")
     micro_batch_size: Count | None = Field(None, description="In place of `train.micro_batch_size`.")
+    memory: Size | None = Field(
+        None, description="The most that this worker may take, such as `22GiB`. By default, what is free."
+    )
     threads: Count | None = Field(None, description="CPU threads. By default, its share of the usable cores.")
     slowdown: AtLeastOne = Field(1.0, description="Rehearsal: sleep so as to be this many times slower.")
 
@@ -86,6 +91,14 @@ class DistributedConfig(Section):
     )
     workers: Workers = Field(
         "auto", description="This host's workers: every usable GPU (else the CPU), a count, or a list."
+    )
+    sharding: Annotated[Literal["auto", Sharding], Folded] = Field(
+        "auto",
+        description="What the workers divide among them. `optimizer`: its state, by their memory. "
+        "`full`: the weights too (FSDP2). `auto` takes the fastest that fits.",
+    )
+    offload: Annotated[Literal["auto", Offload], Folded] = Field(
+        "auto", description="What is kept in host memory. `auto` offloads only what does not fit otherwise."
     )
     timeout: Seconds = Field(600.0, description="No progress for this long is a hang.")
     max_restarts: Natural = Field(0, description="How often a crashed run restarts from its checkpoint.")

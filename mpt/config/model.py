@@ -11,7 +11,7 @@ from mpt.config.section import Conflict, Section
 from mpt.config.targets import TargetName, is_target
 from mpt.config.values import BelowOne, Count, Folded, Globs, Positive, Text
 
-HF_ONLY = ("lora", "task", "revision", "trust_remote_code")
+HF_ONLY = ("lora", "quantize", "task", "revision", "trust_remote_code")
 
 
 def name_or_target(given: Any) -> Any:
@@ -43,6 +43,10 @@ class ModelConfig(Section):
     init_from: Path | None = Field(None, description="A safetensors file or an earlier run to start from.")
     freeze: Globs = Field(default_factory=list, description="Globs over the parameters not to train.")
     lora: Lora | None = Field(None, description="With `hf`: train low-rank adapters only.")
+    quantize: Annotated[Literal["nf4", "int8"], Folded] | None = Field(
+        None,
+        description="With `lora`: store the frozen weights in 4 or 8 bits (QLoRA), through bitsandbytes.",
+    )
     task: Annotated[Literal["auto", "causal-lm", "classification"], Folded] = Field(
         "auto", description="With `hf`: what to train the model for."
     )
@@ -59,6 +63,10 @@ class ModelConfig(Section):
             yield "", "give one of target, name and hf"
         if len(chosen) > 1:
             yield chosen[-1], f"cannot be given with model.{chosen[0]}; keep one"
+        if self.quantize and self.hf is not None and self.lora is None:
+            yield "quantize", "needs model.lora, since quantized weights cannot be trained"
+        if self.quantize and "quantization_config" in self.args:
+            yield "quantize", "cannot be given with model.args.quantization_config; keep one"
         for key in HF_ONLY:
             if self.hf is None and getattr(self, key) != ModelConfig.model_fields[key].default:
                 yield key, "does nothing without model.hf"

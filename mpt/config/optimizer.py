@@ -15,6 +15,7 @@ from mpt.config.values import BelowOne, Count, Folded, Fraction, Natural, NonNeg
 _ADAM = {"betas": (0.9, 0.999), "eps": 1e-8, "amsgrad": False, "maximize": False}
 TORCH_DEFAULTS: dict[str, dict[str, Any]] = {
     "adamw": {**_ADAM, "weight_decay": 0.01},
+    "adamw-8bit": {"betas": (0.9, 0.999), "eps": 1e-8, "weight_decay": 0.01},
     "adam": {**_ADAM, "weight_decay": 0.0},
     "sgd": {"momentum": 0.0, "dampening": 0.0, "nesterov": False, "weight_decay": 0.0, "maximize": False},
 }
@@ -54,8 +55,8 @@ class Group(TorchOptions):
 
 
 class OptimizerConfig(TorchOptions):
-    name: Annotated[Literal["adamw", "adam", "sgd"], Folded] | None = Field(
-        "adamw", description="One of torch's optimizers."
+    name: Annotated[Literal["adamw", "adamw-8bit", "adam", "sgd"], Folded] | None = Field(
+        "adamw", description="One of torch's optimizers, or bitsandbytes' AdamW with 8-bit state."
     )
     target: TargetName | None = Field(
         None, description="In place of `name`: `fn(param_groups) -> optimizer`."

@@ -68,11 +68,17 @@ class PrecisionConfig(Section):
         default_factory=_default_fp32_ops, description="Kinds of operation that run in fp32 on every device."
     )
     fp32_modules: Globs = Field(default_factory=list, description="Globs over the modules that run in fp32.")
-    cast_model: bool = Field(
-        False, description="Half weights with fp32 masters, in place of fp32 weights under autocast."
+    cast_model: bool | None = Field(
+        None,
+        description="Half weights with fp32 masters, in place of fp32 weights under autocast. "
+        "`null` is `false` unless a worker needs it to fit.",
     )
-    gradient_checkpointing: Annotated[bool | Globs, expecting("true, false or globs over module names")] = (
-        Field(False, description="Recompute activations in the backward pass: `true`, or globs over modules.")
+    gradient_checkpointing: Annotated[
+        bool | Globs | None, expecting("true, false or globs over module names")
+    ] = Field(
+        None,
+        description="Recompute activations in the backward pass: `true`, or globs over modules. "
+        "`null` is `false` unless a worker needs it to fit.",
     )
     scaler: ScalerConfig = Field(
         default_factory=ScalerConfig, description="In force when a worker runs fp16."

@@ -12,6 +12,7 @@ from mpt.config.model import ModelConfig
 from mpt.config.optimizer import Ema, OptimizerConfig, ScheduleConfig
 from mpt.config.precision import PrecisionConfig
 from mpt.config.section import Conflict, Section, did_you_mean
+from mpt.config.sharding import sharding_conflicts
 from mpt.config.targets import Target, is_target
 from mpt.config.train import CheckpointConfig, LogConfig, TrainConfig
 from mpt.config.values import Seed, Text, fold_name
@@ -66,6 +67,7 @@ class Config(Section):
     log: LogConfig = Field(default_factory=LogConfig, description="What to show and record.")
 
     def _conflicts(self) -> Iterator[Conflict]:
+        yield from sharding_conflicts(self)
         if self.loss is not None and self.step is not None:
             yield "step", "cannot be given with loss; keep one"
         if self.model.hf is not None and "lr" not in self.optimizer.model_fields_set:

@@ -22,11 +22,14 @@ def choose_devices(config: Config) -> tuple[list[str], list[str]]:
     return select_devices(requested, discover())
 
 
-def place_workers(config: Config, neighbours: int = 0) -> list[WorkerSpec]:
-    """Describe each local worker. `neighbours` counts other launchers' workers on the same cores."""
-    devices, _ = choose_devices(config)
+def place_workers(config: Config, neighbours: int = 0, devices: Sequence[str] = ()) -> list[WorkerSpec]:
+    """Describe each local worker. `neighbours` counts other launchers' workers on the same cores.
+
+    `devices` are taken in place of those that this host has.
+    """
+    devices = devices or choose_devices(config)[0]
     workers = config.distributed.workers
-    asked = [{}] * len(devices) if isinstance(workers, str | int) else [w.model_dump() for w in workers]
+    asked = [{}] * len(devices) if isinstance(workers, str | int) else [dict(w) for w in workers]
     budget = core_budget() * len(devices) // (len(devices) + neighbours)
     threads = divide_threads(devices, [_chosen(entry, "threads") for entry in asked], budget, _thread_limit())
     pins = None
@@ -41,6 +44,7 @@ def place_workers(config: Config, neighbours: int = 0) -> list[WorkerSpec]:
             micro_batch_size=_chosen(entry, "micro_batch_size")
             or _chosen(dict(config.train), "micro_batch_size"),
             slowdown=entry.get("slowdown") or 1.0,
+            memory_bytes=entry.get("memory"),
         )
         for index, (device, entry) in enumerate(zip(devices, asked, strict=True))
     ]

@@ -6,6 +6,7 @@ from typing import Literal
 from pydantic import BaseModel
 
 from mpt.config import Config
+from mpt.memory.inputs import Role
 
 
 class WorkerSpec(BaseModel):
@@ -17,6 +18,9 @@ class WorkerSpec(BaseModel):
     precision: Literal["auto", "fp32", "bf16", "fp16"] = "auto"
     micro_batch_size: int | None = None
     slowdown: float = 1.0
+    memory_bytes: int | None = None  # its cap, where the config gives one
+    id: str = ""  # the same at each start of one launch, whoever is left out
+    failed_role: Role | None = None  # in which it ran out of memory at an earlier start
 
 
 class Job(BaseModel):

@@ -1,0 +1,37 @@
+"""A plan together with what the user is told of it."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from mpt.config import Config
+from mpt.memory.advice import ways_to_fit, ways_to_go_faster
+from mpt.memory.explain import describe_misfit, describe_plan
+from mpt.memory.inputs import Device, Workload
+from mpt.memory.plan import Plan
+from mpt.memory.planner import choose_plan, leanest_plan
+
+
+@dataclass(frozen=True)
+class Decision:
+    fits: bool
+    plan: Plan  # where nothing fits, the arrangement that comes closest
+    summary: list[str] = field(default_factory=list)  # what was chosen and what it costs, or what is lacking
+    suggestions: list[str] = field(default_factory=list)  # each would fit, or would be faster
+    caveats: list[str] = field(default_factory=list)  # what the estimate leaves out or assumes
+
+    @property
+    def message(self) -> str:
+        lead = "It would be faster, with another result, with" if self.fits else "It would fit with"
+        offers = [f"{lead} any one of:", *(f"  - {each}" for each in self.suggestions)]
+        return "\n".join([*self.summary, *(offers if self.suggestions else [])])
+
+
+def decide(config: Config, workload: Workload, devices: Sequence[Device]) -> Decision:
+    plan = choose_plan(workload, devices)
+    if plan is None:
+        summary = [describe_misfit(workload, devices)]
+        return Decision(
+            False, leanest_plan(workload, devices), summary, ways_to_fit(config, workload, devices)
+        )
+    suggestions = ways_to_go_faster(config, workload, devices, plan)
+    return Decision(True, plan, describe_plan(plan, workload, devices), suggestions)

@@ -1,0 +1,65 @@
+"""A plan, or the lack of one, in a few sentences."""
+
+from collections.abc import Iterator, Sequence
+
+from mpt.memory.estimate import pass_bytes, state_bytes
+from mpt.memory.inputs import Device, Role, Workload
+from mpt.memory.plan import Plan
+from mpt.runs.units import memory, percent, plural
+
+
+def describe_plan(plan: Plan, workload: Workload, devices: Sequence[Device]) -> list[str]:
+    """What the plan does to fit, and what that costs. Empty if it does nothing."""
+    lines = list(_arrangement(plan, devices))
+    for device, worker in zip(devices, plan.workers, strict=True):
+        if not worker.used:
+            lines.append(f"{device.name} is left out: {worker.reason}.")
+            continue
+        measures = []
+        if worker.micro_batch_size and not device.micro_batch_size:
+            measures.append(f"takes at most {plural(worker.micro_batch_size, 'sample')} a pass")
+        if worker.gradient_checkpointing and len(workload.gradient_checkpointing) > 1:
+            measures.append("recomputes activations, which costs about a third more compute")
+        if worker.cast_model and len(workload.cast_model) > 1:
+            measures.append("keeps its working weights in half precision")
+        if measures:
+            lines.append(f"{device.name} {', and '.join(measures)}.")
+    return lines
+
+
+def describe_misfit(workload: Workload, devices: Sequence[Device]) -> str:
+    largest = max(devices, key=lambda device: device.memory_bytes)
+    least, role = (
+        workload.min_micro_batch_size,
+        Role(gradient_checkpointing=workload.gradient_checkpointing[-1]),
+    )
+    have = ", ".join(f"{device.name} has {memory(device.memory_bytes)}" for device in devices)
+    return (
+        f"The job does not fit in memory: {have}. Weights, gradients and optimizer state take "
+        f"{memory(state_bytes(workload, largest, role).device)} unsharded, and the smallest pass "
+        f"{memory(pass_bytes(workload, largest, role, largest.micro_batch_size or least))}."
+    )
+
+
+def _arrangement(plan: Plan, devices: Sequence[Device]) -> Iterator[str]:
+    used = [(device, worker) for device, worker in zip(devices, plan.workers, strict=True) if worker.used]
+    if plan.sharding == "optimizer" and len(used) > 1:
+        owners = ", ".join(f"{percent(worker.state_share)} on {device.name}" for device, worker in used)
+        yield f"sharding: optimizer. Master weights and optimizer state are divided by memory: {owners}."
+        if not plan.keeps_gradients and any(worker.micro_batch_size for _, worker in used):
+            yield "There is no room for whole gradients, so they are sent to their owners at every pass."
+    if plan.sharding == "full" and len(used) > 1:
+        yield (
+            "sharding: full. Each worker holds an equal part of the model and gathers the rest block by "
+            "block, so the weights cross the link twice in every pass."
+        )
+    if plan.offload == "optimizer":
+        yield (
+            f"offload: optimizer. Master weights and optimizer state ({memory(plan.host_bytes)}) are in host "
+            "memory, so the update runs on the CPU, with a copy each way at every step."
+        )
+    if plan.offload == "weights":
+        yield (
+            f"offload: weights. The model and its optimizer ({memory(plan.host_bytes)}) are in host memory, "
+            "and each block is copied to the device as it is needed. Expect steps several times as long."
+        )

@@ -1,0 +1,45 @@
+"""The planner's answer: how the model's state is divided, and what each worker does to fit."""
+
+from dataclasses import dataclass
+
+from mpt.config.sharding import Offload, Sharding
+from mpt.memory.inputs import Role
+
+
+@dataclass(frozen=True, kw_only=True)
+class WorkerMemory:
+    """One worker's part of a plan."""
+
+    memory_bytes: int  # the most that it may take
+    peak_bytes: int  # what it is expected to take
+    used: bool = True
+    state_share: float = 1.0  # its fraction of the master weights and optimizer state
+    micro_batch_size: int | None = None  # of the longest samples; None where memory sets no limit
+    gradient_checkpointing: bool = False
+    cast_model: bool = False
+    needs_half: bool = False  # it would not fit in fp32
+    reason: str = ""  # why it is not used
+
+
+@dataclass(frozen=True, kw_only=True)
+class Plan:
+    """An arrangement of all the workers, listed by rank."""
+
+    workers: tuple[WorkerMemory, ...]
+    sharding: Sharding = "none"
+    offload: Offload = "none"
+    keeps_gradients: bool = True  # every worker has room to add up whole gradients over its micro-batches
+    # Under sharding: optimizer, the rank that owns each trainable tensor, in the model's own order.
+    owners: tuple[int, ...] = ()
+    host_bytes: int = 0  # what `offload` keeps in host memory, on all hosts together
+
+    def role(self, rank: int) -> Role:
+        worker = self.workers[rank]
+        return Role(
+            sharding=self.sharding,
+            offload=self.offload,
+            keeps_gradients=self.keeps_gradients,
+            state_share=worker.state_share,
+            gradient_checkpointing=worker.gradient_checkpointing,
+            cast_model=worker.cast_model,
+        )

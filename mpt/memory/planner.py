@@ -1,0 +1,190 @@
+"""Choose the fastest arrangement that fits in every worker's memory."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+
+from mpt.memory.arrangements import Budgets, Roles, arrange, samples_by_speed
+from mpt.memory.budget import CHECKPOINTING_SPEED, Budget
+from mpt.memory.estimate import pass_bytes, state_bytes, tensor_bytes
+from mpt.memory.inputs import Device, Role, Workload
+from mpt.memory.plan import Plan, WorkerMemory
+from mpt.runs.units import memory
+
+# Assumed speeds, against unsharded training. They only rank the arrangements.
+SPEEDS = {
+    ("none", "none"): 1.0,
+    ("optimizer", "none"): 0.9,
+    ("optimizer", "optimizer"): 0.6,
+    ("full", "none"): 0.5,
+    ("full", "weights"): 0.25,
+}
+ACCUMULATING_SPEED = 0.97  # of a worker that takes its share in several passes
+REDUCING_EVERY_PASS_SPEED = 0.8
+
+# After running out of memory, a worker is asked for clearly less. Failing that, for anything less.
+RETREATS = (0.8, 1.0)
+
+
+@dataclass(frozen=True)
+class _Candidate:
+    base: Role
+    roles: Roles
+    speed: float
+
+
+def choose_plan(workload: Workload, devices: Sequence[Device]) -> Plan | None:
+    """The fastest plan that the workload allows, or None if none fits."""
+    for retreat in RETREATS if any(device.failed for device in devices) else RETREATS[-1:]:
+        budgets = {index: Budget.of(workload, device, retreat) for index, device in enumerate(devices)}
+        if best := _fastest(workload, budgets):
+            return _as_plan(budgets, best)
+    return None
+
+
+def roomy_plan(workload: Workload, devices: Sequence[Device]) -> Plan | None:
+    """The plain plan, where the state takes under half of each device and activations need no tracing.
+
+    Its peaks leave the activations out. A pass that does not fit is made smaller when it happens.
+    """
+    if workload.modes[0] != ("none", "none") or any(device.failed for device in devices):
+        return None
+    role = Role(gradient_checkpointing=workload.gradient_checkpointing[0], cast_model=workload.cast_model[0])
+    workers = []
+    for device in devices:
+        needs = [state_bytes(workload, replace(device, half=half), role).device for half in (False, True)]
+        peak = device.overhead_bytes + max(needs)
+        if 2 * peak > device.memory_bytes:
+            return None
+        workers.append(
+            WorkerMemory(
+                memory_bytes=device.memory_bytes,
+                peak_bytes=peak,
+                gradient_checkpointing=role.gradient_checkpointing,
+                cast_model=role.cast_model,
+            )
+        )
+    return Plan(workers=tuple(workers))
+
+
+def leanest_plan(workload: Workload, devices: Sequence[Device]) -> Plan:
+    """The arrangement that divides the most among the devices, in equal parts, whether or not it fits."""
+    modes = [mode for mode in workload.modes if mode[1] == "none"] or workload.modes
+    sharding, offload = modes[-1 if len(devices) > 1 else 0]
+    share = 1.0 if sharding == "none" else 1 / len(devices)
+    base = Role(sharding=sharding, offload=offload, keeps_gradients=sharding == "none", state_share=share)
+    workers = (
+        WorkerMemory(
+            memory_bytes=each.memory_bytes, peak_bytes=_least_memory(workload, each, base), state_share=share
+        )
+        for each in devices
+    )
+    return Plan(
+        workers=tuple(workers), sharding=sharding, offload=offload, keeps_gradients=base.keeps_gradients
+    )
+
+
+def _least_memory(workload: Workload, device: Device, base: Role) -> int:
+    """The bytes that a device needs for its leanest role in an arrangement, with its smallest pass."""
+    budget = Budget.of(workload, device)
+    needs = (tensor_bytes(workload, device, role, budget.smallest_pass) for role in budget.roles(base))
+    return device.overhead_bytes + min(needs)
+
+
+def _fastest(workload: Workload, budgets: Budgets) -> _Candidate | None:
+    required = {index for index, budget in budgets.items() if not budget.device.optional}
+    all_at_full_speed = sum(budget.device.speed for budget in budgets.values())
+    best = None
+    for base in _bases(workload):
+        if best and best.speed >= all_at_full_speed * SPEEDS[base.sharding, base.offload]:
+            break
+        roles = arrange(budgets, base)
+        if roles and required <= roles.keys():
+            speed = _speed(budgets, base, roles)
+            if best is None or speed > best.speed:
+                best = _Candidate(base, roles, speed)
+    return best
+
+
+def _bases(workload: Workload) -> Iterator[Role]:
+    for sharding, offload in sorted(workload.modes, key=lambda mode: -SPEEDS[mode]):
+        if sharding != "full":
+            yield Role(sharding=sharding, offload=offload, keeps_gradients=True)
+        if sharding != "none":
+            yield Role(sharding=sharding, offload=offload, keeps_gradients=False)
+
+
+def _speed(budgets: Budgets, base: Role, roles: Roles) -> float:
+    """The expected samples a second, in units of a device of speed 1 training alone."""
+    samples = samples_by_speed(budgets, roles)
+    accumulating = {i for i, role in roles.items() if _pass_size(budgets[i], role, samples[i]) < samples[i]}
+    speed = sum(
+        budgets[index].device.speed
+        * (CHECKPOINTING_SPEED if role.gradient_checkpointing else 1)
+        * (ACCUMULATING_SPEED if index in accumulating else 1)
+        for index, role in roles.items()
+    )
+    if accumulating and base.sharding == "optimizer" and not base.keeps_gradients:
+        speed *= REDUCING_EVERY_PASS_SPEED
+    return speed * SPEEDS[base.sharding, base.offload]
+
+
+def _pass_size(budget: Budget, role: Role, samples: int) -> int:
+    return min(samples, budget.device.micro_batch_size or budget.largest_pass(role))
+
+
+def _as_plan(budgets: Budgets, chosen: _Candidate) -> Plan:
+    samples = samples_by_speed(budgets, chosen.roles)
+    return Plan(
+        workers=tuple(
+            _used(budget, chosen.roles[index], samples[index])
+            if index in chosen.roles
+            else _left_out(budgets, index, chosen)
+            for index, budget in budgets.items()
+        ),
+        sharding=chosen.base.sharding,
+        offload=chosen.base.offload,
+        keeps_gradients=chosen.base.keeps_gradients,
+        host_bytes=sum(
+            state_bytes(budgets[index].workload, budgets[index].device, role).host
+            for index, role in chosen.roles.items()
+        ),
+    )
+
+
+def _used(budget: Budget, role: Role, samples: int) -> WorkerMemory:
+    workload, device = budget.workload, budget.device
+    size, largest = _pass_size(budget, role, samples), budget.largest_pass(role)
+    # fp32 at most doubles a pass, which spares a trace of its own.
+    in_fp32 = state_bytes(workload, replace(device, half=False), role).device
+    in_fp32 += 2 * pass_bytes(workload, device, role, budget.smallest_pass)
+    return WorkerMemory(
+        memory_bytes=device.memory_bytes,
+        peak_bytes=device.overhead_bytes + tensor_bytes(workload, device, role, size),
+        state_share=role.state_share,
+        micro_batch_size=device.micro_batch_size or (largest if largest < workload.batch_size else None),
+        gradient_checkpointing=role.gradient_checkpointing,
+        cast_model=role.cast_model,
+        needs_half=device.half and in_fp32 > budget.tensors,
+    )
+
+
+def _left_out(budgets: Budgets, index: int, chosen: _Candidate) -> WorkerMemory:
+    workload, device = budgets[index].workload, budgets[index].device
+    slower = next((base for base in _bases(workload) if index in arrange(budgets, base)), None)
+    if slower is not None:
+        offload = f" and offload: {slower.offload}" if slower.offload != "none" else ""
+        reason = (
+            f"it fits only with sharding: {slower.sharding}{offload}, "
+            "which would slow the others by more than it adds"
+        )
+    elif device.failed:
+        reason = "it ran out of memory, and no arrangement asks less of it"
+    else:
+        share = {"none": 1, "optimizer": 0, "full": 1 / (len(chosen.roles) + 1)}[chosen.base.sharding]
+        needed = _least_memory(workload, device, replace(chosen.base, state_share=share))
+        reason = (
+            f"its part would take {memory(needed)}, which leaves no room in {memory(device.memory_bytes)}"
+        )
+    return WorkerMemory(
+        memory_bytes=device.memory_bytes, peak_bytes=0, used=False, state_share=0, reason=reason
+    )
