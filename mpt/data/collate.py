@@ -9,6 +9,7 @@ from torch.nn.utils.rnn import pad_sequence
 from torch.utils.data import default_collate
 
 from mpt.data.batches import IGNORE, outline
+from mpt.data.documents import split_documents
 from mpt.errors import InputError
 
 Collate = Callable[[list[Any]], Any]
@@ -30,7 +31,10 @@ def stack(samples: list[Any]) -> Any:
 
 @dataclass(frozen=True)
 class PadTokens:
-    """The default for a Hugging Face model: tokenized samples, padded on the right to the longest."""
+    """The default for a Hugging Face model: tokenized samples, padded on the right to the longest.
+
+    A sample that packs several documents gives a row for each.
+    """
 
     pad_id: int
     own_step: bool  # a user's step gets every field; a model is given only those that it takes
@@ -44,6 +48,7 @@ class PadTokens:
                 f"model.hf needs samples with input_ids, but a sample is {outline(first)}. "
                 "Tokenize them in your dataset, set data.collate, or give mpt a JSON Lines file."
             )
+        samples = [document for sample in samples for document in split_documents(sample)]
         fills = {"input_ids": self.pad_id, "labels": IGNORE, "label": IGNORE}
         keys = [key for key in first if self.own_step or key in (*fills, *MODEL_INPUTS, *LOSS_MASKS)]
         batch = {key: _padded([sample[key] for sample in samples], fills.get(key, 0)) for key in keys}

@@ -1,12 +1,13 @@
 """From text to tokens: bytes for mpt's own and users' models, a Hugging Face model's tokenizer otherwise."""
 
 import hashlib
+from functools import cached_property
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
-from mpt.data.chat import render_chat
-from mpt.data.records import BadRecord, Example, Message, Span
+from mpt.data.chat import ChatTemplate
+from mpt.data.records import BadRecord, Example, Span
 
 
 class Encoded(NamedTuple):
@@ -25,7 +26,12 @@ class Encoder(Protocol):
     def encode(self, examples: list[Example], special: bool, limit: int | None = None) -> list[Encoded]:
         """With `special`, the model's own markers are added. A cut to `limit` tokens keeps them."""
 
-    def render(self, messages: list[Message]) -> Example: ...
+    def without_space_after_end(self, text: str) -> str:
+        """A chat template may put a line break after its last end token, which would earn a second one."""
+
+    @property
+    def chat(self) -> ChatTemplate:
+        """Raises `BadRecord` where there is no chat template."""
 
 
 class ByteEncoder:
@@ -49,7 +55,11 @@ class ByteEncoder:
             encoded.append(Encoded(tokens, counted))
         return encoded
 
-    def render(self, messages: list[Message]) -> Example:
+    def without_space_after_end(self, text: str) -> str:
+        return text
+
+    @property
+    def chat(self) -> ChatTemplate:
         raise BadRecord("records of messages need a chat template, and so a tokenizer. Use model.hf")
 
 
@@ -85,20 +95,35 @@ class TokenizerEncoder:
             return_token_type_ids=False,
             verbose=False,
         )
-        return [
-            Encoded(
-                np.array(ids, np.int64),
-                _overlapping(output["offset_mapping"][row], example.counted or []) if masked else None,
+        encoded = []
+        for row, (example, ids) in enumerate(zip(examples, output["input_ids"], strict=True)):
+            kept = self._unrepeated(ids) if special else slice(None)
+            counted = (
+                _overlapping(output["offset_mapping"][row][kept], example.counted or []) if masked else None
             )
-            for row, (example, ids) in enumerate(zip(examples, output["input_ids"], strict=True))
-        ]
+            encoded.append(Encoded(np.array(ids[kept], np.int64), counted))
+        return encoded
 
-    def render(self, messages: list[Message]) -> Example:
-        if self.tokenizer.chat_template is None:
-            raise BadRecord(
-                "this model's tokenizer has no chat template for messages. Set data.chat_template"
-            )
-        return render_chat(self.tokenizer, messages)
+    def without_space_after_end(self, text: str) -> str:
+        end = self.tokenizer.eos_token
+        return text.rstrip() if end and text.rstrip().endswith(end) else text
+
+    @cached_property
+    def chat(self) -> ChatTemplate:
+        return ChatTemplate(self.tokenizer)
+
+    @cached_property
+    def _markers(self) -> tuple[list[int], list[int]]:
+        """The tokens that the tokenizer adds before a text, and after it."""
+        bare, whole = (self.tokenizer.encode("a", add_special_tokens=special) for special in (False, True))
+        at = next((at for at in range(len(whole)) if whole[at : at + len(bare)] == bare), None)
+        return ([], []) if at is None or not bare else (whole[:at], whole[at + len(bare) :])
+
+    def _unrepeated(self, ids: list[int]) -> slice:
+        """All but the added markers that the text has already, as one from a chat template does."""
+        before, after = self._markers
+        start = len(before) if ids[: 2 * len(before)] == before * 2 else 0
+        return slice(start, -len(after) if after and ids[-2 * len(after) :] == after * 2 else None)
 
 
 def _overlapping(offsets: list[Span], spans: list[Span]) -> np.ndarray:

@@ -1,17 +1,21 @@
 """A Hugging Face run as a folder that `from_pretrained` loads."""
 
+import contextlib
 import shutil
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from mpt.checkpoint.export import cast_weights
-from mpt.data.pretrained import require_extra
+from mpt.data.pretrained import Pretrained, require_extra
 from mpt.errors import InputError
 from mpt.models.hf import quietly
+from mpt.models.merge import merge_adapter
 from mpt.models.restore import restore_hf
 from mpt.models.spec import ORIGIN, read_origin
+from mpt.models.stop_tokens import known_stop_ids, stop_ids
 from mpt.runs.folder import RunFolder
 
 MODEL_FILES = ("config.json", "generation_config.json")
@@ -20,8 +24,11 @@ ADAPTER_CONFIG = "adapter_config.json"
 
 def export_pretrained(
     run_dir: Path, weights: dict[str, Tensor], out: Path, dtype: torch.dtype | None, merge: bool
-) -> None:
-    """Write `weights` and the tokenizer to `out`. A LoRA run gives its adapter, unless merged."""
+) -> list[str]:
+    """Write `weights` and the tokenizer to `out`. A LoRA run gives its adapter, unless merged.
+
+    Returns what the user must know to use it.
+    """
     require_extra("transformers", "exporting a Hugging Face model")
     run = RunFolder(run_dir)
     origin = read_origin(run)
@@ -30,14 +37,34 @@ def export_pretrained(
     with quietly():
         model = restore_hf(run, weights)
         if merge:
-            model = model.merge_and_unload()
+            model = merge_adapter(model)
         if dtype == torch.float16:
             cast_weights(model.state_dict(), dtype)  # refuses values that fp16 cannot hold
         adapter = origin["lora"] and not merge
         options = {"save_embedding_layers": False} if adapter else {}
         model.to(dtype or torch.float32).save_pretrained(str(out), **options)
     for file in run.pretrained.iterdir():
-        if file.name == "generation_config.json" and not adapter:
-            shutil.copyfile(file, out / file.name)
-        elif file.name not in (*MODEL_FILES, ADAPTER_CONFIG, ORIGIN):
+        if file.name not in (*MODEL_FILES, ADAPTER_CONFIG, ORIGIN):
             (shutil.copytree if file.is_dir() else shutil.copyfile)(file, out / file.name)
+    if not (run.pretrained / "generation_config.json").is_file():
+        return []
+    added = _save_stop_tokens(
+        model.generation_config, Pretrained(str(run.pretrained), None, origin["trust_remote_code"]), out
+    )
+    if not (adapter and added):
+        return []
+    return [
+        f"The adapter was taught to stop at {' and '.join(added)}, where its base model goes on. Pass "
+        f"generate() eos_token_id={model.generation_config.eos_token_id}, or export with --merge."
+    ]
+
+
+def _save_stop_tokens(generation_config: Any, saved: Pretrained, out: Path) -> list[str]:
+    """Write settings under which `generate` stops where the run taught it. Returns the tokens added."""
+    known, added = known_stop_ids(generation_config), []
+    with contextlib.suppress(InputError):  # a user who tokenizes may have no tokenizer
+        ids = stop_ids(generation_config, saved.tokenizer)
+        if added := saved.tokenizer.convert_ids_to_tokens([index for index in ids if index not in known]):
+            generation_config.eos_token_id = ids
+    generation_config.save_pretrained(str(out))
+    return added

@@ -37,6 +37,7 @@ class ModelSpec:
     args: dict[str, Any] = field(default_factory=dict)  # a built-in model's sizes, or a new head's
     class_names: list[str] | None = None
     max_length: int | None = None
+    trained_on: str | None = None  # as in `Task`
 
     @classmethod
     def read(cls, run: RunFolder) -> "ModelSpec | None":

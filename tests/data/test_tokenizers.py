@@ -17,7 +17,10 @@ CHAT = [
     {"role": "assistant", "content": "café home"},
 ]
 # Like the templates of reasoning models, it writes the last turn in a way that it writes no earlier one.
-UNSTABLE = "{% for m in messages %}{{ m.role }}{{ '!' if loop.last }}:{{ m.content + eos_token }}{% endfor %}"
+UNSTABLE = (
+    "{% for m in messages %}{{ m.role }}:{{ m.content + eos_token }}{{ '!' if loop.last }}{% endfor %}"
+    "{{ 'assistant:' if add_generation_prompt }}"
+)
 
 
 @pytest.fixture(scope="module")

@@ -1,0 +1,123 @@
+"""Checks a record's messages, and brings them to the form that chat templates expect."""
+
+import difflib
+import json
+import reprlib
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from mpt.data.records import BadRecord, Message
+
+ROLES = ("system", "developer", "user", "assistant", "tool", "ipython", "function", "observation")
+RECORD_FIELDS = ("tools", "functions", "documents", "chat_template_kwargs")  # read beside the messages
+REASONING_FIELDS = ("reasoning_content", "thinking", "reasoning")
+
+_OTHER_NAMES = {"human": "user"} | dict.fromkeys(("gpt", "chatgpt", "bot", "ai", "model"), "assistant")
+
+
+@dataclass(frozen=True)
+class Conversation:
+    messages: list[Message]
+    options: dict[str, Any] = field(default_factory=dict)  # for apply_chat_template, such as tools
+
+    def answers(self) -> list[int]:
+        """The positions of the assistant's turns that are to be learnt."""
+        return [
+            index
+            for index, message in enumerate(self.messages)
+            if message["role"] == "assistant" and message.get("weight", 1)
+        ]
+
+    def before(self, index: int) -> "Conversation":
+        return replace(self, messages=self.messages[:index])
+
+    def without_last_answer(self) -> "Conversation":
+        answered = self.messages and self.messages[-1]["role"] == "assistant"
+        return self.before(-1) if answered else self
+
+
+def read_conversation(messages: Any, record: Mapping[str, Any]) -> Conversation:
+    """The conversation of `messages`, with the tools and template arguments that `record` gives."""
+    if not isinstance(messages, list):
+        raise BadRecord(f"the messages must be a list, not {reprlib.repr(messages)}")
+    options = dict(_parsed(record.get("chat_template_kwargs"), dict, '"chat_template_kwargs"'))
+    functions = _parsed(record.get("functions"), list, '"functions"')
+    tools = _parsed(record.get("tools"), list, '"tools"') or [
+        {"type": "function", "function": function} for function in functions
+    ]
+    documents = _parsed(record.get("documents"), list, '"documents"')
+    options |= {name: value for name, value in (("tools", tools), ("documents", documents)) if value}
+    return Conversation([_message(given, f"message {n}") for n, given in enumerate(messages, 1)], options)
+
+
+def _message(given: Any, place: str) -> Message:
+    if not isinstance(given, dict) or not isinstance(given.get("role"), str):
+        raise BadRecord(f'{place} needs a "role" and a "content", as strings: {reprlib.repr(given)}')
+    # Templates test whether a key is there, and a table gives every message every key.
+    message = {key: value for key, value in given.items() if value is not None}
+    message["role"] = _role(message["role"], place)
+    calls = _parsed(message.pop("tool_calls", None), list, f'"tool_calls" of {place}')
+    if "function_call" in message:
+        calls = [*calls, message.pop("function_call")]
+    if calls:
+        message["tool_calls"] = [_tool_call(call, place) for call in calls]
+    if "content" not in message and not calls:
+        raise BadRecord(f'{place} needs a "role" and a "content", as strings: {reprlib.repr(given)}')
+    message["content"] = _content(message.get("content", ""), message["role"], place)
+    if message.get("weight", 1) not in (0, 1):
+        raise BadRecord(
+            f'the "weight" of {place} is {reprlib.repr(message["weight"])}. '
+            "It must be 1, or 0 for a turn that is not to be learnt"
+        )
+    return message
+
+
+def _role(given: str, place: str) -> str:
+    role = given.strip().lower()
+    if role in ROLES:
+        return role
+    meant = _OTHER_NAMES.get(role) or next(iter(difflib.get_close_matches(role, ROLES, 1, 0.7)), None)
+    if meant or not role:
+        raise BadRecord(f'{place} has the role "{given}". Write "{meant or "user"}", if that is meant')
+    return role
+
+
+def _content(content: Any, role: str, place: str) -> str:
+    if isinstance(content, str):
+        return content
+    if isinstance(content, list) and all(isinstance(part, dict) and "type" in part for part in content):
+        for part in content:
+            if part["type"] != "text" or not isinstance(part.get("text"), str):
+                raise BadRecord(f'{place} has a part of type "{part["type"]}", but mpt reads only text parts')
+        return "".join(part["text"] for part in content)
+    if role in ("tool", "ipython", "function"):
+        return json.dumps(content, ensure_ascii=False)
+    raise BadRecord(f'the "content" of {place} must be a string, not {reprlib.repr(content)}')
+
+
+def _tool_call(call: Any, place: str) -> dict[str, Any]:
+    """The call as transformers takes it. OpenAI's files hold its arguments as a string of JSON."""
+    if isinstance(call, dict) and "function" not in call:
+        call = {"id": call.get("id"), "function": {key: call.get(key) for key in ("name", "arguments")}}
+    function = call["function"] if isinstance(call, dict) else None
+    if not isinstance(function, dict) or not isinstance(function.get("name"), str):
+        raise BadRecord(f'a tool call of {place} needs a "function" with a "name": {reprlib.repr(call)}')
+    arguments = _parsed(function.get("arguments"), dict, f'"arguments" of {function["name"]} in {place}')
+    present = {key: value for key, value in call.items() if value is not None}
+    return {"type": "function"} | present | {"function": function | {"arguments": arguments}}
+
+
+def _parsed(value: Any, kind: type, name: str) -> Any:
+    """A list or a mapping, which may be absent or written as a string of JSON."""
+    if value is None or (isinstance(value, str) and not value.strip()):
+        return kind()
+    if isinstance(value, str):
+        try:
+            value = json.loads(value)
+        except ValueError as error:
+            raise BadRecord(f"the {name} must be valid JSON ({error}): {reprlib.repr(value)}") from None
+    if not isinstance(value, kind):
+        wanted = "a list" if kind is list else "an object"
+        raise BadRecord(f"the {name} must be {wanted}, not {reprlib.repr(value)}")
+    return value

@@ -1,0 +1,26 @@
+"""Where a language model's `generate` must stop, to stop where its training text does."""
+
+from typing import Any
+
+from mpt.data.chat import ChatTemplate
+
+
+def known_stop_ids(generation_config: Any) -> list[int]:
+    ids = generation_config.eos_token_id
+    return [] if ids is None else [ids] if isinstance(ids, int) else list(ids)
+
+
+def stop_ids(generation_config: Any, tokenizer: Any) -> list[int]:
+    """The model's own stop tokens, the tokenizer's end of text, and those that end a chat's answers."""
+    taught = [tokenizer.eos_token] if tokenizer.eos_token else []
+    if tokenizer.chat_template is not None:
+        taught += ChatTemplate(tokenizer).format.stop_tokens
+    return list(dict.fromkeys(known_stop_ids(generation_config) + tokenizer.convert_tokens_to_ids(taught)))
+
+
+def stop_text(tokenizer: Any) -> str | None:
+    """The text that the chat template ends an answer with, if that is not a token of its own."""
+    if tokenizer.chat_template is None:
+        return None
+    chat = ChatTemplate(tokenizer).format
+    return None if chat.stop_tokens else chat.last_end.strip() or None
