@@ -1,6 +1,7 @@
 """Next-token prediction, on text, on prompts with completions and on conversations."""
 
 import math
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,6 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from mpt.data.batches import IGNORE
+from mpt.data.conversations import read_conversation
 from mpt.data.encoders import Encoded
 from mpt.data.pretrained import Pretrained
 from mpt.data.record_set import RecordSet
@@ -17,6 +19,8 @@ from mpt.data.source import Source
 from mpt.data.token_source import TokenSource
 from mpt.data.tokenizing import RecordEncoding, Sample
 from mpt.models.spec import CAUSAL_LM
+from mpt.tasks.continuation import continue_records, continue_tokens, split_last_answers
+from mpt.tasks.prediction import Prediction, Sampling
 from mpt.tasks.task import Task, split_labels
 
 
@@ -31,12 +35,16 @@ class CausalEncoding(RecordEncoding):
 
     def examples(self, fields: dict[str, Any]) -> list[Example]:
         if self.kind == "messages":
-            example = self.encoder.render(fields["messages"])
-        elif self.kind == "completion":
+            conversation = read_conversation(fields["messages"], fields)
+            chat = self.encoder.chat.render(conversation, answers_only=self.train_on != "all")
+            return [Example(chat.text, chat.counted)]
+        if self.kind == "completion":
             text = fields["prompt"] + fields["completion"] if fields["completion"].strip() else ""
-            example = Example(text, [(len(fields["prompt"]), len(text))])
+            example = Example(
+                self.encoder.without_space_after_end(text), [(len(fields["prompt"]), len(text))]
+            )
         else:
-            example = Example(fields["text"])
+            example = Example(self.encoder.without_space_after_end(fields["text"]))
         return [Example(example.text) if self.train_on == "all" else example]
 
     def sample(self, examples: list[Example], encoded: list[Encoded]) -> Sample:
@@ -89,6 +97,7 @@ class CausalLM(Task):
             self.config.data.train_on,
             records.source.fields.label if guessed else None,
         )
+        self.trained_on = self.trained_on or encoding.kind
         return TokenSource(
             self.tokenize(records, encoding),
             pad_id=self.encoder.pad_id,
@@ -106,6 +115,17 @@ class CausalLM(Task):
             labels = tokens if mask is None else tokens.masked_fill(mask == 0, IGNORE)
         # Shifting the labels, not the logits, spares a copy of the largest tensor of the pass.
         return model(**inputs, use_cache=False).logits, F.pad(labels[:, 1:], (0, 1), value=IGNORE)
+
+    def predict(
+        self, model: nn.Module, records: Sequence[Mapping[str, Any]], sampling: Sampling
+    ) -> list[Prediction]:
+        return continue_records(self, model, records, sampling)
+
+    def predict_batch(self, model: nn.Module, batch: Any, sampling: Sampling) -> list[Prediction]:
+        if self.pretrained is None:
+            return super().predict_batch(model, batch, sampling)
+        prompts = [prompt or whole for prompt, whole in split_last_answers(*split_labels(batch))]
+        return continue_tokens(self, model, prompts, sampling)
 
     def metrics(self, means: dict[str, float], sums: dict[str, Tensor]) -> dict[str, float]:
         if self.criterion.loss != "cross_entropy":

@@ -1,22 +1,24 @@
 """One class for each text."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import nn
+from torch.nn.utils.rnn import pad_sequence
 
-from mpt.data.batches import outline
+from mpt.data.batches import outline, to_device
 from mpt.data.encoders import Encoded
 from mpt.data.labels import given_names
 from mpt.data.readers import TextReader
 from mpt.data.record_set import RecordSet
-from mpt.data.records import Example
+from mpt.data.records import BadRecord, Example
 from mpt.data.source import Source, spread
 from mpt.data.token_source import TokenSource
 from mpt.data.tokenizing import RecordEncoding, Sample
 from mpt.errors import InputError
 from mpt.models.spec import SEQUENCE_CLASSIFIER
+from mpt.tasks.prediction import REMARK, Prediction, Sampling, class_predictions, device_of
 from mpt.tasks.task import Task, split_labels
 
 LABELS_SCANNED = 2048
@@ -94,6 +96,37 @@ class Classification(Task):
         if labels is None:
             raise InputError(f"a classifier needs `labels` in each batch, but a batch is {outline(batch)}.")
         return model(**inputs).logits, labels
+
+    def predict(
+        self, model: nn.Module, records: Sequence[Mapping[str, Any]], sampling: Sampling
+    ) -> list[Prediction]:
+        if not all("text" in record for record in records):
+            raise BadRecord("a text classifier needs a text. Name its field, as in --field text=body")
+        examples, limit = [Example(record["text"]) for record in records], self.length_limit()
+        encoding = LabelledEncoding(self.encoder, "labelled", limit)
+        samples = [
+            encoding.sample([e], [whole])
+            for e, whole in zip(examples, encoding.encode(examples), strict=True)
+        ]
+        if not all(sample.sequences for sample in samples):
+            raise BadRecord("the text is empty")
+        rows = [torch.tensor(sample.sequences[0].tokens, dtype=torch.int64) for sample in samples]
+        batch: Any = pad_sequence(rows, True, self.encoder.pad_id)
+        if self.pretrained is not None:
+            mask = pad_sequence([torch.ones_like(row) for row in rows], True)
+            batch = {"input_ids": batch, "attention_mask": mask}
+        predictions = self.predict_batch(model, to_device(batch, device_of(model)), sampling)
+        cut = {REMARK: f"were cut to {limit} tokens, as in training"}
+        return [p | (cut if sample.tally else {}) for p, sample in zip(predictions, samples, strict=True)]
+
+    def predict_batch(self, model: Any, batch: Any, sampling: Sampling) -> list[Prediction]:
+        if self.pretrained is None:
+            return super().predict_batch(model, batch, sampling)
+        logits = model(**split_labels(batch)[0]).logits
+        if self.config.loss in ("mse", "l1", "bce") or logits.shape[1] == 1:
+            return [{"prediction": row} for row in logits.float().tolist()]
+        names = [model.config.id2label[index] for index in range(logits.shape[1])]
+        return class_predictions(logits, self.labels.names or names)
 
 
 def labels_of(source: Source, count: int) -> Iterator[Any]:

@@ -8,7 +8,7 @@ from typing import Any, ClassVar
 from torch import Tensor, nn
 
 from mpt.config import Config
-from mpt.data.batches import input_and_target, outline
+from mpt.data.batches import input_and_target, outline, to_device
 from mpt.data.encoders import ByteEncoder, Encoder, TokenizerEncoder
 from mpt.data.labels import LabelIndex
 from mpt.data.pretrained import Pretrained
@@ -23,6 +23,8 @@ from mpt.models.spec import Head, ModelSpec
 from mpt.runs.events import Note
 from mpt.tasks.criterion import Criterion
 from mpt.tasks.output import LossOutput
+from mpt.tasks.own_prediction import batch_of, predict_own
+from mpt.tasks.prediction import Prediction, Sampling, device_of
 
 DEFAULT_LENGTH = 1024
 DEFAULT_BYTE_WINDOW = 128
@@ -40,6 +42,8 @@ class Task(ABC):
         self.pretrained = pretrained  # None for a built-in model or a target
         self.labels = labels
         self.max_length = max_length  # None until text has been encoded
+        # A language model's kind of training record, or `instructions` for Alpaca's as plain text.
+        self.trained_on: str | None = None
         self.criterion = Criterion(config)
         self.notes: list[Note] = []
 
@@ -69,6 +73,24 @@ class Task(ABC):
         """What a validation reports beside its loss and accuracy."""
         return {}
 
+    def predict(
+        self, model: nn.Module, records: Sequence[Mapping[str, Any]], sampling: Sampling
+    ) -> list[Prediction]:
+        """One prediction for each record, whose fields have their standard names and may lack the answer."""
+        batch = batch_of(records, model, self.config)
+        return self.predict_batch(model, to_device(batch, device_of(model)), sampling)
+
+    def predict_batch(self, model: nn.Module, batch: Any, sampling: Sampling) -> list[Prediction]:
+        """One prediction for each sample of a batch from a user's dataset."""
+        if self.pretrained is not None:
+            raise InputError(f"to predict for the task {self.name}, give a file of records, not a Dataset.")
+        return predict_own(model, batch, self.config, self.labels.names)
+
+    @property
+    def generates(self) -> bool:
+        """Whether its predictions are text that the model writes."""
+        return self.head is not None and self.head.peft_type in ("CAUSAL_LM", "SEQ_2_SEQ_LM")
+
     def model_spec(self, sources: Sequence[Source]) -> ModelSpec:
         """What the model takes from `sources`, of which the first is the training data."""
         name, args = self.config.model.name, {}
@@ -81,7 +103,7 @@ class Task(ABC):
         elif name is not None:
             raise InputError(f"the built-in {name} cannot read text. Use model.name: gpt, or model.hf.")
         head = self.head if self.pretrained else None
-        return ModelSpec(self.name, head, args, self.labels.names, self.max_length)
+        return ModelSpec(self.name, head, args, self.labels.names, self.max_length, self.trained_on)
 
     @cached_property
     def encoder(self) -> Encoder:

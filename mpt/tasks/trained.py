@@ -47,22 +47,29 @@ class Trained:
 
 
 def load_trained(
-    run_dir: Path, checkpoint: str = "final", ema: bool = False, data: Target | FileSource | None = None
+    run_dir: Path,
+    checkpoint: str = "final",
+    ema: bool = False,
+    data: Target | FileSource | None = None,
+    config: Config | None = None,
 ) -> Trained:
     """Load `final`, `best`, `latest`, or a checkpoint by name or step.
 
     `data` is what the model will be run on. Only a cnn of release 0.1 needs it, for the size of an image.
+    `config` takes the place of the run's own.
     """
     run = RunFolder(run_dir)
     if not run.config.is_file():
         raise InputError(f"{run_dir} is not a run folder: it has no {run.config.name}")
-    config, weights = load_config(run.config), load_weights(run_dir, checkpoint, ema)
+    config, weights = config or load_config(run.config), load_weights(run_dir, checkpoint, ema)
     spec = ModelSpec.read(run) or _derive_spec(run, config, weights, data)
     pretrained = None
     if config.model.hf is not None:
         pretrained = Pretrained.find(str(run.pretrained), None, read_origin(run)["trust_remote_code"])
     model = restore_hf(run, weights) if pretrained else restore_own(config, spec, weights)
-    task = TASKS[spec.task](config, pretrained, LabelIndex(config, names=spec.class_names), spec.max_length)
+    labels, length = LabelIndex(config, names=spec.class_names), config.data.max_length or spec.max_length
+    task = TASKS[spec.task](config, pretrained, labels, length)
+    task.trained_on = spec.trained_on
     return Trained(config, model.eval(), task)
 
 
