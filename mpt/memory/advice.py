@@ -92,7 +92,7 @@ def _with_lora(workload: Workload) -> Workload:
     parts = {name: adapted(getattr(model, name)) for name in ("whole", "block", "outside_blocks")}
     return replace(
         workload,
-        model=replace(model, largest_tensor=0, **parts),  # type: ignore[arg-type]
+        model=replace(model, tensors=tuple(round(ADAPTER_SHARE * size) for size in model.tensors), **parts),  # type: ignore[arg-type]
         pass_bytes=lambda compute, checkpointing: workload.pass_bytes(
             "fp32" if compute == "fp32" else "cast", checkpointing
         ),

@@ -7,22 +7,32 @@ import math
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
+from typing import NamedTuple
 
 from mpt.memory.budget import Budget
 from mpt.memory.estimate import state_bytes
 from mpt.memory.inputs import Role
+from mpt.memory.ownership import assign_owners, owned_shares
 
 Budgets = Mapping[int, Budget]  # by the device's place in the list
-Roles = dict[int, Role]  # for the devices that take part; empty if the arrangement does not fit
+Roles = dict[int, Role]  # for the devices that take part
 
 
-def arrange(budgets: Budgets, base: Role) -> Roles:
+class Arrangement(NamedTuple):
+    roles: Roles  # empty if it does not fit
+    owners: tuple[int, ...] = ()  # of each trainable tensor, under sharding: optimizer
+
+
+def arrange(budgets: Budgets, base: Role) -> Arrangement:
     """Fit the sharding and offload that `base` names."""
     if base.sharding == "none":
-        return _each_alone(budgets, base)
+        return Arrangement(_each_alone(budgets, base))
     if base.sharding == "full":
-        return _even_shards(budgets, base)
-    return _shares_by_memory(budgets, base) if base.offload == "none" else _shares_by_host(budgets, base)
+        return Arrangement(_even_shards(budgets, base))
+    # A CPU worker's host memory is its own.
+    on_devices = base.offload == "none" or any(budget.device.is_cpu for budget in budgets.values())
+    found = (_shares_by_memory if on_devices else _shares_by_host)(budgets, base)
+    return Arrangement({}) if _overfull_hosts(budgets, found.roles) else found
 
 
 def samples_by_speed(budgets: Budgets, members: Iterable[int]) -> dict[int, int]:
@@ -55,16 +65,21 @@ def _even_shards(budgets: Budgets, base: Role) -> Roles:
     return {}
 
 
-def _shares_by_host(budgets: Budgets, base: Role) -> Roles:
+def _shares_by_host(budgets: Budgets, base: Role) -> Arrangement:
     """Offloaded state is dealt by the hosts' memory, and evenly within a host."""
-    if any(budget.device.is_cpu for budget in budgets.values()):
-        roles = _shares_by_memory(budgets, base)
-    else:
-        roles = _each_alone(budgets, base)
-        counts = Counter(budgets[index].device.host for index in roles)
-        room = {i: max(1, budgets[i].host_bytes) / counts[budgets[i].device.host] for i in roles}
-        roles = {i: replace(role, state_share=room[i] / sum(room.values())) for i, role in roles.items()}
-    return {} if _overfull_hosts(budgets, roles) else roles
+    if not (roles := _each_alone(budgets, base)):
+        return Arrangement({})
+    counts = Counter(budgets[index].device.host for index in roles)
+    room = {i: max(1, budgets[i].host_bytes) / counts[budgets[i].device.host] for i in roles}
+    return _owning(budgets, roles, {index: each / sum(room.values()) for index, each in room.items()})
+
+
+def _owning(budgets: Budgets, roles: Roles, shares: Mapping[int, float]) -> Arrangement:
+    """The roles with the shares that whole tensors come to."""
+    sizes, workers = next(iter(budgets.values())).workload.model.tensors, max(roles) + 1
+    owners = assign_owners(sizes, [shares.get(index, 0) for index in range(workers)])
+    owned = owned_shares(sizes, owners, workers)
+    return Arrangement({i: replace(role, state_share=owned[i]) for i, role in roles.items()}, owners)
 
 
 def _overfull_hosts(budgets: Budgets, roles: Roles) -> set[str]:
@@ -75,19 +90,19 @@ def _overfull_hosts(budgets: Budgets, roles: Roles) -> set[str]:
     return {each.device.host for each in budgets.values() if held[each.device.host] > each.host_bytes}
 
 
-def _shares_by_memory(budgets: Budgets, base: Role) -> Roles:
+def _shares_by_memory(budgets: Budgets, base: Role) -> Arrangement:
     """Deal the optimizer's state by the room that each worker has left beside its weights and passes."""
     empty = replace(base, state_share=0)
     members = {index: budget for index, budget in budgets.items() if budget.fastest_role(empty)}
     picks: list[Callable[[Budget, Role], Role | None]] = [Budget.fastest_role, _roomiest_fast, _roomiest]
     for pick in picks:
         roles = {index: pick(budget, empty) or empty for index, budget in members.items()}
-        if shares := _deal(members, roles):
-            return {
-                index: members[index].fastest_role(replace(base, state_share=share)) or roles[index]
-                for index, share in shares.items()
+        if dealt := _deal(members, roles):
+            fastest = {
+                index: members[index].fastest_role(role) or role for index, role in dealt.roles.items()
             }
-    return {}
+            return Arrangement(fastest, dealt.owners)
+    return Arrangement({})
 
 
 def _roomiest(budget: Budget, empty: Role, roles: list[Role] | None = None) -> Role | None:
@@ -101,15 +116,18 @@ def _roomiest_fast(budget: Budget, empty: Role) -> Role | None:
     return _roomiest(budget, empty, fast) or _roomiest(budget, empty)
 
 
-def _deal(members: Budgets, roles: Roles) -> dict[int, float]:
+def _deal(members: Budgets, roles: Roles) -> Arrangement | None:
     """Keep room for each worker's whole share of the batch in one pass, or for as much of it as can be."""
     passes = samples_by_speed(members, members)
     while True:
         passes = {index: max(size, members[index].smallest_pass) for index, size in passes.items()}
         room = {i: max(0.0, members[i].capacity(roles[i], size)) for i, size in passes.items()}
-        # A few bytes over 1, so that rounding never tips a worker over its budget.
-        if (total := sum(room.values())) >= 1 + 1e-6:
-            return {index: each / total for index, each in room.items()}
+        if (total := sum(room.values())) >= 1:
+            # Filling the roomiest first is less even, but packs large tensors more surely.
+            for shares in ({index: each / total for index, each in room.items()}, room):
+                dealt = _owning(members, roles, shares)
+                if all(role.state_share <= room[index] for index, role in dealt.roles.items()):
+                    return dealt
         if all(size == members[index].smallest_pass for index, size in passes.items()):
-            return {}
+            return None
         passes = {index: size // 2 for index, size in passes.items()}

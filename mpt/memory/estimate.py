@@ -52,7 +52,7 @@ def _optimizer_sharded(workload: Workload, device: Device, role: Role) -> tuple[
     weights = workload.model.whole
     cast = role.cast_model and device.half
     kept = weights.frozen_bytes(device.half) + weights.trainable * (2 if cast else FP32)
-    kept += min(2 * max(BUCKET_BYTES, FP32 * workload.model.largest_tensor), FP32 * weights.trainable)
+    kept += min(2 * max(BUCKET_BYTES, FP32 * max(workload.model.tensors)), FP32 * weights.trainable)
     kept += FP32 * weights.trainable * role.keeps_gradients
     # Masters beside fp32 working weights are views of them.
     masters = FP32 if cast or role.offload != "none" else 0

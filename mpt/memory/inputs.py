@@ -31,7 +31,7 @@ class ModelSize:
     whole: Weights
     block: Weights  # the largest of the repeated blocks, which full sharding gathers one at a time
     outside_blocks: Weights  # embeddings and head, which it keeps gathered through a pass
-    largest_tensor: int  # elements of the largest trainable tensor
+    tensors: tuple[int, ...]  # the elements of each trainable one, in the model's order
     has_blocks: bool = True
     quantizable: int = 0  # the elements of linear layers that `model.quantize` would shrink, and has not
 

@@ -29,6 +29,7 @@ RETREATS = (0.8, 1.0)
 class _Candidate:
     base: Role
     roles: Roles
+    owners: tuple[int, ...]
     speed: float
 
 
@@ -97,11 +98,11 @@ def _fastest(workload: Workload, budgets: Budgets) -> _Candidate | None:
     for base in _bases(workload):
         if best and best.speed >= all_at_full_speed * SPEEDS[base.sharding, base.offload]:
             break
-        roles = arrange(budgets, base)
+        roles, owners = arrange(budgets, base)
         if roles and required <= roles.keys():
             speed = _speed(budgets, base, roles)
             if best is None or speed > best.speed:
-                best = _Candidate(base, roles, speed)
+                best = _Candidate(base, roles, owners, speed)
     return best
 
 
@@ -144,6 +145,7 @@ def _as_plan(budgets: Budgets, chosen: _Candidate) -> Plan:
         sharding=chosen.base.sharding,
         offload=chosen.base.offload,
         keeps_gradients=chosen.base.keeps_gradients,
+        owners=chosen.owners,
         host_bytes=sum(
             state_bytes(budgets[index].workload, budgets[index].device, role).host
             for index, role in chosen.roles.items()
@@ -170,7 +172,7 @@ def _used(budget: Budget, role: Role, samples: int) -> WorkerMemory:
 
 def _left_out(budgets: Budgets, index: int, chosen: _Candidate) -> WorkerMemory:
     workload, device = budgets[index].workload, budgets[index].device
-    slower = next((base for base in _bases(workload) if index in arrange(budgets, base)), None)
+    slower = next((base for base in _bases(workload) if index in arrange(budgets, base).roles), None)
     if slower is not None:
         offload = f" and offload: {slower.offload}" if slower.offload != "none" else ""
         reason = (

@@ -18,7 +18,7 @@ def job(trainable, frozen=0, sample=GIB // 4, blocks=24, **options):
         whole=Weights(trainable=int(trainable), frozen=int(frozen)),
         block=Weights(trainable=int(trainable // blocks), frozen=int(frozen // blocks)),
         outside_blocks=Weights(),
-        largest_tensor=int(trainable // blocks // 4),
+        tensors=(int(trainable // blocks // 4),) * (4 * blocks),
     )
 
     def pass_bytes(compute, checkpointing):
@@ -65,6 +65,18 @@ def test_the_state_is_dealt_by_memory_so_a_second_card_makes_the_largest_model_l
     assert small.state_share < 0.25
 
 
+def test_a_tensor_goes_only_to_a_worker_that_has_room_for_all_of_it():
+    workload = job(BILLION, sample=2**20, modes=MODES[1:2])
+    sizes = (BILLION // 2, *(BILLION // 20,) * 10)
+    workload = replace(workload, model=replace(workload.model, tensors=sizes))
+    plan = choose_plan(workload, cards(12, 14.5, 12, half=False))
+    assert plan.owners[0] == 1
+    for rank, worker in enumerate(plan.workers):
+        owned = sum(size for size, owner in zip(sizes, plan.owners, strict=True) if owner == rank)
+        assert worker.state_share == owned / BILLION
+    assert choose_plan(workload, cards(*[12] * 8, half=False)) is None
+
+
 def test_a_worker_with_room_for_the_weights_alone_owns_next_to_nothing():
     plan = choose_plan(job(BILLION, sample=GIB), cards(80, 4.3, half=False, optional=False))
     assert plan.sharding == "optimizer"
@@ -83,7 +95,7 @@ def test_a_worker_with_room_for_the_weights_alone_owns_next_to_nothing():
 def test_each_step_down_is_taken_when_it_is_the_fastest_that_fits(billions, sizes, expected):
     plan = choose_plan(job(billions * BILLION), cards(*sizes, host_memory_bytes=60 * GIB))
     assert (plan.sharding, plan.offload) == expected
-    assert plan.host_bytes == (0 if plan.offload == "none" else 16 * billions * BILLION)
+    assert plan.host_bytes == pytest.approx(0 if plan.offload == "none" else 16 * billions * BILLION)
 
 
 def test_the_host_is_the_limit_of_offload():
@@ -154,6 +166,7 @@ devices = st.builds(
 switches = st.sampled_from([(False, True), (False,), (True,)])
 jobs = st.builds(
     job,
+    blocks=st.sampled_from([1, 24]),
     trainable=st.floats(6, 10).map(lambda digits: 10**digits),
     frozen=st.sampled_from([0, 0, BILLION, 7 * BILLION]),
     sample=st.sampled_from([2**20, GIB, 20 * GIB]),
