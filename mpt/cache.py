@@ -5,6 +5,7 @@ import hashlib
 import json
 import os
 import tempfile
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -19,6 +20,12 @@ def cache_dir(topic: str) -> Path:
 def digest(key: object) -> str:
     """A short, stable name for any JSON-like value."""
     return hashlib.sha256(json.dumps(key, sort_keys=True, default=str).encode()).hexdigest()[:24]
+
+
+def stamps(files: Iterable[Path]) -> str:
+    """A name for these files as they are now, which changes when any of them does."""
+    stats = ((str(file), file.stat()) for file in files)
+    return digest([(name, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns) for name, stat in stats])
 
 
 def recall(topic: str, key: object) -> Any:

@@ -26,7 +26,7 @@ _SHORT_FORMS: dict[str, Callable[[Any], Any]] = {
 TARGET_KEYS = tuple(f"{key}.target" for key in _SHORT_FORMS)
 GLOB_KEYS = tuple(f"{source}.{key}" for source in _SOURCES for key in ("path", "labels"))
 PATH_KEYS = ("workdir", "model.init_from")
-MAYBE_PATH_KEYS = ("model.hf", "data.chat_template")
+MAYBE_PATH_KEYS = ("model.hf", "data.chat_template", "data.train.hf", "data.val.hf")
 
 
 def anchored(mapping: Mapping[str, Any], folder: Path) -> dict[str, Any]:

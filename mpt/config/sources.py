@@ -1,10 +1,15 @@
 """Data that mpt reads from files itself, with no Python from the user."""
 
-from typing import Literal
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 
-SourceFormat = Literal["auto", "idx", "npz", "text", "json"]
+SourceFormat = Literal["auto", "idx", "npz", "text", "json", "csv", "parquet", "arrow", "datasets", "images"]
+
+
+def _other_name(meaning: str) -> Any:
+    """Unset, and not the standard name, so that a run saved without this key resumes with no change."""
+    return Field(None, description=f"The field of a record that holds {meaning}, if it has another name.")
 
 
 class FieldNames(BaseModel):
@@ -17,21 +22,48 @@ class FieldNames(BaseModel):
     prompt: str = Field("prompt", description="The field of a record that holds the prompt.")
     completion: str = Field("completion", description="The field of a record that holds the completion.")
     messages: str = Field("messages", description="The field of a record that holds a conversation.")
-    input: str | None = Field(None, description="The array of an .npz file that holds the inputs.")
+    conversations: str | None = _other_name("ShareGPT's turns")
+    instruction: str | None = _other_name("Alpaca's instruction")
+    output: str | None = _other_name("Alpaca's answer")
+    system: str | None = _other_name("a system prompt")
+    chosen: str | None = _other_name("the preferred answer")
+    rejected: str | None = _other_name("the answer to avoid")
+    anchor: str | None = _other_name("the text to embed")
+    positive: str | None = _other_name("a text that matches the anchor")
+    negative: str | None = _other_name("a text that does not match the anchor")
+    image: str | None = _other_name("an image or its path")
+    input: str | None = Field(
+        None, description="The array of an .npz file that holds the inputs, or the field with Alpaca's input."
+    )
     target: str | None = Field(None, description="The array of an .npz file that holds the targets.")
 
 
+Names = Annotated[list[str], BeforeValidator(lambda given: [given] if isinstance(given, str) else given)]
+Delimiter = Annotated[
+    str,
+    Field(min_length=1, max_length=1),
+    BeforeValidator(lambda given: "\t" if given in ("tab", "\\t") else given),
+]
+
+
 class FileSource(BaseModel):
-    """An IDX, .npz, plain-text, JSON Lines or JSON array source."""
+    """Files of records, text, images or arrays, or a data set on the Hugging Face Hub."""
 
-    model_config = ConfigDict(frozen=True, extra="forbid")
+    model_config = ConfigDict(frozen=True, extra="forbid", coerce_numbers_to_str=True)
 
-    path: str = Field(min_length=1, description="A file. For text and JSON, also a folder or a glob.")
+    path: str = Field("", description="A file, a folder or a glob. Either this or `hf` is required.")
+    hf: str | None = Field(None, min_length=1, description="A data set on the hub, or a local copy of one.")
+    subset: str | None = Field(None, description="With `hf`: the data set's configuration, such as `sst2`.")
+    revision: str | None = Field(None, description="With `hf`: a branch, a tag or a commit.")
+    split: str | None = Field(
+        None,
+        description="Of a hub data set or a saved one. By default train; for data.val, validation or test.",
+    )
     labels: str | None = Field(
         None, description="The labels file of IDX images. By default it is found by the usual naming."
     )
     format: SourceFormat = Field(
-        "auto", description="auto goes by the file's name. json covers JSON Lines and JSON arrays."
+        "auto", description="auto goes by the file's name. json covers JSON Lines and arrays, and csv TSV."
     )
     fields: FieldNames = Field(
         default_factory=lambda: FieldNames.model_validate({}),
@@ -40,5 +72,22 @@ class FileSource(BaseModel):
     pack: bool | None = Field(
         None,
         description="Join texts and cut them into samples of data.max_length tokens, with no padding. "
-        "By default plain-text files are packed and JSON records are not.",
+        "By default plain-text files are packed and records are not.",
     )
+    ignore: Names | None = Field(None, description="Fields to pass over without a warning, such as [source].")
+    delimiter: Delimiter | None = Field(
+        None, description="Between a table's columns: one character, or `tab`. By default the header's."
+    )
+    quoted: bool | None = Field(None, description="`false` for a table in which quotes are plain text.")
+
+    @property
+    def name(self) -> str:
+        return self.hf or self.path
+
+    @model_validator(mode="after")
+    def _has_one_origin(self) -> Self:
+        if bool(self.path) == bool(self.hf):
+            raise ValueError("give either path (files) or hf (a data set on the hub)")
+        if self.hf and self.format != "auto":
+            raise ValueError("format does nothing beside hf; remove it")
+        return self

@@ -2,8 +2,8 @@
 
 import os
 import traceback
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -19,6 +19,7 @@ from mpt.data.labels import LabelIndex
 from mpt.data.pretrained import Pretrained
 from mpt.data.readers import ArrayReader
 from mpt.data.record_set import RecordSet
+from mpt.data.records import Kind
 from mpt.data.seeding import seed_like_a_script
 from mpt.data.source import Source, Subset
 from mpt.errors import InputError, MptError
@@ -30,6 +31,8 @@ class SourceOpener:
     pretrained: Pretrained | None
     labels: LabelIndex
     encode: Callable[[RecordSet], Source]  # the task's way from records to samples
+    kinds: Sequence[Kind] = ()  # of record, taken first where a file fits several layouts
+    opened: dict[str, RecordSet] = field(default_factory=dict)  # the file sources so far, by key
 
     def train_and_val(self) -> tuple[Source, Source | None]:
         settings = self.config.data
@@ -56,7 +59,7 @@ class SourceOpener:
             dataset = FileSource.model_validate({"path": str(config.workdir / dataset)})
         source: Source
         if isinstance(dataset, FileSource):
-            source = opened = self._open_files(RecordSet.find(dataset, key))
+            source = opened = self._open_files(RecordSet.find(dataset, key, pretrained, self.kinds))
             if function is not None:
                 source = DatasetSource(Rows(opened), function, config.seed)
                 source.lengths, source.tokens_per_sample = opened.lengths, opened.tokens_per_sample
@@ -68,7 +71,10 @@ class SourceOpener:
         return source
 
     def _open_files(self, records: RecordSet) -> Source:
+        self.opened[records.key] = records
         if not isinstance(reader := records.reader, ArrayReader):
+            if names := records.class_names:
+                self.labels.declare(names)
             return self.encode(records)
         inputs, targets = reader.arrays(records.files)
         if targets is not None:

@@ -1,8 +1,10 @@
 """Class labels: whole numbers are class indices as they stand, and words are numbered in sorted order."""
 
+import difflib
 import re
+import statistics
 import unicodedata
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -111,6 +113,13 @@ class LabelIndex:
     def names(self) -> list[str] | None:
         return self._classes.names if self._classes else None
 
+    def declare(self, names: Sequence[str]) -> None:
+        """Take the classes that a file declares, in its order, unless the model or the config has its own."""
+        names = [label_name(name) for name in names]
+        head_has_them = {name.lower() for name in self._known} == {name.lower() for name in names}
+        if self._classes is None and self._given is None and not head_has_them:
+            self._classes = Classes(names, [], given=True)
+
     def indices(self, places: Mapping[str, str], samples: int) -> np.ndarray:
         if self._classes is None and self._given is not None:
             self._classes = Classes(given_names(self._given), [], given=True)
@@ -137,5 +146,46 @@ class LabelIndex:
         names = [label_name(value) for value in values]
         places = {name: f"{file}, sample {first}" for name, first in zip(names, firsts, strict=True)}
         places.pop(str(IGNORE), None)
+        if self._classes is None:
+            counts = dict(zip(names, np.bincount(positions).tolist(), strict=True))
+            self.notes += label_warnings({name: (counts[name], places[name]) for name in places})
         index = dict(zip(places, self.indices(places, len(targets)), strict=True))
         return np.array([index.get(name, IGNORE) for name in names], np.int64)[positions]
+
+
+def label_warnings(labels: Mapping[str, tuple[int, str]]) -> Iterator[Note]:
+    """Warnings of labels that look like slips, given each label's count and first place."""
+    total = sum(count for count, _ in labels.values())
+    if len(labels) > max(total / 2, 20):
+        message = f"{total:,} training samples have {len(labels):,} different labels. Is that field a class?"
+        yield Note(severity="warning", code="many-labels", message=message)
+        return
+    commonest = sorted(labels, key=lambda name: -labels[name][0])
+    typical = statistics.median(labels[name][0] for name in commonest[:-1] or commonest) if labels else 0
+    for name in commonest[:0:-1][:5]:
+        count, place = labels[name]
+        common = [other for other in commonest if labels[other][0] >= 5 * count]
+        rivals = [other for other in commonest[: commonest.index(name)] if other.lower() != name.lower()]
+        meant = _meant(name, rivals, common)
+        if meant or (count == 1 and typical >= 10):
+            advice = f'If it means "{meant}", correct it.' if meant else "Correct it if it is a slip."
+            message = (
+                f'The label "{name}" is a class of its own, with {count:,} of {total:,} samples '
+                f"(first at {place}). {advice}"
+            )
+            yield Note(severity="warning", code="stray-label", message=message)
+
+
+def _meant(name: str, rivals: list[str], common: list[str]) -> str | None:
+    """A commoner label that differs only in punctuation, or a far commoner one that differs by a typo."""
+    if NUMBER.fullmatch(name):
+        return None
+
+    def bare(label: str) -> str:
+        return re.sub(r"""[\s.,;:!?'"_]|(?<=\w)-(?=\w)|\u200b""", "", label.lower())
+
+    if same := [other for other in rivals if bare(other) == bare(name)]:
+        return same[0]
+    # `toxic` is no typo of `nontoxic`, nor is `class_11` of `class_1`.
+    near = [o for o in common if o in rivals and abs(len(o) - len(name)) < 2 and not any(map(str.isdigit, o))]
+    return next(iter(difflib.get_close_matches(name, near, 1, 0.8)), None)

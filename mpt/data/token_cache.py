@@ -126,9 +126,7 @@ def cached_tokens(
     files: list[Path], settings: object, vocabulary: int, write: Callable[[TokenWriter], None]
 ) -> Tokens:
     """The entry for these files and settings. If there is none, one process makes it and the rest wait."""
-    stats = [(str(file), file.stat()) for file in files]
-    stamps = [(name, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns) for name, stat in stats]
-    folder = cache.cache_dir("tokens") / cache.digest([FORMAT, stamps, settings])
+    folder = cache.cache_dir("tokens") / cache.digest([FORMAT, cache.stamps(files), settings])
     try:
         folder.parent.mkdir(parents=True, exist_ok=True)
         with FileLock(folder.with_suffix(".lock")):

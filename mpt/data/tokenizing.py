@@ -73,7 +73,7 @@ def tokenize(records: RecordSet, encoding: RecordEncoding) -> Tokens:
         bar.finish()
 
     settings = [type(encoding).__name__, vars(encoding) | {"encoder": encoder.identity()}]
-    return cached_tokens(files, [*settings, records.source.model_dump()], encoder.vocabulary, write)
+    return cached_tokens(files, [*settings, records.identity()], encoder.vocabulary, write)
 
 
 def _write_document(texts: Iterator[str], file: Path, encoder: Encoder, writer: TokenWriter) -> None:
@@ -151,5 +151,5 @@ def tally_notes(summary: Summary, records: RecordSet, limit: int, sequences: int
     ]
     if kept == 0:
         remarks = [note.message for note in notes]
-        raise InputError(" ".join([f"{key}: {records.source.path} holds no samples.", *remarks]))
+        raise InputError(" ".join([f"{key}: {records.source.name} holds no samples.", *remarks]))
     return notes

@@ -18,7 +18,7 @@ from mpt.models.spec import BuiltModel
 from mpt.runs.events import Note
 from mpt.tasks.classification import labels_of
 from mpt.tasks.objective import Objective
-from mpt.tasks.table import choose_task
+from mpt.tasks.table import choose_task, kinds_for
 from mpt.tasks.task import Task
 
 __all__ = ["BuiltModel", "Data", "build_data", "build_model", "build_objective"]
@@ -33,6 +33,7 @@ class Data:
     fingerprint: dict[str, Any]
     class_names: list[str] | None  # known for file sources only
     pretrained: Pretrained | None
+    readings: list[Note]  # how each file source was read
 
 
 def build_data(config: Config) -> Data:
@@ -51,15 +52,22 @@ def build_data(config: Config) -> Data:
         kinds.add(records.kind)
         return task.encode(records)
 
-    train, val = SourceOpener(config, pretrained, labels, encode).train_and_val()
+    opener = SourceOpener(config, pretrained, labels, encode, kinds_for(config.model, pretrained))
+    train, val = opener.train_and_val()
     if train.size is None and config.train.steps is None:
         raise InputError("data.train is a stream, which has no epochs. Set train.steps.")
     marks = fingerprint(train, val)
     task = task or task_for(_kind_of_samples(train) if pretrained and config.model.task == "auto" else None)
-    notes = [*task.notes, *labels.notes, *_idle_keys(config, task, val, kinds)]
+    guessed = config.model.task == "auto" and config.model.name != "gpt"
+    accounts = [
+        records.account(task.name, task.kinds, guessed, labels.names or ())
+        for records in opener.opened.values()
+    ]
+    notes = [note for _, warnings in accounts for note in warnings]
+    notes += [*task.notes, *labels.notes, *_idle_keys(config, task, val, kinds)]
     if config.model.name == "gpt" and train.in_memory and not kinds:
         train.tokens_per_sample = len(train.fetch(np.arange(1), 0)[0][0])
-    return Data(train, val, task, notes, marks, labels.names, pretrained)
+    return Data(train, val, task, notes, marks, labels.names, pretrained, [said for said, _ in accounts])
 
 
 def build_model(config: Config, data: Data) -> BuiltModel:
@@ -85,7 +93,7 @@ def _idle_keys(config: Config, task: Task, val: Source | None, kinds: set[Kind])
         raise InputError("data.chat_template does nothing without model.hf.")
     if task.max_length is None and (settings.max_length is not None or settings.train_on != "assistant"):
         key = "max_length" if settings.max_length is not None else "train_on"
-        raise InputError(f"data.{key} does nothing here: it applies to text and JSON files only.")
+        raise InputError(f"data.{key} does nothing here: it applies to files of text or records only.")
     if settings.chat_template is None or "messages" in kinds:
         return []
     message = "data.chat_template is exported, but does nothing to training: no file has records of messages."

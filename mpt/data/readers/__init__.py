@@ -1,45 +1,93 @@
-"""File formats. Each is one file in this package and one entry in `READERS`."""
+"""File formats. Each is one file in this package, one entry in `READERS` and one name in `SourceFormat`."""
 
+import re
 from pathlib import Path
 
 from mpt.config.sources import FileSource
+from mpt.data.readers.arrow import ArrowReader
 from mpt.data.readers.base import ArrayReader, OnRead, Reader, Record
+from mpt.data.readers.csv import CsvReader
 from mpt.data.readers.files import find_files
+from mpt.data.readers.folders import data_among, folder_notes, is_litter
+from mpt.data.readers.hub import HubReader
 from mpt.data.readers.idx import IdxReader
+from mpt.data.readers.image_folder import ImageFolderReader
 from mpt.data.readers.json import JsonReader
 from mpt.data.readers.npz import NpzReader
+from mpt.data.readers.parquet import ParquetReader
+from mpt.data.readers.saved_dataset import SavedDatasetReader
 from mpt.data.readers.text import TextReader
 from mpt.errors import InputError
 
 __all__ = ["READERS", "ArrayReader", "OnRead", "Reader", "Record", "TextReader", "find_reader"]
 
 # A file goes to the first reader whose pattern its name matches.
-READERS: dict[str, type[Reader]] = {r.name: r for r in (JsonReader, NpzReader, IdxReader, TextReader)}
-UNREAD_SUFFIXES = ".csv .tsv .parquet .arrow .xlsx .npy .pt .zip .zst .xz .bz2".split()  # noqa: SIM905
+READERS: dict[str, type[Reader]] = {
+    reader.name: reader
+    for reader in (
+        JsonReader,
+        CsvReader,
+        ParquetReader,
+        ArrowReader,
+        SavedDatasetReader,
+        HubReader,
+        ImageFolderReader,
+        NpzReader,
+        IdxReader,
+        TextReader,
+    )
+}
+UNREAD = re.compile(r"\.(xlsx?|ods|npy|pt|pkl|h5|zip|tar|tgz|7z|zst|xz|bz2)$")
+# Exports and downloads add these after the suffix that tells the format, as in `a.jsonl-00000-of-00002`.
+AFTER_SUFFIX = re.compile(r"(\.gz|\.txt|[-._](part-?)?\d+(-of-\d+)?)*$")
 
 
 def find_reader(source: FileSource, key: str) -> tuple[Reader, list[Path]]:
     """The reader for a source, and its files. `key` names the source in errors, as in `data.train`."""
-    files = find_files(source.path, key)
-    formats = {_format_of(f): f for f in files} if source.format == "auto" else {source.format: files[0]}
+    path = Path(source.path)
+    notes, files = [], []
+    if source.hf is not None:
+        name = HubReader.name
+    elif source.format == "datasets" or (source.format == "auto" and SavedDatasetReader.claims_folder(path)):
+        name = SavedDatasetReader.name
+    else:
+        files = found = find_files(source.path, key)
+        if path.is_dir():
+            formats = {file: _format_of(file) for file in found if not is_litter(file, path)}
+            files = data_among(formats, source.format)
+            notes = folder_notes(path, found, files, key)
+        name = source.format if source.format != "auto" else _common_format(files, source, key)
+    reader = READERS[name](source, key)
+    reader.notes += notes
+    reader.refuse_idle_keys()
+    return reader, reader.select(files)
+
+
+def _common_format(files: list[Path], source: FileSource, key: str) -> str:
+    formats = {}
+    for file in files:
+        if (name := _format_of(file)) is None:
+            raise InputError(
+                f"{file}: mpt does not read {Path(file.name.removesuffix('.gz')).suffix} files. Unpack it, "
+                "save it as CSV, JSON Lines or Parquet, or load it in a target that returns a Dataset."
+            )
+        formats[name] = file
     if len(formats) > 1:
         names = " and ".join(file.name for file in formats.values())
         raise InputError(
             f"{key}: {source.path} holds files of different formats, such as {names}. "
             f"Choose with a glob such as *.jsonl, or set {key}.format."
         )
-    reader = READERS[next(iter(formats))](source, key)
-    if isinstance(reader, ArrayReader) and len(files) > 1:
-        raise InputError(f"{key}: {source.path} matches {len(files)} files. Name the one with the inputs.")
-    reader.refuse_idle_keys()
-    return reader, files
+    return next(iter(formats))
 
 
-def _format_of(file: Path) -> str:
+def _format_of(file: Path) -> str | None:
     name = file.name.lower().removesuffix(".gz")
-    if (suffix := Path(name).suffix) in UNREAD_SUFFIXES:
-        raise InputError(
-            f"{file}: mpt reads IDX, .npz, plain text and JSON, not {suffix}. "
-            "Convert it, or load it in a target that returns a Dataset."
-        )
-    return next(reader.name for reader in READERS.values() if reader.pattern.search(name))
+    if UNREAD.search(name):
+        return None
+    bare = AFTER_SUFFIX.sub("", name)
+    # Only text can have had `.txt` added: `cat.jpg.txt` is a caption.
+    readers = [reader for reader in READERS.values() if reader.is_text or not name.endswith(".txt")]
+    return next(
+        reader.name for reader in readers if reader.pattern.search(name) or reader.pattern.search(bare)
+    )

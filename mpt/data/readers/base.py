@@ -10,25 +10,57 @@ import numpy as np
 
 from mpt.config.sources import FieldNames, FileSource
 from mpt.errors import InputError
+from mpt.runs.events import Note
 
 OnRead = Callable[[int], None]  # told how many more bytes of the files on disk have been read
 Arrays = tuple[np.ndarray, np.ndarray | None]  # inputs and targets
-ARRAY_KEYS = frozenset({"fields.input", "fields.target"})
+RECORD_KEYS = frozenset({"pack", "ignore", *(f"fields.{name}" for name in FieldNames.model_fields)}) - {
+    "fields.target"
+}
+VALIDATION_SPLITS = ("validation", "val", "valid", "dev", "test")
 
 
 class Record(NamedTuple):
     fields: dict[str, Any]  # under the file's own names
     place: str  # such as `reviews.jsonl:3`
+    folder: Path = Path()  # to which the path of an image in it is relative
 
 
 class Reader(ABC):
     name: ClassVar[str]  # the value of `format` in a config
+    title: ClassVar[str]  # as in "read a.jsonl as JSON"
     pattern: ClassVar[re.Pattern[str]]  # found in the lower-case names of its files, without any .gz
-    keys = frozenset({"pack", *(f"fields.{name}" for name in FieldNames.model_fields)}) - ARRAY_KEYS
+    is_text: ClassVar[bool] = False
+    keys = RECORD_KEYS  # of a source, those that this format reads
 
     def __init__(self, source: FileSource, key: str) -> None:
         self.source = source
         self.key = key
+        self.split: str | None = None  # where the source has several
+        self.notes: list[Note] = []  # on the choice of files
+        self.remarks: dict[str, str] = {}  # one sentence for each kind of thing passed over while reading
+        self.class_names: dict[str, list[str]] = {}  # by field, where the file declares them
+
+    def select(self, found: Sequence[Path]) -> list[Path]:
+        """The files to read, given those found at the source's path. It is called once, first of all."""
+        return list(found)
+
+    def describe(self, files: Sequence[Path]) -> str:
+        name = self.source.hf or Path(self.source.path).name
+        count = f"{len(files):,} files of " if len(files) > 1 and not self.split else ""
+        return f"{f'the split {self.split} of ' if self.split else count}{name} as {self.title}"
+
+    def choose_split(self, splits: Sequence[str]) -> str:
+        """The source's `split`, or else the one that its key suggests."""
+        usual = ("train",) if self.key == "data.train" else VALIDATION_SPLITS
+        wanted = usual if self.source.split is None else (self.source.split,)
+        self.split = next((name for name in wanted if name in splits), None)
+        if self.split is None:
+            raise InputError(
+                f'{self.key}: {self.source.name} has no split "{wanted[0]}". '
+                f"Set {self.key}.split to one of {', '.join(splits)}."
+            )
+        return self.split
 
     def records(self, files: Sequence[Path], on_read: OnRead = lambda _: None) -> Iterator[Record]:
         """The records of all files in order, in memory that does not grow with their number."""
@@ -42,15 +74,22 @@ class Reader(ABC):
     def refuse_idle_keys(self) -> None:
         """Raise if the source sets a key that is not among this format's `keys`."""
         given = [f"fields.{name}" for name in sorted(self.source.fields.model_dump(exclude_defaults=True))]
-        given += [name for name in ("labels", "pack") if getattr(self.source, name) is not None]
+        given += self.source.model_dump(exclude_none=True, exclude={"path", "hf", "format", "fields"})
         if idle := [name for name in given if name not in self.keys]:
             raise InputError(
-                f"{self.key}.{idle[0]} does nothing for {self.source.path}, whose format is {self.name}."
+                f"{self.key}.{idle[0]} does nothing for {self.source.name}, whose format is {self.name}."
             )
 
 
 class ArrayReader(Reader):
     """A format of whole arrays, which training indexes directly."""
+
+    def select(self, found: Sequence[Path]) -> list[Path]:
+        if len(found) > 1:
+            raise InputError(
+                f"{self.key}: {self.source.path} matches {len(found)} files. Name the one with the inputs."
+            )
+        return list(found)
 
     @abstractmethod
     def load(self, file: Path) -> Arrays: ...

@@ -7,7 +7,7 @@ import io
 import json
 import re
 import zlib
-from collections.abc import Iterator
+from collections.abc import Generator, Iterator
 from pathlib import Path
 from typing import BinaryIO, cast
 
@@ -24,14 +24,18 @@ def find_files(pattern: str, key: str) -> list[Path]:
     path = Path(pattern)
     if path.is_file():
         return [path]
-    # Only the part that does not exist is a glob, so a folder may have brackets in its name.
-    root = next(folder for folder in (path, *path.parents) if folder.is_dir())
+    root = glob_root(path)
     rest = "**" if root == path else str(path.relative_to(root))
     names = sorted(glob.glob(rest, root_dir=root, recursive=True))
     files = [root / name for name in names if (root / name).is_file()]
     if not files:
         raise InputError(f"{key}: no file found at {pattern}. Paths are relative to the config file.")
     return files
+
+
+def glob_root(path: Path) -> Path:
+    """Only the part of a path that does not exist is a glob, so a folder may have brackets in its name."""
+    return next(folder for folder in (path, *path.parents) if folder.is_dir())
 
 
 @contextlib.contextmanager
@@ -47,7 +51,7 @@ def open_bytes(file: Path) -> Iterator[tuple[BinaryIO, BinaryIO]]:
         raise InputError(f"{file}: cannot be read: {error.strerror or error}") from None
 
 
-def read_chunks(file: Path, on_read: OnRead) -> Iterator[str]:
+def read_chunks(file: Path, on_read: OnRead) -> Generator[str, None, None]:
     """The file's text in pieces of bounded size, with every line ending as "\\n"."""
     line, done = 1, 0
     with open_bytes(file) as (stream, raw):
@@ -69,3 +73,18 @@ def read_chunks(file: Path, on_read: OnRead) -> Iterator[str]:
             on_read(raw.tell() - done)
             done = raw.tell()
             yield chunk
+
+
+def read_lines(file: Path, on_read: OnRead, advice: str) -> Iterator[str]:
+    """Every line, ending in "\\n". U+2028 ends no line. `advice` says what to do if one is too long."""
+    number, held = 1, ""
+    for chunk in read_chunks(file, on_read):
+        *lines, held = (held + chunk).split("\n")
+        number += len(lines)
+        yield from (f"{line}\n" for line in lines)
+        if len(held) > MAX_RECORD_CHARACTERS:
+            raise InputError(
+                f"{file}:{number}: a line may have {MAX_RECORD_CHARACTERS:,} characters at most. {advice}."
+            )
+    if held:
+        yield f"{held}\n"

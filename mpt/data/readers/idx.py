@@ -16,11 +16,13 @@ IDX_TYPES = {0x08: "u1", 0x09: "i1", 0x0B: ">i2", 0x0C: ">i4", 0x0D: ">f4", 0x0E
 
 class IdxReader(ArrayReader):
     name = "idx"
+    title = "IDX"
     pattern = re.compile(r"(idx\d?|ubyte)$")
     keys = frozenset({"labels"})
 
     def load(self, file: Path) -> Arrays:
         labels = Path(self.source.labels) if self.source.labels else _labels_beside(file, self.key)
+        self.remarks["labels"] = f"The labels are in {labels.name}."
         return read_idx(file), read_idx(labels)
 
 

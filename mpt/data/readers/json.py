@@ -5,9 +5,9 @@ import re
 from collections.abc import Iterator
 from pathlib import Path
 
+from mpt.data.fields import shown
 from mpt.data.readers.base import OnRead, Reader, Record
 from mpt.data.readers.files import MAX_RECORD_CHARACTERS, read_chunks
-from mpt.data.records import shown
 from mpt.errors import InputError
 
 SPACE = re.compile("[ \t\n\ufeff]*")  # files that were joined with `cat` keep their BOMs
@@ -15,7 +15,9 @@ SPACE = re.compile("[ \t\n\ufeff]*")  # files that were joined with `cat` keep t
 
 class JsonReader(Reader):
     name = "json"
-    pattern = re.compile(r"\.(json|jsonl|ndjson)$")
+    title = "JSON"
+    is_text = True
+    pattern = re.compile(r"\.(json|jsonl|jsonlines|ndjson|ldjson|jl)$")
 
     def read(self, file: Path, on_read: OnRead) -> Iterator[Record]:
         scanner = Scanner(file, read_chunks(file, on_read))
@@ -39,7 +41,7 @@ class Scanner:
     """Feeds `json` a record at a time. Streaming parsers such as ijson give no lines, and refuse NaN."""
 
     def __init__(self, file: Path, chunks: Iterator[str]) -> None:
-        self._file = file
+        self._file, self._folder = file, file.parent
         self._chunks = chunks
         self._decoder = json.JSONDecoder()
         self._text = ""
@@ -79,7 +81,7 @@ class Scanner:
         self._check_size(end)
         if not isinstance(value, dict):
             raise self.fault(f'a record must be an object, such as {{"text": ...}}, not {shown(value)}')
-        record = Record(value, f"{self._file}:{self._line}")
+        record = Record(value, f"{self._file}:{self._line}", self._folder)
         self._move_to(end)
         return record
 

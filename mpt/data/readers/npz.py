@@ -8,7 +8,7 @@ from pathlib import Path
 
 import numpy as np
 
-from mpt.data.readers.base import ARRAY_KEYS, ArrayReader, Arrays
+from mpt.data.readers.base import ArrayReader, Arrays
 from mpt.errors import InputError
 
 INPUT_NAMES = ("x", "input", "inputs", "image", "images", "features", "data", "arr_0")
@@ -17,8 +17,9 @@ TARGET_NAMES = ("y", "target", "targets", "label", "labels", "arr_1")
 
 class NpzReader(ArrayReader):
     name = "npz"
+    title = "NumPy arrays"
     pattern = re.compile(r"\.npz$")
-    keys = ARRAY_KEYS
+    keys = frozenset({"fields.input", "fields.target"})
 
     def load(self, file: Path) -> Arrays:
         try:
@@ -48,4 +49,7 @@ class NpzReader(ArrayReader):
                 f"{file}: cannot tell inputs from targets among its arrays ({', '.join(names) or 'none'}). "
                 f"Name them, as in {self.key}.fields: {{input: x, target: y}}."
             )
+        others = ", ".join(name for name in names if name not in (inputs, targets))
+        used = f"{inputs} (as input)" + (f", {targets} (as target)" if targets else "")
+        self.remarks["arrays"] = f"Arrays used: {used}; ignored: {others or 'none'}."
         return inputs, targets

@@ -1,35 +1,50 @@
 """Plain text: one long document, or a record for each line."""
 
+import contextlib
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
+from mpt.data.fields import field_names, folded
 from mpt.data.readers.base import OnRead, Reader, Record
-from mpt.data.readers.files import CHUNK_CHARACTERS, MAX_RECORD_CHARACTERS, read_chunks
+from mpt.data.readers.files import CHUNK_CHARACTERS, read_chunks, read_lines
 from mpt.errors import InputError
+
+CHECKED_FILES = 20
+JSON_START = re.compile(r'\[?\s*\{\s*"[^"\n]*"\s*:')
 
 
 class TextReader(Reader):
     name = "text"
+    title = "plain text"
+    is_text = True
     pattern = re.compile("")
     keys = frozenset({"pack"})
 
-    def read(self, file: Path, on_read: OnRead) -> Iterator[Record]:
-        """The lines that are not blank. Only "\\n" ends a line: U+2028 does not."""
-        number, held = 0, ""
-        for chunk in read_chunks(file, on_read):
-            *lines, held = (held + chunk).split("\n")
-            for line in lines:
-                number += 1
-                if line.strip():
-                    yield Record({"text": line}, f"{file}:{number}")
-            if len(held) > MAX_RECORD_CHARACTERS:
+    def select(self, found: Sequence[Path]) -> list[Path]:
+        """Refuse records under a name that does not show it: their braces and keys would be learnt."""
+        for file in found[:CHECKED_FILES] if self.source.format == "auto" else ():
+            if name := self._format_within(file):
                 raise InputError(
-                    f"{file}:{number + 1}: a line may have {MAX_RECORD_CHARACTERS:,} characters at most. "
-                    "Split it, or set pack: true."
+                    f"{file}: by its name this is plain text, but it holds records. Set {self.key}.format: "
+                    f"{name} to read them, or {self.key}.format: text to train on the file as it is written."
                 )
-        if held.strip():
-            yield Record({"text": held}, f"{file}:{number + 1}")
+        return list(found)
+
+    def _format_within(self, file: Path) -> str | None:
+        with contextlib.closing(read_chunks(file, lambda _: None)) as chunks:
+            head = next(chunks, "").lstrip()
+        if JSON_START.match(head):
+            return "json"
+        header = [folded(cell).strip('"') for cell in re.split("[,;\t]", head.partition("\n")[0])]
+        named = set(header) & field_names(self.source.fields)
+        return "csv" if named and len(header) > 1 and all(" " not in cell for cell in header) else None
+
+    def read(self, file: Path, on_read: OnRead) -> Iterator[Record]:
+        """The lines that are not blank."""
+        for number, line in enumerate(read_lines(file, on_read, "Split it, or set pack: true"), 1):
+            if line.strip():
+                yield Record({"text": line[:-1]}, f"{file}:{number}")
 
     def passages(self, file: Path, on_read: OnRead) -> Iterator[str]:
         """The whole text, ending in a newline, cut where tokenizers split anyway: before white space."""

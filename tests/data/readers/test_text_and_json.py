@@ -99,7 +99,9 @@ def test_chunk_boundaries_change_nothing(tmp_path_factory, texts, left, array):
     (file := tmp_path_factory.getbasetemp() / "chunks.json").write_text(content, "utf-8")
     source = FileSource(path=str(file))
     found = list(JsonReader(source, "data.train").records([file]))
-    assert found == [(record, f"{file}:{line}") for line, record in enumerate(records, 1)]
+    assert [each[:2] for each in found] == [
+        (record, f"{file}:{line}") for line, record in enumerate(records, 1)
+    ]
     assert (
         "".join(TextReader(source, "data.train").passages(file, lambda _: None))
         == content.removesuffix("\n") + "\n"
@@ -133,12 +135,12 @@ def test_a_broken_record_is_reported_with_its_file_and_line(tmp_path, third, mes
     ("name", "content", "message"),
     [
         ("a.json", '[{"text": "abc"},\n{"text": "abc"}', r"a\.json:2: the array is never closed"),
-        ("a.json", '{"body": "abc"}', "has the fields body.*fields: {text: body}"),
+        ("a.json", '{"body": "abc"}', "(?s)has the fields body.*fields: {text: body}"),
         ("a.jsonl", '{"text": "ab"}\n{"text": "ab", "label": 1}', r"a\.jsonl:2: this record has a label"),
         ("a.jsonl", '{"messages": [{"role": "user", "content": "a"}]}', r"Use model\.hf"),
         ("a.jsonl", '{"text": " "}', "holds no samples.*being empty"),
         ("a.txt", "", "holds no samples"),
-        ("a.csv", "text,label", r"not \.csv"),
+        ("a.xlsx", "PK", r"does not read \.xlsx"),
         ("a.txt", None, "no file found"),
     ],
 )

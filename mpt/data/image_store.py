@@ -1,0 +1,89 @@
+"""A source's images by index. Each is checked once, and decoded again whenever it is asked for."""
+
+import itertools
+import os
+import zlib
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from mpt import cache
+from mpt.data.images import open_image
+from mpt.data.progress import ProgressBar
+from mpt.data.record_set import RecordSet
+from mpt.data.source import spread
+from mpt.data.token_cache import Tokens, TokenWriter, cached_tokens
+from mpt.errors import InputError
+
+if TYPE_CHECKING:
+    from PIL.Image import Image
+
+GROUP_IMAGES = 64  # checked side by side
+
+
+class ImageStore:
+    """An entry of the token cache, whose tokens are bytes. It pickles as that entry's path.
+
+    A sample is the record's place, the image's path and the image's content, with NUL between them.
+    The content is there only for an image that has no file of its own.
+    """
+
+    def __init__(self, entry: Tokens) -> None:
+        self._entry = entry
+
+    def __len__(self) -> int:
+        return self._entry.summary.samples
+
+    @property
+    def label_places(self) -> dict[str, str]:
+        """Each label, with the place where it first appears."""
+        return self._entry.summary.labels
+
+    @property
+    def labels(self) -> np.ndarray:
+        """For each image, its label's position in `label_places`."""
+        return self._entry.labels
+
+    def image(self, index: int) -> "Image":
+        return open_image(*self._sample(index))
+
+    def digest(self) -> str:
+        """A mark of every label and a few files' content, which does not depend on where they lie."""
+        images = (self._sample(index)[0] for index in spread(len(self), 16))
+        contents = (image if isinstance(image, bytes) else image.read_bytes() for image in images)
+        return cache.digest(
+            [list(self.label_places), zlib.crc32(self.labels.data), *map(zlib.crc32, contents)]
+        )
+
+    def _sample(self, index: int) -> tuple[Path | bytes, str]:
+        ends = self._entry.ends
+        sample = self._entry.tokens[ends[index - 1] if index else 0 : ends[index]].tobytes()
+        place, path, content = sample.split(b"\0", 2)
+        return content or Path(os.fsdecode(path)), os.fsdecode(place)
+
+
+def store_images(records: RecordSet) -> ImageStore:
+    """The images of `records`. The first one that cannot be decoded raises `InputError` with its place."""
+
+    def write(writer: TokenWriter) -> None:
+        bar = ProgressBar("Checking images", sum(file.stat().st_size for file in records.files))
+        rows = records.read("image", bar.advance)
+        with ThreadPoolExecutor(min(os.cpu_count() or 1, 8)) as threads:
+            while group := [(fields, row.place) for fields, row in itertools.islice(rows, GROUP_IMAGES)]:
+                list(threads.map(lambda row: open_image(row[0]["image"], row[1], draft=True).close(), group))
+                for fields, place in group:
+                    writer.extend(np.frombuffer(_sample(fields["image"], place), np.uint8))
+                    writer.end_sample(fields.get("label"), place)
+        bar.finish()
+
+    store = ImageStore(cached_tokens(records.files, ["images", records.identity()], 256, write))
+    if not len(store):
+        raise InputError(f"{records.key}: {records.source.name} holds no samples.")
+    return store
+
+
+def _sample(image: Path | bytes, place: str) -> bytes:
+    path, content = (b"", image) if isinstance(image, bytes) else (os.fsencode(image), b"")
+    return b"\0".join([os.fsencode(place), path, content])

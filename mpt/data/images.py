@@ -1,0 +1,49 @@
+"""Decoding photos as a viewer shows them, whatever their mode and orientation."""
+
+import io
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from mpt.errors import InputError
+from mpt.extras import require
+
+if TYPE_CHECKING:
+    from PIL.Image import Image
+
+
+def open_image(image: Path | bytes, place: str, draft: bool = False) -> "Image":
+    """An upright RGB image from a file or a file's content. `place` names it in errors.
+
+    With `draft`, a JPEG is decoded at an eighth of its size, which is enough to find damage.
+    """
+    require("PIL", "hf", "reading images")
+    from PIL import Image, ImageOps, UnidentifiedImageError
+
+    named = place if isinstance(image, bytes) or place == str(image) else f"{place}: {image}"
+    try:
+        with Image.open(io.BytesIO(image) if isinstance(image, bytes) else image) as opened:
+            if draft:
+                opened.draft(None, (1, 1))
+            return _as_rgb(ImageOps.exif_transpose(opened))
+    except FileNotFoundError:
+        raise InputError(
+            f"{named}: there is no such image. Paths are relative to the file that lists them."
+        ) from None
+    except UnidentifiedImageError:
+        raise InputError(f"{named}: this is not an image that Pillow reads. Replace or remove it.") from None
+    except (OSError, SyntaxError, ValueError, EOFError, Image.DecompressionBombError) as error:
+        raise InputError(f"{named}: the image cannot be decoded ({error}). Replace or remove it.") from None
+
+
+def _as_rgb(image: "Image") -> "Image":
+    from PIL import Image
+
+    if image.mode in ("I", "F"):
+        raise ValueError("its 32-bit values have no fixed range; save it with 8 or 16 bits")
+    if image.mode.startswith("I;16"):  # `convert` would clip these at 255
+        image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
+    if image.has_transparency_data:  # `convert` would show whatever colour lies under clear pixels
+        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
+    return image.convert("RGB")

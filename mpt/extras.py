@@ -1,0 +1,25 @@
+"""Importing a package that only one of mpt's extras installs."""
+
+import importlib
+import importlib.util
+import shlex
+import sys
+from types import ModuleType
+
+from mpt.errors import InputError
+
+# What each extra of pyproject.toml installs. mpt is on no index, so `pip install mpt-train[hf]` would fail.
+EXTRAS = {
+    "hf": ("transformers>=5", "peft>=0.18", "datasets>=4", "pyarrow>=21", "pillow>=10.1"),
+    "wgpu": ("wgpu>=0.33",),
+    "tensorboard": ("tensorboard>=2.18",),
+    "bench": ("accelerate>=1", "lightning>=2.5"),
+}
+
+
+def require(module: str, extra: str, needed_by: str) -> ModuleType:
+    """Import `module`, or say which command installs the extra that has it."""
+    if importlib.util.find_spec(module.partition(".")[0]) is None:
+        command = shlex.join([sys.executable, "-m", "pip", "install", *EXTRAS[extra]])
+        raise InputError(f"{needed_by} needs {module}, which comes with mpt's {extra} extra. Run: {command}")
+    return importlib.import_module(module)
