@@ -2,15 +2,14 @@
 
 import difflib
 import json
-import reprlib
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+from mpt.data.fields import shown
 from mpt.data.records import BadRecord, Message
 
 ROLES = ("system", "developer", "user", "assistant", "tool", "ipython", "function", "observation")
-RECORD_FIELDS = ("tools", "functions", "documents", "chat_template_kwargs")  # read beside the messages
 REASONING_FIELDS = ("reasoning_content", "thinking", "reasoning")
 
 _OTHER_NAMES = {"human": "user"} | dict.fromkeys(("gpt", "chatgpt", "bot", "ai", "model"), "assistant")
@@ -40,7 +39,7 @@ class Conversation:
 def read_conversation(messages: Any, record: Mapping[str, Any]) -> Conversation:
     """The conversation of `messages`, with the tools and template arguments that `record` gives."""
     if not isinstance(messages, list):
-        raise BadRecord(f"the messages must be a list, not {reprlib.repr(messages)}")
+        raise BadRecord(f"the messages must be a list, not {shown(messages)}")
     options = dict(_parsed(record.get("chat_template_kwargs"), dict, '"chat_template_kwargs"'))
     functions = _parsed(record.get("functions"), list, '"functions"')
     tools = _parsed(record.get("tools"), list, '"tools"') or [
@@ -53,7 +52,7 @@ def read_conversation(messages: Any, record: Mapping[str, Any]) -> Conversation:
 
 def _message(given: Any, place: str) -> Message:
     if not isinstance(given, dict) or not isinstance(given.get("role"), str):
-        raise BadRecord(f'{place} needs a "role" and a "content", as strings: {reprlib.repr(given)}')
+        raise BadRecord(f'{place} needs a "role" and a "content", as strings: {shown(given)}')
     # Templates test whether a key is there, and a table gives every message every key.
     message = {key: value for key, value in given.items() if value is not None}
     message["role"] = _role(message["role"], place)
@@ -63,11 +62,11 @@ def _message(given: Any, place: str) -> Message:
     if calls:
         message["tool_calls"] = [_tool_call(call, place) for call in calls]
     if "content" not in message and not calls:
-        raise BadRecord(f'{place} needs a "role" and a "content", as strings: {reprlib.repr(given)}')
+        raise BadRecord(f'{place} needs a "role" and a "content", as strings: {shown(given)}')
     message["content"] = _content(message.get("content", ""), message["role"], place)
     if message.get("weight", 1) not in (0, 1):
         raise BadRecord(
-            f'the "weight" of {place} is {reprlib.repr(message["weight"])}. '
+            f'the "weight" of {place} is {shown(message["weight"])}. '
             "It must be 1, or 0 for a turn that is not to be learnt"
         )
     return message
@@ -93,7 +92,7 @@ def _content(content: Any, role: str, place: str) -> str:
         return "".join(part["text"] for part in content)
     if role in ("tool", "ipython", "function"):
         return json.dumps(content, ensure_ascii=False)
-    raise BadRecord(f'the "content" of {place} must be a string, not {reprlib.repr(content)}')
+    raise BadRecord(f'the "content" of {place} must be a string, not {shown(content)}')
 
 
 def _tool_call(call: Any, place: str) -> dict[str, Any]:
@@ -102,7 +101,7 @@ def _tool_call(call: Any, place: str) -> dict[str, Any]:
         call = {"id": call.get("id"), "function": {key: call.get(key) for key in ("name", "arguments")}}
     function = call["function"] if isinstance(call, dict) else None
     if not isinstance(function, dict) or not isinstance(function.get("name"), str):
-        raise BadRecord(f'a tool call of {place} needs a "function" with a "name": {reprlib.repr(call)}')
+        raise BadRecord(f'a tool call of {place} needs a "function" with a "name": {shown(call)}')
     arguments = _parsed(function.get("arguments"), dict, f'"arguments" of {function["name"]} in {place}')
     present = {key: value for key, value in call.items() if value is not None}
     return {"type": "function"} | present | {"function": function | {"arguments": arguments}}
@@ -116,8 +115,8 @@ def _parsed(value: Any, kind: type, name: str) -> Any:
         try:
             value = json.loads(value)
         except ValueError as error:
-            raise BadRecord(f"the {name} must be valid JSON ({error}): {reprlib.repr(value)}") from None
+            raise BadRecord(f"the {name} must be valid JSON ({error}): {shown(value)}") from None
     if not isinstance(value, kind):
         wanted = "a list" if kind is list else "an object"
-        raise BadRecord(f"the {name} must be {wanted}, not {reprlib.repr(value)}")
+        raise BadRecord(f"the {name} must be {wanted}, not {shown(value)}")
     return value

@@ -1,5 +1,6 @@
 """The kinds of record that tasks learn from, and what the code that reads them shares."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -21,3 +22,4 @@ class Example:
     text: str
     counted: list[Span] | None = None  # None: all of it
     label: str | None = None
+    remarks: Sequence[str] = ()  # what to report of its record; each goes on from "3 of 10 records ..."

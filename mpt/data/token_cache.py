@@ -17,7 +17,8 @@ from filelock import FileLock
 from mpt import cache
 from mpt.errors import MptError
 
-FORMAT = 2
+FORMAT = 3
+MOST_REMARKS = 20
 
 
 @dataclass
@@ -40,6 +41,7 @@ class Summary:
     checksum: int = 0
     labels: dict[str, str] = field(default_factory=dict)  # each one's first place, in order of appearance
     tallies: dict[str, Tally] = field(default_factory=dict)
+    remarks: dict[str, Tally] = field(default_factory=dict)
 
 
 class TokenWriter:
@@ -69,6 +71,10 @@ class TokenWriter:
     def tally(self, what: str, place: str) -> None:
         self.summary.tallies.setdefault(what, Tally()).add(place)
 
+    def remark(self, remark: str, place: str) -> None:
+        if remark in self.summary.remarks or len(self.summary.remarks) < MOST_REMARKS:
+            self.summary.remarks.setdefault(remark, Tally()).add(place)
+
     def sync(self) -> None:
         for file in self._files.values():
             file.flush()
@@ -85,8 +91,9 @@ class Tokens:
     def __init__(self, folder: Path) -> None:
         self.folder = folder
         fields = json.loads((folder / "summary.json").read_bytes())
-        tallies = {what: Tally(**tally) for what, tally in fields.pop("tallies").items()}
-        self.summary = Summary(**fields, tallies=tallies)
+        for name in ("tallies", "remarks"):
+            fields[name] = {what: Tally(**tally) for what, tally in fields[name].items()}
+        self.summary = Summary(**fields)
 
     def __reduce__(self) -> tuple[type["Tokens"], tuple[Path]]:
         return Tokens, (self.folder,)

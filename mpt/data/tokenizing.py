@@ -102,6 +102,8 @@ def _groups(records: RecordSet, how: RecordEncoding, writer: TokenWriter, on_rea
         with errors_at(record.place):
             how.check(record.fields)
             examples = [_encodable(example) for example in how.examples(fields)]
+        for remark in dict.fromkeys(remark for example in examples for remark in example.remarks):
+            writer.remark(remark, record.place)
         if not all(example.text.strip() for example in examples):
             writer.tally("empty", record.place)
             continue
@@ -149,6 +151,9 @@ def tally_notes(summary: Summary, records: RecordSet, limit: int, sequences: int
         )
         for what, tally in summary.tallies.items()
     ]
+    for number, (remark, tally) in enumerate(summary.remarks.items(), 1):
+        message = f"{key}: {tally.count:,} of {total:,} records {remark}. The first is {tally.first}."
+        notes.append(Note(severity="warning", code=f"chat-template-{number}", message=message))
     if kept == 0:
         remarks = [note.message for note in notes]
         raise InputError(" ".join([f"{key}: {records.source.name} holds no samples.", *remarks]))

@@ -1,7 +1,5 @@
 """Predictions of a built-in model or your own: a class where the run classifies, else the output."""
 
-import json
-import reprlib
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -13,6 +11,7 @@ from mpt.config import Config, Target
 from mpt.config.targets import load_target
 from mpt.data.arrays import source_from_arrays
 from mpt.data.batches import TARGET_KEYS, outline
+from mpt.data.fields import from_cell, shown
 from mpt.data.readers.npz import INPUT_NAMES
 from mpt.data.records import BadRecord
 from mpt.errors import InputError
@@ -69,12 +68,10 @@ def _array(record: Mapping[str, Any], model: nn.Module) -> np.ndarray:
     # JSON does not tell 1 from 1.0, and only an embedding wants whole numbers.
     takes_indices = any(isinstance(module, nn.Embedding | nn.EmbeddingBag) for module in model.modules())
     try:
-        array = np.array(json.loads(value) if isinstance(value, str) else value)
+        array = np.array(from_cell(value))
         return array if takes_indices and array.dtype.kind == "i" else array.astype(np.float32)
     except (ValueError, TypeError):
-        raise BadRecord(
-            f"the input must be a number or an array of numbers, not {reprlib.repr(value)}"
-        ) from None
+        raise BadRecord(f"the input must be a number or an array of numbers, not {shown(value)}") from None
 
 
 def _input_of(batch: Any) -> Any:

@@ -17,6 +17,7 @@ Arrays = tuple[np.ndarray, np.ndarray | None]  # inputs and targets
 RECORD_KEYS = frozenset({"pack", "ignore", *(f"fields.{name}" for name in FieldNames.model_fields)}) - {
     "fields.target"
 }
+PREDICTION_KEY = "INPUT"  # names the source of `mpt predict`, which needs no labels
 VALIDATION_SPLITS = ("validation", "val", "valid", "dev", "test")
 
 

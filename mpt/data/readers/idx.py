@@ -7,7 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
-from mpt.data.readers.base import ArrayReader, Arrays
+from mpt.data.readers.base import PREDICTION_KEY, ArrayReader, Arrays
 from mpt.data.readers.files import open_bytes
 from mpt.errors import InputError
 
@@ -22,6 +22,8 @@ class IdxReader(ArrayReader):
 
     def load(self, file: Path) -> Arrays:
         labels = Path(self.source.labels) if self.source.labels else _labels_beside(file, self.key)
+        if labels is None:
+            return read_idx(file), None
         self.remarks["labels"] = f"The labels are in {labels.name}."
         return read_idx(file), read_idx(labels)
 
@@ -46,9 +48,11 @@ def read_idx(file: Path) -> np.ndarray:
     return np.frombuffer(content, dtype, offset=start).reshape(shape)
 
 
-def _labels_beside(images: Path, key: str) -> Path:
+def _labels_beside(images: Path, key: str) -> Path | None:
     name = re.sub(r"idx\d", "idx1", images.name.replace("images", "labels")).removesuffix(".gz")
     for candidate in (images.with_name(name), images.with_name(f"{name}.gz")):
         if candidate != images and candidate.is_file():
             return candidate
+    if key == PREDICTION_KEY:
+        return None
     raise InputError(f"{images}: found no labels file beside it (looked for {name}). Set {key}.labels.")
