@@ -1,10 +1,11 @@
 """The `mpt` entry point. Commands import their machinery when they run, so `--help` stays quick."""
 
+import os
 import sys
 
 import typer
 
-from mpt.errors import MptError
+from mpt.errors import MptError, describe_full_disk
 from mpt_cli.commands.bench import bench
 from mpt_cli.commands.check import check
 from mpt_cli.commands.devices import devices
@@ -34,7 +35,24 @@ app.command("schema")(schema)
 
 def main() -> None:
     try:
-        app()
+        try:
+            app()
+        finally:
+            _flush_output()
     except MptError as error:
         print(f"error: {error}", file=sys.stderr)
         sys.exit(error.exit_status)
+    except Exception as error:
+        if line := describe_full_disk(error):
+            sys.exit(f"error: {line}")
+        raise
+
+
+def _flush_output() -> None:
+    """Flush now, as Python would answer a failure at exit with a traceback."""
+    try:
+        sys.stdout.flush()
+    except OSError as error:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        if line := describe_full_disk(error, "standard output"):
+            raise MptError(line) from None

@@ -17,15 +17,14 @@ def check(
 ) -> None:
     """Validate a config, build everything, try a step on each worker and print the plan. Writes no run."""
     from mpt.config import dump_config, load_config
-    from mpt.launch.launcher import launch
-    from mpt.launch.placement import choose_devices
+    from mpt.launch.launcher import config_notes, launch
     from mpt.runs.folder import RunFolder
     from mpt_cli.commands.train import print_ending
     from mpt_cli.views.check import print_plan
 
     loaded = load_config(config, overrides or [])
-    for warning in choose_devices(loaded)[1]:
-        print(f"warning: {warning}", file=sys.stderr)
+    for note in config_notes(loaded):
+        print(f"warning: {note.message}", file=sys.stderr)
     with tempfile.TemporaryDirectory(prefix="mpt-check-") as scratch:
         folder = RunFolder(Path(scratch))
         folder.config.write_text(dump_config(loaded), encoding="utf-8")

@@ -60,9 +60,11 @@ def export(
 
     weights = load_weights(run_dir, checkpoint, ema)
     if chosen == "pretrained":
+        from mpt.checkpoint.atomic_folder import atomic_folder
         from mpt.models.hf_export import export_pretrained
 
-        export_pretrained(run_dir, weights, out, DTYPES[dtype], merge)
+        with atomic_folder(out) as draft:
+            export_pretrained(run_dir, weights, draft, DTYPES[dtype], merge)
     else:
         write_weights(out, cast_weights(weights, DTYPES[dtype]), chosen)
     print(f"Wrote {out}: {'EMA ' if ema else ''}weights ({checkpoint}) in {dtype}.")

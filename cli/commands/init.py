@@ -23,18 +23,24 @@ def init(
     ] = Template.OWN_MODEL,
 ) -> None:
     """Write a starter project that runs as it is."""
-    from mpt.errors import InputError
+    from mpt.errors import InputError, describe_full_disk
 
     files = sorted(file for file in (TEMPLATES / template.value).iterdir() if file.is_file())
     if taken := [file.name for file in files if (folder / file.name).exists()]:
         raise InputError(f"{folder} already has {', '.join(taken)}. Name another folder: mpt init DIR")
+    written = []
     try:
         folder.mkdir(parents=True, exist_ok=True)
         for file in files:
             with (folder / file.name).open("xb") as copy:
+                written.append(folder / file.name)
                 copy.write(file.read_bytes())
     except OSError as error:
-        raise InputError(f"cannot write to {folder}: {error.strerror}") from None
+        for path in written:  # or they would block the retry
+            path.unlink()
+        raise InputError(
+            describe_full_disk(error, folder) or f"cannot write to {folder}: {error.strerror}"
+        ) from None
     config = shlex.quote(str(folder / "train.yaml"))
     print(f"Wrote {', '.join(file.name for file in files)} to {folder.absolute()}. Next:")
     print(f"  mpt check {config}")

@@ -7,7 +7,7 @@ from typing import Annotated
 
 import typer
 
-from mpt.errors import InputError
+from mpt.errors import InputError, describe_full_disk
 
 
 def inspect_run(
@@ -84,5 +84,6 @@ def _write(path: Path, page: str) -> None:
         path.parent.mkdir(parents=True, exist_ok=True)
         path.write_text(page, encoding="utf-8", errors="replace")
     except OSError as error:
-        raise InputError(f"--html: cannot write {path}: {error.strerror}") from None
+        reason = describe_full_disk(error, path) or f"cannot write {path}: {error.strerror}"
+        raise InputError(f"--html: {reason}") from None
     print(f"wrote {path}", file=sys.stderr)

@@ -92,7 +92,7 @@ def _read_config(
 ) -> "Config":
     from mpt.config import load_config
     from mpt.errors import InputError
-    from mpt.launch.run_folder.resume import saved_config
+    from mpt.launch.run_folder.resume import resumed_config
     from mpt.runs.folder import RunFolder
 
     if resume:
@@ -105,7 +105,7 @@ def _read_config(
                 f"--resume reads the run's own config and takes only KEY=VALUE, not {stray[0]!r}. "
                 "To go on with a config file: mpt train CONFIG --run-dir DIR --auto-resume"
             )
-        return saved_config(RunFolder(resume.absolute()), arguments)
+        return resumed_config(RunFolder(resume.absolute()), arguments)
     if not arguments:
         raise InputError("Give a config: mpt train CONFIG. `mpt init` writes a starter project.")
     if auto_resume and not run_dir:
@@ -131,4 +131,4 @@ def _print_result(result: "Result") -> None:
     with contextlib.suppress(OSError, SystemExit):
         if result.ended.traceback:
             print(result.ended.traceback.rstrip(), file=sys.stderr)
-        print_summary(result.folder)
+        print_summary(result.folder, result.ended)

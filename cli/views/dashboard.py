@@ -90,7 +90,7 @@ def _bar(run: Run, started: Started, progress: Progress, pace: Pace | None, widt
 def _training(run: Run, progress: Progress, pace: Pace | None, width: int) -> Iterator[Text]:
     series = run.series
     curve = width - _LABEL - _VALUE
-    loss = units.number(series.recent("loss", 10))
+    loss = units.number(series.recent("loss"))
     yield _row("loss", (loss.ljust(_VALUE), "bold"), (sparkline(*series.even("loss"), curve), "cyan"))
     if run.validations:
         last = run.validations[-1]
@@ -98,7 +98,7 @@ def _training(run: Run, progress: Progress, pace: Pace | None, width: int) -> It
     step = _row("lr", units.number(series.recent("lr")).ljust(_VALUE))
     for name in ("grad_norm", *series.scalar_names):
         label = name.replace("grad_norm", "grad norm")
-        step += _line((f"{label} ", "dim"), f"{units.number(series.recent(name, 10), 3)}   ")
+        step += _line((f"{label} ", "dim"), f"{units.number(series.recent(name), 3)}   ")
     if progress.skipped_steps:
         step += _line(("skipped ", "dim"), f"{progress.skipped_steps:,}")
     step.rstrip()

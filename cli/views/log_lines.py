@@ -40,10 +40,10 @@ def progress_line(run: Run) -> str:
         return ""
     parts = [
         f"step {run.step:,}/{started.total_steps:,}",
-        f"loss {units.number(series.recent('loss', 10))}",
+        f"loss {units.number(series.recent('loss'))}",
         f"lr {units.number(series.recent('lr'))}",
-        f"grad norm {units.number(series.recent('grad_norm', 10), 3)}",
-        *(f"{name} {units.number(series.recent(name, 10), 3)}" for name in series.scalar_names),
+        f"grad norm {units.number(series.recent('grad_norm'), 3)}",
+        *(f"{name} {units.number(series.recent(name), 3)}" for name in series.scalar_names),
     ]
     if progress.scaler and run.setting("log.statistics", True):
         scalers = [worker.scaler for worker in progress.workers if worker.scaler] or [progress.scaler]

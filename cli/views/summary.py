@@ -6,6 +6,7 @@ from rich.console import Console, RenderableType
 from rich.text import Text
 
 from mpt.runs import phrases, units
+from mpt.runs.events import Ended
 from mpt.runs.findings import find_all
 from mpt.runs.findings.finding import Finding
 from mpt.runs.folder import RunFolder
@@ -16,8 +17,9 @@ from mpt_cli.views.terminal import STATUS_STYLES, facts, findings_list, make_con
 _MOST_FINDINGS = 5
 
 
-def print_summary(folder: RunFolder) -> None:
+def print_summary(folder: RunFolder, ended: Ended | None = None) -> None:
     run = load_run(folder.path, REPORT_ROWS)
+    run.ended = ended or run.ended  # on a full disk, the ending may not have been recorded
     # Notes of the lowest severity were shown as they came.
     said = {note.code for note in run.notes if note.severity == "info"}
     findings = [
@@ -49,7 +51,7 @@ def _results(run: Run) -> Iterator[tuple[str, str]]:
         yield "stopped", run.ended.message
     if started is None or progress is None:
         return
-    yield "train", f"loss {units.number(run.train_loss)}"
+    yield "train", f"loss {units.number(run.train_loss)}{phrases.averaged_over(run)}"
     if run.validations:
         last = run.validations[-1]
         when = "" if last.step == run.step else f" at step {last.step:,}"

@@ -2,6 +2,7 @@
 
 from pathlib import Path
 
+from mpt.checkpoint.atomic_folder import DRAFT
 from mpt.config import ModelConfig
 from mpt.errors import InputError
 from mpt.runs.folder import RunFolder
@@ -28,13 +29,13 @@ def choose_format(out: Path, requested: str | None, model: ModelConfig, merge: b
 
 def refuse_overwrite(run: RunFolder, out: Path, chosen: str, force: bool) -> None:
     """Only a file is ever replaced, only if forced, and never one of the run's own."""
-    own = [path.resolve() for path in (run.model, run.ema, run.frozen, run.config, run.checkpoints)]
-    if any(out.resolve().is_relative_to(path) for path in own):
+    own = (run.model, run.ema, run.frozen, run.config, run.checkpoints, run.pretrained)
+    if any(out.resolve().is_relative_to(path.resolve()) for path in own):
         raise InputError(f"{out} belongs to the run; export to another place")
     if not out.exists():
         return
     if chosen == "pretrained":
-        if not out.is_dir() or any(out.iterdir()):
+        if not out.is_dir() or any(entry.name != DRAFT for entry in out.iterdir()):
             raise InputError(f"{out} exists; name a new or empty folder")
     elif not out.is_file():
         raise InputError(f"{out} exists and is not a file; name a file")

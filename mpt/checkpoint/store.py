@@ -89,6 +89,8 @@ def named(checkpoints: Path, name: str) -> Path:
         if name in ("latest", path.name, path.name.rpartition("-")[2]):
             verify(path)
             return path
+    if not paths:
+        raise InputError(f"{checkpoints.parent} has no checkpoint yet")
     hint = did_you_mean(name, ["final", "best", "latest"]) or f"; {available}"
     raise InputError(f'{checkpoints} has no checkpoint "{name}"{hint}')
 

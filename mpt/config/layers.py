@@ -3,6 +3,7 @@
 from collections.abc import Iterable
 from typing import Any
 
+from mpt.config.metric_direction import known_direction
 from mpt.config.model import HF_ONLY
 from mpt.config.optimizer import TORCH_DEFAULTS, TorchOptions
 from mpt.config.reader import Key, Layer
@@ -42,6 +43,13 @@ def _merge(old: Any, new: Any, key: Key, blank: set[Key]) -> Any:
 
 def _cleared(old: dict[str, Any], new: dict[str, Any], key: Key) -> Iterable[str]:
     """The inherited alternatives to what `new` sets, and the keys that only they could use."""
+    if (
+        key == ("checkpoint", "best")
+        and "metric" in old
+        and new.get("metric", old["metric"]) != old["metric"]
+    ):
+        implied = known_direction(str(old["metric"])) or "min"  # such a mode says nothing of the new metric
+        yield from ["mode"] if old.get("mode") == implied else []
     alternatives = _ALTERNATIVES.get(key, ())
     chosen = next((name for name in alternatives if new.get(name)), None)
     if chosen is None:

@@ -56,5 +56,5 @@ def nearest(word: str, known: Iterable[str], cutoff: float = 0.6) -> str | None:
 
 def did_you_mean(word: str, known: Iterable[str], cutoff: float = 0.6) -> str:
     """The end of a message, or nothing where no name is close."""
-    match = nearest(word, known, cutoff)
+    match = nearest(word, (name for name in known if name != word), cutoff)
     return f'; did you mean "{match}"?' if match else ""

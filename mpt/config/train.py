@@ -6,6 +6,7 @@ from typing import Annotated, Any, Literal
 from pydantic import Field
 
 from mpt.config.intervals import Interval, Seconds
+from mpt.config.metric_direction import known_direction
 from mpt.config.section import Conflict, Section
 from mpt.config.values import AutoCount, AutoSwitch, Count, Folded, Positive, Text, expecting
 
@@ -62,14 +63,29 @@ class TrainConfig(Section):
 class Best(Section):
     metric: Text = Field("val_loss", description="The validation metric that ranks checkpoints.")
     mode: Annotated[Literal["min", "max"], Folded] = Field(
-        "min", description="Which end of it is best. The default is `max` for `val_accuracy`."
+        "min", description="Which end of it is best. Well-known names such as `val_f1` default to `max`."
     )
 
     @classmethod
     def _expand(cls, given: Any) -> Any:
-        if isinstance(given, dict) and given.get("metric") == "val_accuracy":
-            return {"mode": "max", **given}
+        if isinstance(given, dict) and (mode := known_direction(str(given.get("metric")))):
+            return {"mode": mode, **given}
         return given
+
+    def direction_warning(self) -> str | None:
+        """Why `mode` may be the wrong way round: it was assumed, or it goes against the metric's name."""
+        usual, kept = known_direction(self.metric), "lowest" if self.mode == "min" else "highest"
+        if usual is None and "mode" not in self.model_fields_set:
+            return (
+                f'mpt does not know which way "{self.metric}" improves, so it assumes mode: min and takes '
+                "the lowest value as the best. Set checkpoint.best.mode to min or max."
+            )
+        if usual not in (None, self.mode):
+            return (
+                f'checkpoint.best.mode is {self.mode}, so the {kept} "{self.metric}" counts as the best. '
+                f"A metric of that name usually takes checkpoint.best.mode={usual}."
+            )
+        return None
 
 
 class CheckpointConfig(Section):

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from mpt.config import Config
-from mpt.errors import InputError, MptError
+from mpt.errors import InputError, MptError, describe_full_disk
 from mpt.launch.cleanup import guarded_scratch
 from mpt.launch.multinode.cluster import Cluster, node_name
 from mpt.launch.multinode.leader import Leader
@@ -19,7 +19,8 @@ from mpt.launch.placement import choose_devices, place_workers
 from mpt.launch.root_cause import BAD_INPUT, failed, interrupted
 from mpt.launch.run_folder.claim import claim_folder
 from mpt.launch.run_folder.recorder import RunRecorder
-from mpt.launch.run_folder.resume import find_checkpoint, is_finished
+from mpt.launch.run_folder.resume import find_checkpoint, is_finished, relocation_notes
+from mpt.launch.run_folder.source_files import edited_code_notes
 from mpt.launch.signals import Signals
 from mpt.launch.supervisor import supervise
 from mpt.launch.workers.group import LocalWorkerGroup
@@ -35,6 +36,14 @@ class Result:
     folder: RunFolder
     ended: Ended
     already_finished: bool = False  # there was nothing to do, and nothing was changed
+
+
+def config_notes(config: Config) -> list[Note]:
+    """The warnings that the config alone gives, before any worker starts."""
+    notes = [Note(severity="warning", code="devices", message=text) for text in choose_devices(config)[1]]
+    if config.checkpoint.best and (doubt := config.checkpoint.best.direction_warning()):
+        notes.append(Note(severity="warning", code="best-direction", message=doubt))
+    return notes
 
 
 def launch(
@@ -71,10 +80,11 @@ def train(
 ) -> Result:
     """Train as the only host or the first. With `resume`, a run that `run_dir` holds goes on.
 
-    Bad input raises `InputError` and leaves the folder as it was. Any other end is in the result.
+    Bad input, and a resume that fails before it trains, raise `MptError` and leave the folder as it was.
+    Any other end is in the result.
     """
     began_at = time.time()
-    notes = [Note(severity="warning", code="devices", message=text) for text in choose_devices(config)[1]]
+    notes = config_notes(config)
     with contextlib.ExitStack() as stack:
         signals = stack.enter_context(Signals())
         claim = stack.enter_context(claim_folder(run_dir, config.name, resume))
@@ -89,6 +99,8 @@ def train(
                     leader.gather(signals, plain)
             return Result(folder, ended, already_finished=True)
 
+        if claim.resumed:
+            notes += relocation_notes(folder, config)
         recorder = RunRecorder(claim, config, plain.say)
         try:
             recorder.open()
@@ -111,7 +123,7 @@ def train(
             else:
                 recorder.roll_back()
             if isinstance(error, OSError):
-                raise MptError(f"Cannot start the workers: {error}") from error
+                raise MptError(describe_full_disk(error) or f"Cannot start the workers: {error}") from error
             raise
         if leader:
             leader.ended = ended
@@ -158,12 +170,21 @@ class _RestartLoop:
                 if not self.recorder.trained:
                     raise InputError(ended.message)
                 ended = failed(ended.message, ended.rank)
+            if ended.status == "failed" and self.recorder.spoils_earlier_run:
+                parts = (
+                    ended.message,
+                    ended.traceback,
+                    f"Nothing was trained, so {self.job.run_dir} is as it was.",
+                )
+                raise MptError("\n".join(part.rstrip() for part in parts if part))
             ended = dataclasses.replace(ended, time=time.time())
             self.recorder.end(ended)
         return ended
 
     def _start(self, restart: int, notes: list[Note]) -> LocalWorkerGroup:
         checkpoint, warnings = find_checkpoint(self.recorder.folder, self.recorder.resumed or restart > 0)
+        if checkpoint:
+            warnings += edited_code_notes(self.recorder.folder, self.job.config)
         changes = {"scratch": self.job.scratch / f"start-{restart}", "checkpoint": checkpoint}
         job = self.job.model_copy(update=changes | ({"launched_at": time.time()} if restart else {}))
         rendezvous = self.leader.start(job.profile) if self.leader else None

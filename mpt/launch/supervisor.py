@@ -1,5 +1,6 @@
 """Watching one start of the workers, on all hosts, until it ends."""
 
+import dataclasses
 import time
 from collections.abc import Sequence
 
@@ -46,7 +47,8 @@ def supervise(
         deadline = min(deadline, now + _grace(states))
         settled = deadline < float("inf")
         if now >= deadline or (settled and signals.urgent):
-            return root_cause(kill()), bool(stop)
+            states = kill()
+            return dataclasses.replace(root_cause(states), peak_memory_bytes=_peaks(states)), bool(stop)
         if not stop and (stop := max(state.stop_signal for state in states)) and not settled:
             if not (recorder and recorder.training):
                 kill()
@@ -59,6 +61,11 @@ def supervise(
         if not settled and all(state.workers for state in states) and watchdog.is_hung(workers, now):
             return hang_cause(kill(stacks=True), timeout), bool(stop)
         time.sleep(POLL_SECONDS)
+
+
+def _peaks(states: Sequence[GroupState]) -> dict[int, int]:
+    reports = {worker.rank: worker.exit_report for state in states for worker in state.workers}
+    return {rank: report.peak_memory_bytes for rank, report in reports.items() if report}
 
 
 def _grace(states: Sequence[GroupState]) -> float:

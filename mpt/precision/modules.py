@@ -1,6 +1,8 @@
 """Per-module settings, applied in place: the model keeps its classes and its parameter names."""
 
 import functools
+import inspect
+import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any
@@ -14,6 +16,7 @@ from mpt.config.globs import select
 from mpt.errors import InputError
 from mpt.precision.autocast import AutocastState, autocast_state
 from mpt.precision.emulation import HALVES, widen
+from mpt.precision.kv_cache import forward_without_cache, holds_cache, makes_cache
 from mpt.precision.replay import fp32_weights
 
 _FP32_KEY = "precision.fp32_modules"
@@ -114,6 +117,12 @@ def _checkpointed_forward(
 ) -> Any:
     if not torch.is_grad_enabled():
         return forward(*args, **kwargs)
+    if holds_cache((*args, *kwargs.values())):
+        warnings.warn(
+            f"{_CHECKPOINT_KEY} saves no memory in a pass that uses a KV cache. Pass use_cache=False.",
+            stacklevel=1,
+        )
+        return forward(*args, **kwargs)
     if torch.compiler.is_compiling():
         return checkpoint(forward, *args, use_reentrant=False, **kwargs)
     tensors = (each for each in (*args, *kwargs.values(), *module.parameters()) if isinstance(each, Tensor))
@@ -158,3 +167,6 @@ def checkpoint_modules(model: nn.Module, globs: Sequence[str] | bool) -> None:
         chosen = _callable_parts(_matching(model, globs or (), _CHECKPOINT_KEY))
     for module in _outermost(chosen):
         _wrap_forward(module, _checkpointed_forward, module)
+    for module in filter(makes_cache, model.modules()):
+        if not set(chosen).isdisjoint(module.modules()):
+            _wrap_forward(module, forward_without_cache, list(inspect.signature(module.forward).parameters))

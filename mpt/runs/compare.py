@@ -128,7 +128,7 @@ def _results(run: Run) -> Iterator[tuple[str, str]]:
         yield "samples/s", units.count(progress.samples / progress.train_seconds)
         if progress.tokens:
             yield "tokens/s", units.count(progress.tokens / progress.train_seconds)
-        yield "peak memory", units.memory(max((w.peak_memory_bytes for w in progress.workers), default=0))
+        yield "peak memory", units.memory(max((w.peak_memory_bytes for w in run.workers), default=0))
     yield "warnings", str(sum(finding.severity == "warning" for finding in find_all(run)))
     for name, value in run.final_metrics.items():
         if value is not None:

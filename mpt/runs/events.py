@@ -31,6 +31,9 @@ class Launched(Event):
     versions: dict[str, str] = field(default_factory=dict)
     git_commit: str | None = None
     git_dirty: bool = False
+    folder: str | None = None  # where the run was, so that a moved project is recognised
+    workdir: str | None = None
+    source_files: dict[str, str] | None = None  # the SHA-256 of the user's code, by path from `workdir`
 
 
 @dataclass(kw_only=True)
@@ -222,3 +225,4 @@ class Ended(Event):
     message: str = ""
     rank: int | None = None
     traceback: str | None = None
+    peak_memory_bytes: dict[int, int] = field(default_factory=dict)  # by rank, read as each worker exited

@@ -50,6 +50,10 @@ class RunFolder:
         return self.path / "pretrained"
 
     @property
+    def model_spec(self) -> Path:
+        return self.path / "model.json"
+
+    @property
     def report(self) -> Path:
         return self.path / "report.json"
 

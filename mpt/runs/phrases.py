@@ -74,6 +74,12 @@ def metrics(values: Mapping[str, float | None]) -> str:
     )
 
 
+def averaged_over(run: Run) -> str:
+    """What the run's training loss is a mean of, or nothing where it is the last row's own."""
+    rows, unit = run.train_loss_rows, "window" if run.started and run.started.policy == "el-che" else "step"
+    return f", the mean of the last {units.plural(rows, unit)}" if rows > 1 else ""
+
+
 def speed(samples: float, tokens: float | None, seconds: float) -> str:
     if seconds <= 0:
         return units.UNKNOWN

@@ -1,6 +1,6 @@
 """The state of a run, built from its events. Every view and report reads one."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from mpt.runs.events import (
@@ -85,7 +85,11 @@ class Run:
     @property
     def train_loss(self) -> float | None:
         """The mean over the last twentieth of the steps, and at most the last 100."""
-        return self.series.recent("loss", min(100, max(1, len(self.series) // 20)))
+        return self.series.recent("loss", self.train_loss_rows)
+
+    @property
+    def train_loss_rows(self) -> int:
+        return min(100, max(1, len(self.series) // 20))
 
     @property
     def final_metrics(self) -> dict[str, float | None]:
@@ -100,6 +104,10 @@ class Run:
             {plan.rank: WorkerTotals(rank=plan.rank) for plan in self.started.workers} if self.started else {}
         )
         totals |= {worker.rank: worker for worker in self.progress.workers} if self.progress else {}
+        # Progress lags a step, and misses the last validation, the last checkpoint and the final weights.
+        for rank, peak in self.ended.peak_memory_bytes.items() if self.ended else ():
+            if rank in totals and peak > totals[rank].peak_memory_bytes:
+                totals[rank] = replace(totals[rank], peak_memory_bytes=peak)
         return [totals[rank] for rank in sorted(totals) if rank in self.plans]
 
     def setting(self, key: str, default: Any = None) -> Any:

@@ -10,12 +10,12 @@ import os
 import signal
 import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from types import TracebackType
 from typing import NoReturn, Self
 
-from mpt.errors import MptError
+from mpt.errors import MptError, describe_full_disk
 from mpt.runs.folder import replacing
 from mpt.worker.exit_report import describe_failure
 from mpt.worker.heartbeat import JOB_FILE, SCRATCH_VARIABLE, Heartbeat, Phase, WorkerFiles
@@ -35,6 +35,7 @@ class WorkerContext:
         self._files = WorkerFiles(job.scratch, local_rank)
         self._heartbeat = Heartbeat(self._files.heartbeat)
         self.beat = self._heartbeat.beat
+        self.read_peak_memory: Callable[[], int] = lambda: 0  # set once the worker has a device
         self._pid = os.getpid()
         self._saves_taken = 0
         self._turns = 0
@@ -61,9 +62,13 @@ class WorkerContext:
             return
         finished = ExitReport(kind="finished", time=time.time(), outcome=self._outcome)
         report = finished if error is None else describe_failure(error)
+        with contextlib.suppress(Exception):  # a device that has failed may not answer
+            report.peak_memory_bytes = self.read_peak_memory()
         try:
             with replacing(self._files.exit_report) as draft:
                 draft.write_text(report.model_dump_json(), encoding="utf-8")
+        except OSError as failure:  # the launcher still relays what is printed
+            print(describe_full_disk(failure, self.job.scratch) or failure, file=sys.stderr)
         finally:
             _exit_quickly(0 if error is None else 1)
 

@@ -6,7 +6,7 @@ import time
 import traceback
 from pathlib import Path
 
-from mpt.errors import InputError, MptError, PeerLost
+from mpt.errors import InputError, MptError, PeerLost, describe_full_disk
 from mpt.worker.job import ExitReport
 
 _TRANSPORT_ERRORS = ("DistNetworkError", "DistStoreError")
@@ -17,6 +17,9 @@ def describe_failure(error: BaseException) -> ExitReport:
     now, text = time.time(), _printable(str(error))
     if _is_transport_error(error):
         return ExitReport(kind="peer_lost", time=now, message=text.partition("\n")[0])
+    explained = isinstance(error, MptError) and "\n" not in text
+    if not explained and (line := describe_full_disk(error)):
+        return ExitReport(kind="error", time=now, message=_printable(line))
     if isinstance(error, InputError):
         return ExitReport(kind="bad_input", time=now, message=text)
     if isinstance(error, MptError):

@@ -52,3 +52,4 @@ class ExitReport(BaseModel):
     outcome: Outcome | None = None
     message: str = ""
     traceback: str | None = None
+    peak_memory_bytes: int = 0

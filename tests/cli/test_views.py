@@ -178,3 +178,13 @@ def test_the_plan_of_a_real_check(pool, tmp_path, capsys):
     assert "11 samples a step, split 6 + 5" in output and "BatchNorm sees only" in output
     assert "gradient cosine" in output and "worst modules in fp16" in output
     assert next(line for line in output.splitlines() if line.startswith("1 ")).split()[-4:-2] == ["5", "3"]
+
+
+def test_a_steps_loss_is_its_own_and_a_mean_is_called_one(scripted, capsys):
+    with RunView(scripted.folder):
+        scripted.start().train(100, loss=lambda step: 200.0 - step).end()
+    print_summary(scripted.folder)
+    output = capsys.readouterr().out
+    assert "step 100/100  loss 100  " in output
+    assert "loss 102, the mean of the last 5 steps" in output
+    assert "loss   100 " in drawn(scripted)

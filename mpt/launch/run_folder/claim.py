@@ -30,8 +30,6 @@ def claim_folder(path: Path | None, name: str, may_resume: bool) -> Iterator[Cla
     with contextlib.ExitStack() as stack:
         try:
             folder, created = _make_folder(path.absolute()) if path else _make_new_folder(name)
-            if not folder.lock.exists():  # so that a refusal leaves no lock file
-                _refuse_foreign_files(folder)
             lock = stack.enter_context(locked(folder))
             _refuse_foreign_files(folder)
         except OSError as error:
@@ -62,7 +60,7 @@ def owned_paths(folder: RunFolder) -> list[Path]:
     return [
         *(folder.config, folder.launcher_events.parent, folder.checkpoints),
         *(folder.model, folder.ema, folder.frozen, folder.report, folder.report_html),
-        folder.pretrained,
+        *(folder.pretrained, folder.model_spec),
     ]
 
 

@@ -7,7 +7,7 @@ import socket
 import time
 from collections.abc import Iterator
 
-from mpt.errors import InputError
+from mpt.errors import InputError, MptError
 from mpt.launch.workers.processes import is_alive
 from mpt.runs.folder import RunFolder
 
@@ -18,6 +18,7 @@ _CLEANUP_SECONDS = 30.0
 @contextlib.contextmanager
 def locked(folder: RunFolder) -> Iterator[int]:
     """Hold the folder's lock. Yields its descriptor, which the cleanup process has to share."""
+    existed = folder.lock.exists()
     file = os.open(folder.lock, os.O_RDWR | os.O_CREAT, 0o666)
     try:
         began = time.monotonic()
@@ -35,6 +36,10 @@ def locked(folder: RunFolder) -> Iterator[int]:
             os.pwrite(file, f"{os.getpid()} {socket.gethostname()}\n".encode(), 0)
         try:
             yield file
+        except MptError:
+            if not existed:  # a refusal leaves the folder as it was
+                folder.lock.unlink(missing_ok=True)
+            raise
         finally:
             with contextlib.suppress(OSError):
                 os.ftruncate(file, 0)

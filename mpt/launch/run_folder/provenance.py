@@ -9,10 +9,12 @@ from importlib import metadata
 from pathlib import Path
 
 from mpt.config import Config
+from mpt.launch.run_folder.source_files import hash_source_files
 from mpt.runs.events import Launched
+from mpt.runs.folder import RunFolder
 
 
-def describe_launch(config: Config, restart: int) -> Launched:
+def describe_launch(config: Config, restart: int, folder: RunFolder | None = None) -> Launched:
     commit, dirty = _git_state(config.workdir)
     return Launched(
         name=config.name,
@@ -27,6 +29,9 @@ def describe_launch(config: Config, restart: int) -> Launched:
         },
         git_commit=commit,
         git_dirty=dirty,
+        folder=os.path.abspath(folder.path) if folder else None,
+        workdir=str(config.workdir),
+        source_files=hash_source_files(config),
     )
 
 

@@ -1,8 +1,6 @@
 """Recording a run from the launcher: its config, launcher events, logs and reports."""
 
 import contextlib
-import os
-import shutil
 import time
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -10,8 +8,9 @@ from pathlib import Path
 from mpt.checkpoint.durable import atomic_file
 from mpt.config import Config, dump_config
 from mpt.launch.root_cause import failed
-from mpt.launch.run_folder.claim import Claim, owned_paths
+from mpt.launch.run_folder.claim import Claim
 from mpt.launch.run_folder.provenance import describe_launch
+from mpt.launch.run_folder.snapshot import FolderSnapshot
 from mpt.runs.events import Ended, Event, Launched, Saved, Started, Steps
 from mpt.runs.folder import RunFolder
 from mpt.runs.reader import EventReader, last_event
@@ -29,28 +28,32 @@ class RunRecorder:
         self.resumed = claim.resumed
         self.training = False  # the current workers are past set-up
         self.trained = False  # some workers of this launch have taken a step
-        self._claim, self._config, self._warn = claim, config, warn
-        self._logs = folder.log(0).parent
-        self._absent = [path for path in (*owned_paths(folder), self._logs) if not path.exists()]
-        self._sizes = {path: path.stat().st_size for path in self._appended_files()}
-        replaced = (folder.config, folder.report, folder.report_html)
-        self._contents = {path: path.read_bytes() for path in replaced if path.exists()}
-        self._events = EventReader(folder.worker_events, offset=self._sizes.get(folder.worker_events, 0))
+        self._config, self._warn = config, warn
+        last = last_event(folder.launcher_events, Launched, Ended)
+        self._was_completed = isinstance(last, Ended) and last.status == "completed"
+        self._snapshot = FolderSnapshot(claim)
+        written = folder.worker_events.stat().st_size if folder.worker_events.exists() else 0
+        self._events = EventReader(folder.worker_events, offset=written)
         self._trackers = EventForwarder(folder, config, warn)
         self._report_due = 0.0
         self._warned = False
 
+    @property
+    def spoils_earlier_run(self) -> bool:
+        """Whether recording a failure would change an earlier launch's outcome, with nothing trained."""
+        return self.resumed and not self.trained and (self._was_completed or not self.training)
+
     def open(self) -> None:
         self.folder.launcher_events.parent.mkdir(exist_ok=True)
         self.folder.launcher_events.touch()
-        self._logs.mkdir(exist_ok=True)
+        self.folder.log(0).parent.mkdir(exist_ok=True)
         # A resume's config waits until workers accept it, or a kill could leave one that never resumes.
-        if not self._claim.resumed:
+        if not self.resumed:
             _replace(self.folder.config, dump_config(self._config).encode())
 
     def begin(self, restart: int) -> None:
         self.training = False
-        self.write(describe_launch(self._config, restart))
+        self.write(describe_launch(self._config, restart, self.folder))
 
     def write(self, event: Event) -> None:
         self._try(_append, self.folder, event)
@@ -65,7 +68,7 @@ class RunRecorder:
         self.trained = self.trained or Steps in kinds or Saved in kinds
         if Started in kinds:
             self.training = True
-            if self._claim.resumed:
+            if self.resumed:
                 self._try(_replace, self.folder.config, dump_config(self._config).encode())
         if not self._report_due or (Saved in kinds and time.monotonic() > self._report_due):
             self._report()
@@ -78,28 +81,7 @@ class RunRecorder:
     def roll_back(self) -> None:
         """Leave the folder as it was found, or not at all."""
         self._try(self._trackers.close)
-        if self._claim.created:
-            shutil.rmtree(self.folder.path, ignore_errors=True)
-            for parent in self._claim.created[1:]:
-                with contextlib.suppress(OSError):
-                    parent.rmdir()
-            return
-        for path in self._appended_files():
-            if path in self._sizes:
-                os.truncate(path, self._sizes[path])
-            else:
-                path.unlink()
-        for path, content in self._contents.items():
-            if path.read_bytes() != content:
-                _replace(path, content)
-        for path in self._absent if self._claim.resumed else [*self._absent, self.folder.lock]:
-            if path.is_dir():
-                shutil.rmtree(path)
-            else:
-                path.unlink(missing_ok=True)
-
-    def _appended_files(self) -> list[Path]:
-        return [*self.folder.launcher_events.parent.glob("*.jsonl"), *self._logs.glob("rank*.log")]
+        self._snapshot.restore()
 
     def _log(self, output: Sequence[tuple[int, str]]) -> None:
         for rank, text in output:

@@ -6,21 +6,58 @@ from pathlib import Path
 from mpt.checkpoint.store import newest_whole
 from mpt.config import Config, load_config, with_overrides
 from mpt.config.compare import differences, portable
+from mpt.config.relocation import locations, relocated
 from mpt.errors import InputError
-from mpt.launch.run_folder.claim import holds_run
+from mpt.launch.run_folder.claim import holds_run, resume_command
 from mpt.runs.events import Ended, Launched, Note, Started
 from mpt.runs.folder import RunFolder
 from mpt.runs.reader import last_event
+from mpt.runs.saved_config import load_saved_config, recorded_folder
+from mpt.runs.units import listed
 
 
-def saved_config(folder: RunFolder, overrides: list[str]) -> Config:
+def resumed_config(folder: RunFolder, overrides: list[str]) -> Config:
+    """The run's config with overrides. One of `workdir` says where the project is now."""
     if not (holds_run(folder) and folder.config.exists()):
         raise InputError(
             f"{folder.path} holds no run to resume. Give the folder that holds config.yaml and events/. "
             "With several hosts only node 0 has it; the others run the command that they began with."
         )
-    last_event(folder.launcher_events, Launched)  # refuses a newer format
-    return with_overrides(load_config(folder.config), overrides)
+    saved = load_saved_config(folder)
+    workdir = with_overrides(saved, overrides).workdir
+    if not workdir.is_dir():
+        raise InputError(
+            f"{folder.path} was trained in {workdir}, which is gone. Say where that folder is now: "
+            f"{resume_command(folder)} workdir=/new/place"
+        )
+    if workdir == saved.workdir:
+        return with_overrides(saved, overrides)
+    others = [override for override in overrides if override.partition("=")[0].strip() != "workdir"]
+    return with_overrides(relocated(saved, saved.workdir, workdir), others)
+
+
+def relocation_notes(folder: RunFolder, config: Config) -> list[Note]:
+    """Say that the run goes on in another place than before, and what it still takes from the old one."""
+    saved = load_config(folder.config)
+    old, was = saved.workdir, recorded_folder(folder, saved)
+    if old == config.workdir:
+        if (
+            was is None
+            or folder.path.resolve().is_relative_to(old.resolve())
+            or was.resolve() == folder.path.resolve()
+        ):
+            return []
+        message = f"The run has moved without its project, so it goes on with the files in {old}."
+        return [Note(severity="info", code="run-moved", message=message)]
+    message = f"The project has moved from {old}, so the run goes on with the files in {config.workdir}."
+    notes = [Note(severity="info", code="project-moved", message=message)]
+    paths = (Path(each.path) for each in locations(config))
+    if left := [
+        path for path in paths if path.is_relative_to(old) and not path.is_relative_to(config.workdir)
+    ]:
+        message = f"The run still reads {listed(list(dict.fromkeys(left)))}, in the project's old place."
+        notes.append(Note(severity="warning", code="project-moved-in-part", message=message))
+    return notes
 
 
 def is_finished(folder: RunFolder, config: Config) -> bool:

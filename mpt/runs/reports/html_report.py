@@ -84,7 +84,8 @@ def _asset(name: str) -> str:
 def _tiles(run: Run) -> Iterator[tuple[str, str]]:
     for name, value in list(run.final_metrics.items())[:10]:
         if value is not None:
-            yield name.replace("_", " "), units.metric(name, value)
+            mean = phrases.averaged_over(run) if name == "train_loss" else ""
+            yield name.replace("_", " ") + mean, units.metric(name, value)
     if (progress := run.progress) and progress.train_seconds:
         if progress.tokens:
             yield "tokens/s", units.count(progress.tokens / progress.train_seconds)

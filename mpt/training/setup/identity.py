@@ -73,11 +73,20 @@ def check_resume(saved: Mapping[str, Any], identity: Mapping[str, Any], total_st
     if changed := [
         f"{key.removeprefix('config.')} from {old} to {new}"
         for key, (old, new) in found.items()
-        if key.startswith("config.")
+        if key.startswith("config.") and not _is_new_key(key, saved["identity"])
     ]:
         message = f"Resumed at step {saved['step']} with changes: {'; '.join(changed)}."
         notes.append(Note(severity="info", code="config-changed", message=message, step=saved["step"]))
     return notes
+
+
+def _is_new_key(key: str, saved: Mapping[str, Any]) -> bool:
+    """Whether a config key came with a later release than the checkpoint, and so is no change."""
+    for name in key.split("."):
+        if name == "args" or name not in saved:
+            return name != "args"
+        saved = saved[name]
+    return False
 
 
 def _listed(found: Mapping[str, tuple[Any, Any]], first: str, second: str) -> str:

@@ -1,0 +1,42 @@
+"""Writing a folder that appears whole or not at all."""
+
+import contextlib
+import os
+import shutil
+from collections.abc import Iterator
+from pathlib import Path
+
+from mpt.checkpoint.durable import sync_folder
+from mpt.errors import MptError, describe_full_disk
+
+DRAFT = ".mpt-partial"
+_CONFIGS = ("config.json", "adapter_config.json")  # `from_pretrained` loads nothing without one
+
+
+@contextlib.contextmanager
+def atomic_folder(path: Path) -> Iterator[Path]:
+    """A hidden folder to fill. Its files appear in `path`, a new or empty folder, when the block ends."""
+    # A folder that exists may be a mount point or someone's working directory, so it is filled, not replaced.
+    existed, target = path.is_dir(), path.resolve()
+    draft = target / DRAFT if existed else target.with_name(f".{target.name}{DRAFT}")
+    try:
+        shutil.rmtree(draft, ignore_errors=True)  # left by a writer that was killed
+        draft.mkdir(parents=True)
+        yield draft
+        for file in filter(Path.is_file, draft.rglob("*")):
+            with file.open("rb") as written:
+                os.fsync(written.fileno())
+        if existed:
+            for entry in sorted(draft.iterdir(), key=lambda entry: entry.name in _CONFIGS):
+                entry.rename(target / entry.name)
+        else:
+            draft.rename(target)
+        sync_folder(draft.parent)
+    except Exception as error:
+        if line := describe_full_disk(error, path):
+            raise MptError(line) from error
+        if isinstance(error, OSError) and error.strerror:
+            raise MptError(f"cannot write {path}: {error.strerror} ({error.filename})") from error
+        raise
+    finally:
+        shutil.rmtree(draft, ignore_errors=True)

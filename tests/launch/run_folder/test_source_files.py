@@ -1,0 +1,61 @@
+import dataclasses
+import os
+import time
+
+import pytest
+
+from mpt.config import parse_config
+from mpt.launch.run_folder.provenance import describe_launch
+from mpt.launch.run_folder.source_files import edited_code_notes
+from tests.support.scripted_run import ScriptedRun
+
+FILES = {
+    "net.py": "import torch\nfrom blocks import attention\n",
+    "blocks/__init__.py": "",
+    "blocks/attention.py": "def late():\n    from .rope import turn\n",
+    "blocks/rope.py": "import net\n",
+    "steps/train.py": "",
+    "draw.py": "",
+    "unrelated.py": "",
+}
+CONFIG = {
+    "model": "net.py:Net",
+    "step": "steps.train:step",
+    "preview": "draw.py:draw",
+    "data": {"train": "a.txt"},
+}
+
+
+def trained(project, **launch):
+    for name, source in FILES.items():
+        (project / name).parent.mkdir(exist_ok=True)
+        (project / name).write_text(source)
+        os.utime(project / name, (1, 1))
+    config, scripted = parse_config(CONFIG, project), ScriptedRun(project / "run").start()
+    scripted.launcher.write(dataclasses.replace(describe_launch(config, 0), time=time.time() - 1, **launch))
+    assert edited_code_notes(scripted.folder, config) == []
+    return scripted, config
+
+
+@pytest.mark.parametrize("launch", [{}, {"source_files": None}], ids=["current", "release 0.1"])
+@pytest.mark.parametrize("name", FILES)
+def test_an_edit_to_what_training_imports_is_named(tmp_path, name, launch):
+    scripted, config = trained(tmp_path, **launch)
+    (tmp_path / name).write_text(FILES[name] + "SCALE = 2\n")
+    warned = [note.message.split()[0] for note in edited_code_notes(scripted.folder, config)]
+    assert warned == ([] if name in ("draw.py", "unrelated.py") else [name])
+
+
+def test_a_launch_that_never_trained_does_not_excuse_an_edit(tmp_path):
+    scripted, config = trained(tmp_path)
+    (tmp_path / "net.py").write_text("SCALE = 2\n")
+    scripted.launcher.write(describe_launch(config, 0))
+    assert [note.code for note in edited_code_notes(scripted.folder, config)] == ["code-changed"]
+
+
+def test_a_copy_of_an_old_run_says_that_it_cannot_tell(tmp_path):
+    scripted, config = trained(tmp_path, source_files=None)
+    for path in (tmp_path / "net.py", scripted.folder.launcher_events):
+        os.utime(path, (time.time() + 100,) * 2)
+    (note,) = edited_code_notes(scripted.folder, config)
+    assert (note.severity, note.code) == ("info", "code-unchecked")
