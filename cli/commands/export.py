@@ -64,7 +64,9 @@ def export(
         from mpt.models.hf_export import export_pretrained
 
         with atomic_folder(out) as draft:
-            export_pretrained(run_dir, weights, draft, DTYPES[dtype], merge)
+            remarks = export_pretrained(run_dir, weights, draft, DTYPES[dtype], merge)
+        for remark in remarks:
+            print(f"note: {remark.replace(str(draft), str(out))}")
     else:
         write_weights(out, cast_weights(weights, DTYPES[dtype]), chosen)
     print(f"Wrote {out}: {'EMA ' if ema else ''}weights ({checkpoint}) in {dtype}.")

@@ -1,12 +1,11 @@
 """Writing a folder that appears whole or not at all."""
 
 import contextlib
-import os
 import shutil
 from collections.abc import Iterator
 from pathlib import Path
 
-from mpt.checkpoint.durable import sync_folder
+from mpt.checkpoint.durable import sync_path
 from mpt.errors import MptError, describe_full_disk
 
 DRAFT = ".mpt-partial"
@@ -23,15 +22,14 @@ def atomic_folder(path: Path) -> Iterator[Path]:
         shutil.rmtree(draft, ignore_errors=True)  # left by a writer that was killed
         draft.mkdir(parents=True)
         yield draft
-        for file in filter(Path.is_file, draft.rglob("*")):
-            with file.open("rb") as written:
-                os.fsync(written.fileno())
+        for written in (*draft.rglob("*"), draft):
+            sync_path(written)
         if existed:
             for entry in sorted(draft.iterdir(), key=lambda entry: entry.name in _CONFIGS):
                 entry.rename(target / entry.name)
         else:
             draft.rename(target)
-        sync_folder(draft.parent)
+        sync_path(draft.parent)
     except Exception as error:
         if line := describe_full_disk(error, path):
             raise MptError(line) from error

@@ -12,7 +12,6 @@ from mpt.errors import InputError
 from mpt.runs.events import Note
 from mpt.runs.folder import RunFolder
 
-SPEC = "model.json"
 ORIGIN = "origin.json"
 
 
@@ -42,8 +41,8 @@ class ModelSpec:
     @classmethod
     def read(cls, run: RunFolder) -> "ModelSpec | None":
         """The saved spec. Runs of release 0.1 have none, but those of `model.hf` keep the same facts."""
-        if (run.path / SPEC).is_file():
-            saved = json.loads((run.path / SPEC).read_bytes())
+        if run.model_spec.is_file():
+            saved = json.loads(run.model_spec.read_bytes())
             return cls(**saved | {"head": saved["head"] and Head(*saved["head"])})
         if not run.pretrained.is_dir():
             return None
@@ -66,7 +65,7 @@ class BuiltModel:
 
     def save_assets(self, run_dir: Path) -> None:
         """Write what an export or an evaluation needs beside the weights."""
-        (run_dir / SPEC).write_text(json.dumps(dataclasses.asdict(self.spec), indent=2))
+        RunFolder(run_dir).model_spec.write_text(json.dumps(dataclasses.asdict(self.spec), indent=2))
         folder = RunFolder(run_dir).pretrained
         for asset in self.assets:
             asset.save_pretrained(str(folder))
