@@ -43,7 +43,7 @@ class Classification(Task):
     def encode(self, records: RecordSet) -> Source:
         if isinstance(records.reader, TextReader):
             raise InputError(
-                f"{records.key}: plain text has no labels. A classifier needs JSON records of text and label."
+                f"{records.key}: plain text has no labels. A classifier needs records of text and label."
             )
         if records.kind != "labelled":
             raise records.refuse(
@@ -53,7 +53,7 @@ class Classification(Task):
             raise records.refuse("records with a label cannot be packed. Remove `pack`")
         if (loss := self.config.loss) in ("mse", "l1", "bce"):
             raise InputError(
-                f"{records.key}: the labels of JSON records are classes, which loss: {loss} cannot train. "
+                f"{records.key}: the labels of records are classes, which loss: {loss} cannot train. "
                 "Remove `loss`, or return a Dataset with float labels from a target."
             )
         store = self.tokenize(records, LabelledEncoding(self.encoder, "labelled", self.length_limit()))

@@ -13,6 +13,7 @@ from mpt.data.batches import map_tensors, outline
 from mpt.errors import InputError
 from mpt.precision.emulation import widen
 from mpt.tasks import losses
+from mpt.tasks.class_weights import build_loss
 from mpt.tasks.output import LossOutput, read_output
 
 ACCURACY = "mpt.accuracy"  # among the sums: (right, counted)
@@ -20,7 +21,7 @@ ACCURACY = "mpt.accuracy"  # among the sums: (right, counted)
 
 class Criterion:
     def __init__(self, config: Config) -> None:
-        own = load_function(config.loss, "loss") if isinstance(config.loss, Target) else None
+        own = build_loss(load_target(config.loss, "loss")) if isinstance(config.loss, Target) else None
         self.loss: Any = (config.loss or "cross_entropy") if own is None else own  # a name, or a function
         self.in_fp32 = "loss" in config.precision.fp32_ops
 

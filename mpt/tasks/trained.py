@@ -8,7 +8,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from mpt.checkpoint.weights import load_weights
-from mpt.config import Config, FileSource, Target, load_config
+from mpt.config import Config, FileSource, Target
 from mpt.data.build import SourceOpener
 from mpt.data.labels import LabelIndex
 from mpt.data.pretrained import Pretrained
@@ -18,6 +18,7 @@ from mpt.models.builtin import sizes_from_data, sizes_from_weights
 from mpt.models.restore import restore_hf, restore_own
 from mpt.models.spec import ModelSpec, read_origin
 from mpt.runs.folder import RunFolder
+from mpt.runs.saved_config import load_saved_config
 from mpt.tasks.objective import Objective
 from mpt.tasks.own_model import OwnModel
 from mpt.tasks.table import TASKS
@@ -61,7 +62,7 @@ def load_trained(
     run = RunFolder(run_dir)
     if not run.config.is_file():
         raise InputError(f"{run_dir} is not a run folder: it has no {run.config.name}")
-    config, weights = config or load_config(run.config), load_weights(run_dir, checkpoint, ema)
+    config, weights = config or load_saved_config(run), load_weights(run_dir, checkpoint, ema)
     spec = ModelSpec.read(run) or _derive_spec(run, config, weights, data)
     pretrained = None
     if config.model.hf is not None:
@@ -74,7 +75,7 @@ def load_trained(
 
 
 def _opener(task: Task) -> SourceOpener:
-    return SourceOpener(task.config, task.pretrained, task.labels, task.encode)
+    return SourceOpener(task.config, task.pretrained, task.labels, task.encode, task.kinds)
 
 
 def _derive_spec(
