@@ -18,7 +18,7 @@ from mpt.tasks.objective import Objective
 from mpt.tasks.output import LossOutput
 from mpt.worker.context import Phase, WorkerContext
 
-_VALIDATION = -1  # in place of a step, in the seed
+VALIDATION = -1  # in place of a step, in the seed
 
 
 @dataclass
@@ -81,7 +81,7 @@ class Evaluator:
             self.context.beat(Phase.WORKING)
             if self.context.stop_signal:
                 return None
-            seed_generators(device, self.seed, _VALIDATION, self.group.rank, number)
+            seed_generators(device, self.seed, VALIDATION, self.group.rank, number)
             with self.precision.forward():
                 output = self.objective.evaluate(model, to_device(batch, device), samples)
             sums.add(output, device)
