@@ -26,6 +26,11 @@ class TrainConfig(Section):
     micro_batch_size: AutoCount = Field(
         "auto", description="The most that one worker takes in one pass. The rest is accumulated."
     )
+    micro_batch_tokens: AutoCount | None = Field(
+        "auto",
+        description="With `model.hf`: the most tokens in one pass. `auto` measures; "
+        "`null` cuts by samples alone.",
+    )
     min_micro_batch_size: AutoCount = Field(
         "auto", description="The least in one pass: 2 with BatchNorm, otherwise 1."
     )
@@ -37,6 +42,9 @@ class TrainConfig(Section):
     clip_value: Positive | None = Field(None, description="Clip each gradient value to this size.")
     max_time: Seconds | None = Field(None, description="Then write a checkpoint and exit with status 75.")
     compile: Compile = Field(False, description="Use `torch.compile`: `true`, or one of its modes.")
+    fast_path: bool = Field(
+        True, description="For a Hugging Face language model: skip padding and full logits, after a check."
+    )
     channels_last: AutoSwitch = Field(
         "auto", description="The memory layout of convolutions. `auto` uses it where it is safe and faster."
     )

@@ -18,8 +18,12 @@ from mpt.data.records import BadRecord, Example
 from mpt.data.source import Source
 from mpt.data.token_source import TokenSource
 from mpt.data.tokenizing import RecordEncoding, Sample
+from mpt.fastpath.cost import sample_costs
 from mpt.models.spec import CAUSAL_LM
+from mpt.runs.events import Note
 from mpt.tasks.continuation import continue_records, continue_tokens, split_last_answers
+from mpt.tasks.criterion import ACCURACY
+from mpt.tasks.output import LossOutput
 from mpt.tasks.prediction import Prediction, Sampling
 from mpt.tasks.task import Task, split_labels
 
@@ -104,6 +108,40 @@ class CausalLM(Task):
             named=self.pretrained is not None,
             window=length if records.pack else None,
             classes=None,
+        )
+
+    @property
+    def takes_fast_path(self) -> bool:
+        own_loss = self.config.step is not None or self.criterion.loss != "cross_entropy"
+        return self.pretrained is not None and not own_loss
+
+    def prepare(self, model: nn.Module, check: bool = True) -> list[Note]:
+        if self.pretrained is None or self.takes_fast_path or self.config.step is not None:
+            return super().prepare(model, check)
+        message = "Your `loss` gets all the logits, so samples run in padded groups of like length."
+        if getattr(self.pretrained.config.get_text_config(), "output_router_logits", False):
+            message += " The experts' load-balancing loss is not added to it; a `step` can do that."
+        return [Note(severity="info", code="fast-path-fallback", message=message)]
+
+    def loss(self, model: nn.Module, batch: Any, samples: int, score: bool) -> LossOutput:
+        if self.fast_path is None:
+            return super().loss(model, batch, samples, score)
+        split_labels(batch)  # refuses a batch of another form
+        found = self.fast_path.token_losses(batch, predict=score)
+        counted = len(found.losses)
+        output = LossOutput(found.losses.sum() / max(counted, 1), counted)
+        if score:
+            output.sums[ACCURACY] = found.accuracy_counts()
+        elif found.auxiliary is not None:  # in training only, so that perplexity keeps its meaning
+            output.loss = output.loss + self.fast_path.auxiliary_coefficient * found.auxiliary
+            output.scalars["aux_loss"] = found.auxiliary.detach()
+        return output
+
+    def sample_costs(self, source: Source, indices: np.ndarray, shared_prefixes: bool) -> np.ndarray:
+        if self.pretrained is None or not self.takes_fast_path or not source.in_memory:
+            return super().sample_costs(source, indices, shared_prefixes)
+        return sample_costs(
+            source.fetch(indices, 0), self.pretrained.config.get_text_config(), shared_prefixes
         )
 
     def forward(self, model: nn.Module, batch: Any) -> tuple[Any, Any]:

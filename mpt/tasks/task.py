@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from functools import cached_property
 from typing import Any, ClassVar
 
+import numpy as np
 from torch import Tensor, nn
 
 from mpt.config import Config
@@ -18,6 +19,8 @@ from mpt.data.source import Source
 from mpt.data.token_cache import Tokens
 from mpt.data.tokenizing import RecordEncoding, tally_notes, tokenize
 from mpt.errors import InputError
+from mpt.fastpath.check import assume_optimizations, choose_optimizations, describe_fallbacks
+from mpt.fastpath.path import FastPath
 from mpt.models.builtin import sizes_from_data
 from mpt.models.spec import Head, ModelSpec
 from mpt.runs.events import Note
@@ -46,6 +49,7 @@ class Task(ABC):
         self.trained_on: str | None = None
         self.criterion = Criterion(config)
         self.notes: list[Note] = []
+        self.fast_path: FastPath | None = None  # set by `prepare`
 
     @classmethod
     def refusal(cls, pretrained: Pretrained | None) -> str | None:
@@ -59,6 +63,28 @@ class Task(ABC):
     def head_args(self, train: Source) -> dict[str, Any]:
         """Arguments for `from_pretrained` that follow from the data."""
         return {}
+
+    @property
+    def takes_fast_path(self) -> bool:
+        """Whether its loss needs no more of a causal language model than each counted token's loss."""
+        return False
+
+    def prepare(self, model: nn.Module, check: bool = True) -> list[Note]:
+        """Set up the fast path, once the model is on its device. Without `check`, no pass is run."""
+        if not self.takes_fast_path:
+            return []
+        self.fast_path, compiled = FastPath(model), bool(self.config.train.compile)
+        if not self.config.train.fast_path:
+            return []
+        if check:
+            return describe_fallbacks(choose_optimizations(self.fast_path, compiled))
+        assume_optimizations(self.fast_path, compiled)
+        return []
+
+    def sample_costs(self, source: Source, indices: np.ndarray, shared_prefixes: bool) -> np.ndarray:
+        """The work of each of these samples, in tokens. `source` has `lengths`."""
+        assert source.lengths is not None
+        return source.lengths[indices].astype(np.float64)
 
     def forward(self, model: nn.Module, batch: Any) -> tuple[Any, Any]:
         """The model's output for a batch, and the target to compare it with."""

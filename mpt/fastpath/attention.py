@@ -1,0 +1,161 @@
+"""Attention over a joined row, one sample at a time, through transformers' attention interface.
+
+The model's own attention and mask functions do the work, so sliding windows and the like are kept. Its
+cost is that of the samples, not the square of the row. Any other call of the model passes through.
+"""
+
+import contextlib
+import functools
+import inspect
+import sys
+from collections.abc import Callable, Iterator
+from contextvars import ContextVar
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from mpt.fastpath.rows import Layout
+
+PREFIX = "per_sample_"
+WRAPPED = ("sdpa", "eager")  # transformers' flash attention finds the samples by their positions
+
+_layout: ContextVar[Layout | None] = ContextVar("layout", default=None)
+
+
+@dataclass(frozen=True)
+class SampleMask:
+    """Stands in for the attention mask, and so reaches every layer, also when one is recomputed."""
+
+    layout: Layout
+    longest: Tensor | None  # the model's own mask for the longest sample; None if that is plainly causal
+
+
+def set_per_sample_attention(config: Any, enabled: bool) -> bool:
+    """Switch a model's attention, and say whether it now goes sample by sample."""
+    from transformers import AttentionInterface, AttentionMaskInterface
+
+    own = (config._attn_implementation or "").removeprefix(PREFIX)
+    if own not in WRAPPED:
+        return False
+    AttentionInterface.register(PREFIX + own, torch.compiler.disable(functools.partial(_attention, own)))
+    AttentionMaskInterface.register(PREFIX + own, torch.compiler.disable(functools.partial(_mask, own)))
+    config._attn_implementation = PREFIX + own if enabled else own
+    return enabled
+
+
+@contextlib.contextmanager
+def laid_out(layout: Layout | None) -> Iterator[None]:
+    """For a forward pass over a row with this layout."""
+    token = _layout.set(layout)
+    try:
+        yield
+    finally:
+        _layout.reset(token)
+
+
+def _mask(own: str, **arguments: Any) -> Any:
+    from transformers.masking_utils import ALL_MASK_ATTENTION_FUNCTIONS
+
+    make, layout = ALL_MASK_ATTENTION_FUNCTIONS[own], _layout.get()
+    if layout is None:
+        return make(**arguments)
+    longest = max(layout.lengths)
+    sizes = {"q_length": longest, "kv_length": longest, "attention_mask": None}
+    return SampleMask(layout, make(**arguments | sizes))
+
+
+def _attention(
+    own: str,
+    module: nn.Module,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attention_mask: Any,
+    **options: Any,
+) -> tuple[Tensor, Any]:
+    """Takes (batch, heads, tokens, width), and returns (batch, tokens, heads, width)."""
+    from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
+
+    if own == "eager":
+        attend = sys.modules[type(module).__module__].eager_attention_forward
+    else:
+        attend = ALL_ATTENTION_FUNCTIONS[own]
+    if not isinstance(attention_mask, SampleMask):
+        return attend(module, query, key, value, attention_mask, **options)
+    layout, mask = attention_mask.layout, attention_mask.longest
+    parts = [part.squeeze(0).transpose(0, 1) for part in (query, key, value)]
+    if layout.spread is not None:
+        parts = [part.index_select(0, layout.spread) for part in parts]
+    plain = own == "sdpa" and mask is None and not options.get("dropout") and options.get("softcap") is None
+    if plain and query.is_cuda and (kernel := _torch_varlen(query, key, value)):
+        output = kernel(*(part.to(value.dtype) for part in parts), layout, options.get("scaling"))
+    else:
+        outputs = []
+        for sample in zip(*(part.split(layout.lengths) for part in parts), strict=True):
+            length = len(sample[0])
+            own_mask = None if mask is None else mask[..., :length, :length]
+            heads_first = (part.transpose(0, 1)[None] for part in sample)
+            outputs.append(attend(module, *heads_first, own_mask, **options)[0].squeeze(0))
+        output = torch.cat(outputs) if len(outputs) > 1 else outputs[0]
+    if layout.gather is not None:
+        output = output.index_select(0, layout.gather)
+    return output[None], None
+
+
+Varlen = Callable[[Tensor, Tensor, Tensor, Layout, float | None], Tensor]
+
+
+def _torch_varlen(query: Tensor, key: Tensor, value: Tensor) -> Varlen | None:
+    """torch's variable-length flash attention, where this card and these shapes can use it."""
+    if value.dtype == torch.float32 or key.shape != value.shape:
+        return None
+    try:
+        from torch.nn.attention.varlen import varlen_attn
+    except ImportError:
+        return None
+    return checked_varlen(varlen_attn, query.device, value.dtype, query.shape[1], key.shape[1], key.shape[3])
+
+
+@functools.cache
+def checked_varlen(
+    kernel: Callable[..., Any],
+    device: torch.device,
+    dtype: torch.dtype,
+    heads: int,
+    key_heads: int,
+    width: int,
+) -> Varlen | None:
+    """`kernel` ready to call, if it runs and gives the output and gradients of attention on each sample."""
+    groups = heads // key_heads
+    grouped = {"enable_gqa": True} if "enable_gqa" in inspect.signature(kernel).parameters else {}
+
+    def call(query: Tensor, key: Tensor, value: Tensor, layout: Layout, scale: float | None) -> Tensor:
+        if not grouped:
+            key, value = key.repeat_interleave(groups, 1), value.repeat_interleave(groups, 1)
+        bounds, longest = layout.bounds, max(layout.lengths)
+        return kernel(
+            query, key, value, bounds, bounds, longest, longest, scale=scale, window_size=(-1, 0), **grouped
+        )
+
+    layout, generator = Layout([19, 5, 40], device), torch.Generator().manual_seed(0)
+    # Inside a checkpointed block, what the trial saves must not count among the block's own tensors.
+    with torch.enable_grad(), torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda saved: saved):
+        parts = [
+            torch.randn(64, count, width, generator=generator).to(device, dtype).requires_grad_()
+            for count in (heads, key_heads, key_heads)
+        ]
+        samples = zip(*(part.transpose(0, 1)[None].split(layout.lengths, 2) for part in parts), strict=True)
+        each = [F.scaled_dot_product_attention(*s, is_causal=True, enable_gqa=True) for s in samples]
+        expected = torch.cat(each, 2)[0].transpose(0, 1)
+        try:
+            found = call(parts[0], parts[1], parts[2], layout, None)
+            results = [
+                (out, *torch.autograd.grad(out, parts, expected.detach())) for out in (found, expected)
+            ]
+        except (RuntimeError, TypeError, ValueError):
+            return None
+    agree = all((ours - theirs).norm() <= 0.03 * theirs.norm() for ours, theirs in zip(*results, strict=True))
+    return call if agree else None

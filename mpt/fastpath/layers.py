@@ -1,0 +1,144 @@
+"""Leaner forward methods for a transformer's linear layers, RMS norms and gated MLPs.
+
+They are set on the instances, so the model keeps its classes, its names and its state dict.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from mpt.fastpath.linear import add_adapter, fused_linear, recomputable
+
+Forwards = dict[nn.Module, Callable[..., Any]]
+
+
+def is_plain_linear(module: Any) -> bool:
+    return type(module).forward is nn.Linear.forward and "forward" not in vars(module)
+
+
+def linear_forwards(model: nn.Module) -> Forwards:
+    """For each LoRA layer, and each linear layer that trains."""
+    forwards: Forwards = {}
+    within: set[nn.Module] = set()
+    for module in model.modules():
+        if hasattr(module, "lora_A"):
+            within.update(module.modules())
+            if _is_plain_lora(module):
+                forwards[module] = functools.partial(_lora, module)
+        elif module not in within and is_plain_linear(module) and module.weight.requires_grad:
+            forwards[module] = functools.partial(_linear, module)
+    return forwards
+
+
+def norm_forwards(model: nn.Module) -> Forwards:
+    """For each RMS norm that is laid out like Llama's."""
+    return {
+        module: functools.partial(_rms_norm, module)
+        for module in model.modules()
+        if type(module).__name__.endswith("RMSNorm")
+        and hasattr(module, "variance_epsilon")
+        and [weight.ndim for weight in module.parameters()] == [1]
+        and hasattr(module, "weight")
+    }
+
+
+def mlp_forwards(model: nn.Module) -> Forwards:
+    """For each SwiGLU block that is laid out like Llama's."""
+    return {module: functools.partial(_swiglu_mlp, module) for module in model.modules() if is_swiglu(module)}
+
+
+def liger_forwards(model: nn.Module) -> Forwards:
+    """The same norms and MLPs on Liger's Triton kernels."""
+    from liger_kernel.transformers.functional import liger_rms_norm, liger_swiglu
+
+    def norm(module: Any, x: Tensor) -> Tensor:
+        return liger_rms_norm(x, module.weight, module.variance_epsilon, in_place=False)
+
+    def mlp(module: Any, x: Tensor) -> Tensor:
+        return module.down_proj(liger_swiglu(module.gate_proj(x), module.up_proj(x)))
+
+    norms = {module: functools.partial(norm, module) for module in norm_forwards(model)}
+    return norms | {module: functools.partial(mlp, module) for module in mlp_forwards(model)}
+
+
+def is_swiglu(module: nn.Module) -> bool:
+    children = dict(module.named_children())
+    named_so = children.keys() == {"gate_proj", "up_proj", "down_proj", "act_fn"}
+    return named_so and type(children["act_fn"]).__name__.startswith("SiLU")
+
+
+def _is_plain_lora(module: Any) -> bool:
+    """One adapter on a linear layer, with no bias and no variant such as DoRA."""
+    if not type(module).__name__.startswith("Linear") or len(module.lora_A) != 1 or module.lora_variant:
+        return False
+    (down,), (up,) = module.lora_A.values(), module.lora_B.values()
+    return is_plain_linear(down) and is_plain_linear(up) and up.bias is None
+
+
+def _linear(module: Any, x: Tensor) -> Tensor:
+    return fused_linear(x, module.weight, module.bias)
+
+
+def _lora(module: Any, x: Tensor) -> Tensor:
+    ((name, down),) = module.lora_A.items()
+    if module.disable_adapters or module.merged:
+        return type(module).forward(module, x)
+    base, dropped = module.base_layer, module.lora_dropout[name](x)
+    adapter = down.weight, module.lora_B[name].weight, module.scaling[name]
+    if dropped is x and is_plain_linear(base):
+        return fused_linear(x, base.weight, base.bias, *adapter)
+    return add_adapter(base(x), dropped, *adapter)
+
+
+def _rms_norm(module: Any, x: Tensor) -> Tensor:
+    size = torch.linalg.vector_norm(x.detach(), dim=-1, keepdim=True, dtype=torch.float32)
+    factor = size.square_().div_(x.shape[-1]).add_(module.variance_epsilon).rsqrt_()
+    return recomputable(_RmsNorm.apply(x, factor, module.weight), _normed, x, factor, module.weight)
+
+
+def _normed(x: Tensor, factor: Tensor, weight: Tensor) -> Tensor:
+    unit = (x * factor).to(x.dtype)
+    return unit.mul_(weight) if unit.dtype == weight.dtype else unit * weight
+
+
+class _RmsNorm(torch.autograd.Function):
+    """`factor` is one over each token's root mean square. Its part of the gradient is included in x's."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, factor: Tensor, weight: Tensor) -> Tensor:
+        ctx.save_for_backward(x, factor, weight)
+        return _normed(x, factor, weight)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        x, factor, weight = ctx.saved_tensors
+        gradient, weight, unit = gradient.float(), weight.float(), x * factor
+        product = gradient * unit
+        for_weight = product.reshape(-1, len(weight)).sum(0) if ctx.needs_input_grad[2] else None
+        along = (product @ weight)[..., None].div_(-len(weight))
+        return unit.mul_(along).addcmul_(gradient, weight).mul_(factor), None, for_weight
+
+
+def _swiglu_mlp(module: Any, x: Tensor) -> Tensor:
+    gate, up = module.gate_proj(x), module.up_proj(x)
+    return module.down_proj(recomputable(_SwiGlu.apply(gate, up), _gated, gate, up))
+
+
+def _gated(gate: Tensor, up: Tensor) -> Tensor:
+    return F.silu(gate).mul_(up)
+
+
+class _SwiGlu(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, gate: Tensor, up: Tensor) -> Tensor:
+        ctx.save_for_backward(gate, up)
+        return _gated(gate, up)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, Tensor]:
+        gate, up = ctx.saved_tensors
+        return torch.ops.aten.silu_backward(gradient * up, gate), _gated(gate, gradient)

@@ -1,0 +1,69 @@
+"""Rotary position embeddings in three operations each way, in place of transformers' dozen."""
+
+import functools
+import inspect
+import types
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+NAME = "apply_rotary_pos_emb"  # the function of its own file that an attention layer calls
+
+
+def rotary_forwards(model: nn.Module) -> dict[nn.Module, Callable[..., Any]]:
+    """For each attention layer that rotates as Llama's does."""
+    return {
+        module: functools.partial(_forward, module)
+        for module in model.modules()
+        if _with_fused_rotation(type(module))
+    }
+
+
+def _forward(module: nn.Module, *args: Any, **kwargs: Any) -> Any:
+    fused = _with_fused_rotation(type(module)) if torch.is_grad_enabled() else None
+    return (fused or type(module).forward)(module, *args, **kwargs)
+
+
+@functools.cache
+def _with_fused_rotation(layer: Any) -> Callable[..., Any] | None:
+    """A copy of the layer's forward that finds our function under that name. Other models are untouched."""
+    forward = inspect.unwrap(layer.forward)
+    if not isinstance(forward, types.FunctionType) or NAME not in forward.__code__.co_names:
+        return None
+    if (own := forward.__globals__.get(NAME)) is None:
+        return None
+    names = forward.__globals__ | {NAME: functools.partial(_rotate_both, own)}
+    copy = types.FunctionType(forward.__code__, names, None, forward.__defaults__, forward.__closure__)
+    copy.__kwdefaults__ = forward.__kwdefaults__
+    return copy
+
+
+def _rotate_both(own: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    if kwargs or len(args) != 4 or args[0].shape[-1] != args[2].shape[-1] or args[2].requires_grad:
+        return own(*args, **kwargs)
+    query, key, cos, sin = args
+    return _Rotate.apply(query, cos[:, None], sin[:, None]), _Rotate.apply(key, cos[:, None], sin[:, None])
+
+
+def _rotated(x: Tensor, cos: Tensor, for_first: Tensor, for_second: Tensor, sign: int) -> Tensor:
+    output = x * cos
+    (first, second), (new_first, new_second) = x.chunk(2, -1), output.chunk(2, -1)
+    new_first.addcmul_(second, for_first, value=-sign)
+    new_second.addcmul_(first, for_second, value=sign)
+    return output
+
+
+class _Rotate(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+        ctx.save_for_backward(cos, sin)
+        first, second = sin.chunk(2, -1)
+        return _rotated(x, cos, first, second, 1)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        cos, sin = ctx.saved_tensors
+        first, second = sin.chunk(2, -1)
+        return _rotated(gradient, cos, second, first, -1), None, None
