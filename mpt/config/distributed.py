@@ -100,6 +100,9 @@ class DistributedConfig(Section):
     offload: Annotated[Literal["auto", Offload], Folded] = Field(
         "auto", description="What is kept in host memory. `auto` offloads only what does not fit otherwise."
     )
+    backend: Annotated[Literal["auto", "nccl", "gloo"], Folded] = Field(
+        "auto", description="What GPU workers sync through. `auto` tries NCCL first, and takes what works."
+    )
     timeout: Seconds = Field(600.0, description="No progress for this long is a hang.")
     max_restarts: Natural = Field(0, description="How often a crashed run restarts from its checkpoint.")
     sync_delay: Seconds = Field(0.0, description="Rehearsal: time added to each sync.")

@@ -32,6 +32,7 @@ class Prefetcher:
         self._turns = itertools.cycle(self._loaders)
         self._asked: deque[tuple[np.ndarray, int]] = deque()
         self._loading: deque[Future[Any]] = deque()
+        self._staged: Future[Any] | None = None
         self.prefetches = workers > 0
         if self.prefetches:
             # At exit, multiprocessing would wait for ever on processes that ignore its SIGTERM.
@@ -41,19 +42,39 @@ class Prefetcher:
         self._asked.append((indices, epoch))
         self._load_ahead()
 
-    def pop(self) -> Any:
+    def stage(self) -> bool:
+        """Start copying the oldest batch to the GPU, beside the work that is queued there, if it is ready."""
         if self.prefetches:
-            oldest = self._loading.popleft()
-            self._load_ahead()
-            batch = oldest.result()
-        else:
-            batch = self._source.fetch(*self._asked.popleft())
-        return self._move(batch)
+            ready = bool(self._loading) and self._loading[0].done()
+        else:  # a stream is not read ahead here, since a retry needs it where it is
+            ready = bool(self._asked) and self._source.size is not None
+        if self._stream is None or self._staged or not ready:
+            return False
+        self._staged = Future()
+        try:
+            self._staged.set_result(self._move(self._take()))
+        except Exception as error:  # it belongs to the step that pops this batch
+            self._staged.set_exception(error)
+        return True
+
+    def pop(self) -> Any:
+        staged, self._staged = self._staged, None
+        batch = staged.result() if staged else self._move(self._take())
+        if self._stream:
+            torch.cuda.current_stream(self._device).wait_stream(self._stream)
+        return batch
 
     def close(self) -> None:
         atexit.unregister(self.close)
         while self._loaders:
             self._loaders.pop().close()
+
+    def _take(self) -> Any:
+        if not self.prefetches:
+            return self._source.fetch(*self._asked.popleft())
+        oldest = self._loading.popleft()
+        self._load_ahead()
+        return oldest.result()
 
     def _load_ahead(self) -> None:
         while self._asked and len(self._loading) < BATCHES_AHEAD * len(self._loaders):
@@ -70,9 +91,7 @@ class Prefetcher:
             return moved
 
         with torch.cuda.stream(self._stream):
-            batch = map_tensors(copy, batch)
-        compute.wait_stream(self._stream)
-        return batch
+            return map_tensors(copy, batch)
 
 
 def choose_loader_workers(source: Source, fetch_seconds: float, step_seconds: float, spare_cores: int) -> int:

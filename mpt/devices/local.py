@@ -1,7 +1,7 @@
 """A worker's own device: what it is, switching to it, and its memory."""
 
 import contextlib
-import resource
+import platform
 import sys
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -9,12 +9,17 @@ from dataclasses import dataclass
 import psutil
 import torch
 
+from mpt.devices.attention import avoid_math_attention
 from mpt.devices.cores import memory_budget
 from mpt.devices.errors import DeviceRuntimeError, InitializationFailed, InvalidDevice, OutOfMemory
 from mpt.devices.support import cpu_native_precisions, gpu_native_precisions
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 
+# Of a card's free memory under WSL2, this much is left to CUDA's libraries, NCCL and Windows.
+WSL_RESERVE_BYTES = 768 * 2**20
+
+NO_CUDNN_ENGINE = "unable to find an engine to execute this computation"
 # Only torch's CUDA allocator raises OutOfMemoryError; the other allocators raise a RuntimeError.
 _OUT_OF_MEMORY = (
     "DefaultCPUAllocator: can't allocate memory",
@@ -27,6 +32,8 @@ _OUT_OF_MEMORY = (
     "CUBLAS_STATUS_ALLOC_FAILED",
     "CUDNN_STATUS_ALLOC_FAILED",
     "CUDNN_STATUS_INTERNAL_ERROR_DEVICE_ALLOCATION_FAILED",
+    # torch tries cuDNN's convolution engines in turn, and hides each one's failure to get a workspace.
+    NO_CUDNN_ENGINE,
 )
 
 
@@ -37,6 +44,7 @@ class DeviceInfo:
     memory_bytes: int
     native_bf16: bool
     native_fp16: bool
+    native_tf32: bool = False
 
 
 def describe(device: torch.device) -> DeviceInfo:
@@ -44,7 +52,8 @@ def describe(device: torch.device) -> DeviceInfo:
         _require_present(device)
         gpu = torch.cuda.get_device_properties(device)
         native = gpu_native_precisions((gpu.major, gpu.minor), hip=torch.version.hip is not None)
-        return DeviceInfo(gpu.name, str(gpu.uuid), gpu.total_memory, "bf16" in native, "fp16" in native)
+        tf32 = torch.version.hip is None and gpu.major >= 8
+        return DeviceInfo(gpu.name, str(gpu.uuid), gpu.total_memory, "bf16" in native, "fp16" in native, tf32)
     flags = torch.cpu.get_capabilities()
     native = cpu_native_precisions(flags)
     name = flags.get("cpu_name") or flags["architecture"]
@@ -63,6 +72,27 @@ def activate(device: torch.device, tf32: bool) -> None:
         raise InitializationFailed(f"{device}: {error}\n`mpt devices` says which GPUs work.") from error
     # Left alone, torch rounds fp32 convolutions to TF32, but not matmuls.
     _set_tf32(matmul=tf32, cudnn=tf32)
+    gpu = torch.cuda.get_device_properties(device)
+    avoid_math_attention((gpu.major, gpu.minor))
+    if "microsoft" in platform.release().lower():
+        _forbid_spilling(device)
+
+
+def _forbid_spilling(device: torch.device) -> None:
+    """Make a full card raise under WSL2, whose driver would go on in host memory, many times slower."""
+    free, total = torch.cuda.mem_get_info(device)
+    room = max(free - WSL_RESERVE_BYTES, free // 2) + torch.cuda.memory_reserved(device)
+    torch.cuda.set_per_process_memory_fraction(room / total, device)
+
+
+def seed_device(device: torch.device, seed: int) -> None:
+    """Seed a GPU's generator, and leave the dropout state of cuDNN's RNNs as it is.
+
+    After `torch.cuda.manual_seed`, the next such RNN waits for the device and builds that state again. The
+    request for it is a flag on the generator, and `graphsafe_get_state` gives another one on the same state.
+    """
+    if device.type == "cuda":
+        torch.cuda.default_generators[device.index or 0].graphsafe_get_state().manual_seed(seed)
 
 
 @contextlib.contextmanager
@@ -116,6 +146,8 @@ class MemoryGauge:
             statistics = torch.cuda.memory_stats_as_nested_dict(self._device)
             allocated = statistics.get("allocated_bytes", {}).get("all", {})
             return allocated.get("current", 0), allocated.get("peak", 0)
+        import resource  # which Windows lacks, where the precision library imports this module
+
         now = self._process.memory_info().rss
         peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
         return now, max(now, peak)

@@ -8,9 +8,9 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from mpt.distributed.backend import Backend
 from mpt.distributed.group import Group, as_peer_lost
 from mpt.distributed.reducer import BufferSizes, Reduced, Reducer, sum_of_squares
-from mpt.distributed.rendezvous import COLLECTIVE_TIMEOUT
 from mpt.distributed.step_stats import StepStats
 
 
@@ -45,23 +45,18 @@ class CollectiveReducer(Reducer):
         sizes: BufferSizes,
         device: torch.device,
         *,
-        backend: str = "gloo",
+        backend: Backend | None = None,
         buckets: Sequence[Bucket] = (),
         delay: float = 0.0,
     ) -> None:
         lengths = [sizes.payload, sizes.buffers, group.size * sizes.stats]
         self._all = torch.zeros(sum(lengths), dtype=torch.float32, device=device)
         self.payload, self.buffers, table = self._all.split(lengths)
-        self.name = backend
+        backend = backend or Backend("gloo", group.handle)
+        self.name = backend.name
         self._table = table.view(group.size, sizes.stats)
         self._rank, self._delay = group.rank, delay
-        self._handle: Any = group.handle
-        if backend == "nccl":
-            self._handle = dist.new_group(
-                group.ranks, backend="nccl", timeout=COLLECTIVE_TIMEOUT, use_local_synchronization=True
-            )
-            # NCCL takes its memory at its first use, which would otherwise be amid a backward pass.
-            dist.all_reduce(table, group=self._handle)
+        self._handle = backend.handle
         self._buckets = list(buckets) if len(buckets) > 1 else []
         self._bucket_of = {i: number for number, b in enumerate(self._buckets) for i in b.parameters}
         self._rest = self._all[sizes.payload :] if self._buckets else self._all
@@ -99,8 +94,7 @@ class CollectiveReducer(Reducer):
         return Reduced(table, float(read[-1]) if with_norm else 0.0)
 
     def close(self) -> None:
-        if self.name == "nccl":
-            dist.destroy_process_group(self._handle)
+        """The process group is its backend's to close."""
 
     def _start_next(self) -> None:
         span = self._buckets[len(self._started)].span

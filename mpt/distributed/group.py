@@ -13,6 +13,7 @@ from mpt.checkpoint.tensors import LazyTensor
 from mpt.errors import PeerLost
 
 T = TypeVar("T")
+_PIECE_ELEMENTS = 2**24  # a GPU's flat buffer passes through the host in pieces of this size
 
 
 @contextmanager
@@ -65,11 +66,13 @@ class Group:
         """Give the tensor the source rank's values, whatever its device and strides."""
         if self.size == 1 or tensor.numel() == 0:
             return
-        staged = tensor.detach().cpu().contiguous()
-        with as_peer_lost():
-            dist.broadcast(_as_bytes(staged), src=self.ranks[source], group=self.handle)
-        if self.rank != source:
-            tensor.detach().copy_(staged)
+        whole = tensor.detach()
+        for piece in whole.split(_PIECE_ELEMENTS) if whole.ndim == 1 else [whole]:
+            staged = piece.cpu().contiguous()
+            with as_peer_lost():
+                dist.broadcast(_as_bytes(staged), src=self.ranks[source], group=self.handle)
+            if self.rank != source:
+                piece.copy_(staged)
 
     def collect(self, tensors: Mapping[str, Tensor]) -> dict[str, LazyTensor]:
         """All ranks' tensors, each of which is sent to rank 0 when every rank loads it."""

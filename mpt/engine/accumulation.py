@@ -48,6 +48,8 @@ class GradientAccumulator:
             self.events.send(self.loader.shrink(len(current.indices), error))
             stats.row[Column.RETRY] = 1
         self.loader.drop_unread()
+        if self.loader.stage_next():  # while the GPU is still in the backward pass
+            self.clock.lap(Column.DATA)
         self.clock.count(Column.UNITS, sum(batch.units for batch in batches))
         self.clock.count(Column.BATCHES, len(batches))
         return micro_batches

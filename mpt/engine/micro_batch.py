@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from mpt.data.batches import to_device
 from mpt.data.source import Source
+from mpt.devices.local import seed_device
 from mpt.tasks.objective import LossOutput, Objective
 
 
@@ -22,8 +23,7 @@ def seed_generators(device: torch.device, *key: int) -> None:
         seed ^= seed >> 29
     seed >>= 32
     torch.default_generator.manual_seed(seed)
-    if device.type == "cuda":
-        torch.cuda.manual_seed(seed)
+    seed_device(device, seed)
     random.seed(seed)
     np.random.seed(seed)
 

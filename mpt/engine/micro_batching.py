@@ -6,7 +6,8 @@ from typing import Any
 import numpy as np
 
 from mpt.data.prefetch import Prefetcher
-from mpt.devices.errors import OutOfMemory
+from mpt.devices.errors import DeviceRuntimeError, OutOfMemory
+from mpt.devices.local import NO_CUDNN_ENGINE
 from mpt.engine.micro_batch import ForwardContext, MicroBatch
 from mpt.engine.rounds import LocalBatch
 from mpt.runs.events import Note
@@ -54,6 +55,10 @@ class MicroBatchLoader:
             self._unread -= 1
             self._prefetcher.pop()
 
+    def stage_next(self) -> bool:
+        """Start copying the next step's first micro-batch to the GPU. Returns whether there was one."""
+        return self._prefetcher.stage()
+
     def shrink(self, failed: int, error: BaseException) -> Note:
         """Take smaller micro-batches, after one of `failed` samples ran out of memory."""
         # An odd share can leave one pass over the limit, and a retry would cut it the same way.
@@ -73,6 +78,12 @@ class MicroBatchLoader:
 def halved(failed: int, least: int, rank: int, error: BaseException) -> tuple[int, Note]:
     """The micro-batch size to try after a pass of `failed` samples ran out of memory."""
     smaller = max(failed // 2, least)
+    if smaller >= failed and NO_CUDNN_ENGINE in str(error):
+        raise DeviceRuntimeError(
+            f"cuDNN found no way to run a convolution, even on the smallest pass ({least}). Either it is out "
+            "of memory, or it has no kernel for this precision on this card. Try "
+            "precision.gradient_checkpointing=true, or another precision.mode."
+        ) from error
     if smaller >= failed:
         raise OutOfMemory(
             f"even on the smallest pass that this model allows ({least}): "

@@ -11,8 +11,6 @@ from mpt.runs.events import WorkerPlan
 class WorkerProfile:
     plan: WorkerPlan
     requested: str  # precision
-    uuid: str | None  # of its GPU
-    build: str  # of torch
     launch: str  # the same for the workers of one launcher
     layout_seconds: tuple[float, float] | None  # a pass with contiguous weights, and with channels_last
     live_buffers: set[str]  # the buffers that a pass changes

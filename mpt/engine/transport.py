@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import torch
 
 from mpt.config.distributed import DistributedConfig
-from mpt.devices.backend import choose_backend
+from mpt.distributed.backend import Backend
 from mpt.distributed.collective_reducer import Bucket, CollectiveReducer, cut_buckets
 from mpt.distributed.group import Group
 from mpt.distributed.reducer import BufferSizes, Reducer
@@ -22,6 +22,7 @@ DDP_BUCKET_MB = 25
 class Transport:
     config: DistributedConfig
     group: Group
+    backend: Backend
     device: torch.device
     profiles: Sequence[WorkerProfile]
     has_own_cores: bool
@@ -40,9 +41,13 @@ class Transport:
     def all_reducer(self, sizes: BufferSizes, buckets: Sequence[Bucket] = ()) -> Reducer:
         if memory := self.shared_memory(sizes):
             return SharedAllReduce(self.group, sizes, memory, self.config.sync_delay)
-        backend = choose_backend([p.uuid for p in self.profiles], [p.build for p in self.profiles])
         return CollectiveReducer(
-            self.group, sizes, self.device, backend=backend, buckets=buckets, delay=self.config.sync_delay
+            self.group,
+            sizes,
+            self.device,
+            backend=self.backend,
+            buckets=buckets,
+            delay=self.config.sync_delay,
         )
 
     def buckets(self, layout: FlatLayout, names_in_model_order: Sequence[str]) -> list[Bucket]:

@@ -7,6 +7,7 @@ from mpt.worker.heartbeat import Phase
 
 # A longer gap between two looks means that the launcher itself was held up, or the whole job suspended.
 _LONGEST_GAP = 1.0
+_UNTIMED = (Phase.LOADING, Phase.EXEMPT)
 
 
 class Watchdog:
@@ -20,7 +21,7 @@ class Watchdog:
         """Whether no worker has made progress for the timeout, and none is exempt."""
         alive = [worker for worker in workers if not worker.ended]
         beats = [(worker.beats, worker.phase) for worker in alive]
-        exempt = not alive or any(worker.phase == Phase.EXEMPT or worker.at_prompt for worker in alive)
+        exempt = not alive or any(worker.phase in _UNTIMED or worker.at_prompt for worker in alive)
         if exempt or beats != self._beats or self._looked_at is None:
             self._quiet = 0.0
         else:

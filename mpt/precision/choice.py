@@ -1,5 +1,6 @@
 """Choosing a worker's precision and memory layout by measuring its own model on its own batch."""
 
+from collections.abc import Collection
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
@@ -7,11 +8,13 @@ import torch
 from torch import nn
 
 from mpt.cache import recall, remember
-from mpt.devices.local import DTYPES, describe, is_out_of_memory
+from mpt.devices.advice import WORTHWHILE
+from mpt.devices.local import DTYPES, NO_CUDNN_ENGINE, describe, is_out_of_memory, tf32_allowed
 from mpt.precision.autocast import is_native
 from mpt.precision.compare import PassResult, agreement, pass_result, settled_result, time_pass
 from mpt.precision.layout import convolution_weights, trying_channels_last
 from mpt.precision.mode import Precision
+from mpt.precision.placement import FrozenWeights
 from mpt.precision.replay import Forward
 from mpt.runs.events import Note
 
@@ -21,6 +24,7 @@ if TYPE_CHECKING:
 CLEAR_MARGIN = 1.1  # a smaller gain may be noise, and is not worth the rounding
 MIN_COSINE = 0.98
 MIN_MODULE_COSINE = 0.5
+_FP32_TOO_LARGE = "fp32 does not fit in memory"
 
 
 @dataclass(frozen=True)
@@ -55,6 +59,8 @@ def _pass_seconds(model: nn.Module, forward: Forward, precision: Precision, batc
 
 
 def _failure(error: Exception) -> str:
+    if NO_CUDNN_ENGINE in str(error):
+        return "cuDNN ran out of memory, or has no kernel for it"
     if is_out_of_memory(error):
         return "it ran out of memory"
     return f"it failed with {type(error).__name__}: {str(error).partition(chr(10))[0]}"
@@ -83,78 +89,112 @@ def _objection(reference: PassResult | None, result: PassResult) -> str | None:
     return f"its gradients disagree with fp32's (cosine {found.cosine:.3f}; {worst:.3f} in {module})"
 
 
-def _choose(
-    halves: list[str],
-    model: nn.Module,
-    forward: Forward,
-    device: torch.device,
-    config: "PrecisionConfig",
-    batch_key: object,
-) -> Choice:
-    precisions = {name: Precision(name, device, config.fp32_ops) for name in ("fp32", *halves)}
-    seconds: dict[str, float] = {}
-    rejected: dict[str, str] = {}
-    reference = None
-    for name, precision in precisions.items():
+@dataclass(frozen=True)
+class _Chooser:
+    model: nn.Module
+    forward: Forward
+    device: torch.device
+    config: "PrecisionConfig"
+    batch_key: object
+    frozen: FrozenWeights | None
+    fitting: Collection[str]
+
+    def auto(self) -> Choice:
+        halves = [n for n in ("bf16", "fp16") if is_native(self.device, DTYPES[n]) and n in self.fitting]
+        stored = self.frozen.base_precision if self.frozen else None
+        if stored and stored in halves and self._objection(stored, None) is None:
+            return Choice(self._precision(stored), f"the frozen weights are stored in {stored}")
+        if halves:
+            return self._fastest_safe(halves)
+        if "fp32" in self.fitting:
+            return Choice(self._precision("fp32"), "no half-precision hardware")
+        return Choice(self._precision("fp16" if stored == "fp16" else "bf16"), _FP32_TOO_LARGE)
+
+    def obey(self, name: str, mode_key: str) -> Choice:
+        precision = self._precision(name)
+        if is_native(self.device, precision.dtype):
+            return Choice(precision, "as configured")
+        seconds: dict[str, float] = {}
+        # A frozen base is not widened just to put a figure in a warning.
+        if "fp32" in self.fitting and not (self.frozen and self.frozen.base_precision):
+            try:
+                seconds = {each: self._seconds(each) for each in ("fp32", name)}
+            except Exception as error:
+                if not is_out_of_memory(error):
+                    raise
+        slowdown = seconds[name] / seconds["fp32"] if seconds else None
+        return Choice(
+            precision, "as configured", seconds, self._emulation_notes(precision, slowdown, mode_key)
+        )
+
+    def _emulation_notes(self, precision: Precision, slowdown: float | None, mode_key: str) -> list[Note]:
+        lack = f"{describe(self.device).name} has no fast {precision.name} arithmetic, so it is emulated"
+        if slowdown is None:
+            return [Note(severity="info", code="emulated-precision", message=f"{lack}; fp32 may be faster.")]
+        if slowdown >= WORTHWHILE:
+            message = f"{lack}: a pass takes {slowdown:.1f}× as long as in fp32."
+            return [Note(severity="warning", code="slow-precision", message=message, fix=f"{mode_key}=fp32")]
+        message = f"{lack}: it rounds as {precision.name} does, at about the speed of fp32."
+        return (
+            [Note(severity="info", code="emulated-precision", message=message)] if precision.emulated else []
+        )
+
+    def _fastest_safe(self, halves: list[str]) -> Choice:
+        seconds: dict[str, float] = {}
+        rejected = {} if "fp32" in self.fitting else {"fp32": "its weights do not fit in memory"}
+        reference = None
+        for name in (name for name in ("fp32", *halves) if name not in rejected):
+            try:
+                seconds[name] = self._seconds(name)
+                if name == "fp32":
+                    # Unlike speed, agreement depends on the weights and the data, so it is never cached.
+                    reference = pass_result(self.model, self.forward, self._precision(name))
+            except Exception as error:
+                if name == "fp32" and not is_out_of_memory(error):
+                    raise
+                seconds.pop(name, None)
+                rejected[name] = _failure(error)
+
+        chosen = "fp32" if "fp32" in self.fitting and seconds else halves[0]
+        for name in rank_candidates(seconds):
+            if (objection := self._objection(name, reference)) is None:
+                chosen = name
+                break
+            rejected[name] = objection
+
+        if not seconds:
+            reason = "no precision fits the batch, and this one needs the least memory"
+        elif chosen == "fp32":
+            reason = "no half precision is both clearly faster and safe"
+        elif "fp32" in seconds:
+            reason = f"{seconds['fp32'] / seconds[chosen]:.1f}× as fast as fp32, and its gradients agree"
+        else:
+            reason = _FP32_TOO_LARGE
+        notes = [
+            Note(severity="info", code="precision-rejected", message=f"auto passed over {name}: {why}.")
+            for name, why in rejected.items()
+            if name != chosen
+        ]
+        return Choice(self._precision(chosen), reason, seconds, notes)
+
+    def _precision(self, name: str) -> Precision:
+        return Precision(name, self.device, self.config.fp32_ops)
+
+    def _prepared(self, name: str) -> Precision:
+        """The precision, with the frozen weights held in it as they would be in training."""
+        if self.frozen:
+            self.frozen.place(name)
+        return self._precision(name)
+
+    def _seconds(self, name: str) -> float:
+        return _pass_seconds(self.model, self.forward, self._prepared(name), self.batch_key)
+
+    def _objection(self, name: str, reference: PassResult | None) -> str | None:
         try:
-            seconds[name] = _pass_seconds(model, forward, precision, batch_key)
-            if name == "fp32":
-                # Unlike speed, agreement depends on the weights and the data, so it is never cached.
-                reference = pass_result(model, forward, precision)
+            result = settled_result(self.model, self.forward, self._prepared(name), self.config)
         except Exception as error:
-            if name == "fp32" and not is_out_of_memory(error):
-                raise
-            seconds.pop(name, None)
-            rejected[name] = _failure(error)
-
-    chosen = "fp32"
-    for name in rank_candidates(seconds):
-        try:
-            objection = _objection(reference, settled_result(model, forward, precisions[name], config))
-        except Exception as error:
-            objection = _failure(error)
-        if objection is None:
-            chosen = name
-            break
-        rejected[name] = objection
-
-    if not seconds:
-        chosen, reason = halves[0], "no precision fits the batch, and this one needs the least memory"
-    elif chosen == "fp32":
-        reason = "no half precision is both clearly faster and safe"
-    elif "fp32" in seconds:
-        reason = f"{seconds['fp32'] / seconds[chosen]:.1f}× as fast as fp32, and its gradients agree"
-    else:
-        reason = "fp32 does not fit in memory"
-    notes = [
-        Note(severity="info", code="precision-rejected", message=f"auto passed over {name}: {why}.")
-        for name, why in rejected.items()
-        if name != chosen
-    ]
-    return Choice(precisions[chosen], reason, seconds, notes)
-
-
-def _obey(
-    precision: Precision, model: nn.Module, forward: Forward, batch_key: object, mode_key: str
-) -> Choice:
-    if is_native(precision.device, precision.dtype):
-        return Choice(precision, "as configured")
-    both = Precision("fp32", precision.device, precision.fp32_ops), precision
-    try:
-        seconds = {each.name: _pass_seconds(model, forward, each, batch_key) for each in both}
-    except Exception as error:
-        if not is_out_of_memory(error):
-            raise
-        return Choice(precision, "as configured")
-    slowdown = seconds[precision.name] / seconds["fp32"]
-    note = Note(
-        severity="warning",
-        code="slow-precision",
-        message=f"{describe(precision.device).name} has no fast {precision.name} arithmetic, so it is "
-        f"emulated: a pass takes {slowdown:.1f}× as long as in fp32.",
-        fix=f"{mode_key}=fp32",
-    )
-    return Choice(precision, "as configured", seconds, [note] if slowdown > 1 or precision.emulated else [])
+            return _failure(error)
+        return _objection(reference, result)
 
 
 def choose_precision(
@@ -165,17 +205,38 @@ def choose_precision(
     config: "PrecisionConfig",
     batch_key: object,
     mode_key: str = "precision.mode",
+    *,
+    frozen: FrozenWeights | None = None,
+    fitting: Collection[str] = DTYPES,
 ) -> Choice:
     """Obey a named precision, with a warning if it is slow. For `auto`, take the fastest safe one.
 
-    `mode_key` is the config key that asked for it.
+    `mode_key` is the config key that asked for it. Only the precisions in `fitting`, those in which the
+    weights fit the device, are tried, and `frozen` is left in the last one tried.
     """
-    if requested != "auto":
-        return _obey(Precision(requested, device, config.fp32_ops), model, forward, batch_key, mode_key)
-    halves = [name for name in ("bf16", "fp16") if is_native(device, DTYPES[name])]
-    if not halves:
-        return Choice(Precision("fp32", device, config.fp32_ops), "no half-precision hardware")
-    return _choose(halves, model, forward, device, config, batch_key)
+    chooser = _Chooser(model, forward, device, config, batch_key, frozen, fitting)
+    return chooser.auto() if requested == "auto" else chooser.obey(requested, mode_key)
+
+
+def tf32_notes(model: nn.Module, forward: Forward, precision: Precision, batch_key: object) -> list[Note]:
+    """Say what leaving TF32 off costs fp32 convolutions, if that is much. Plain torch has it on for them."""
+    device = precision.device
+    if precision.name != "fp32" or not describe(device).native_tf32 or not convolution_weights(model):
+        return []
+    try:
+        without = _pass_seconds(model, forward, precision, batch_key)
+        with tf32_allowed(True):
+            gain = without / _pass_seconds(model, forward, precision, batch_key)
+    except RuntimeError as error:
+        if not is_out_of_memory(error):
+            raise
+        return []
+    message = (
+        f"With TF32, a pass would be {gain:.1f}× as fast. mpt leaves it off, as it rounds inputs to 10 bits; "
+        "plain torch has it on for convolutions."
+    )
+    note = Note(severity="info", code="tf32-off", message=message, fix="precision.tf32=true")
+    return [note] if gain >= WORTHWHILE else []
 
 
 def measure_channels_last(

@@ -3,7 +3,7 @@
 import math
 import time
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
@@ -15,6 +15,7 @@ from mpt.devices.local import DTYPES, is_out_of_memory
 from mpt.precision.emulation import HALVES, EagerMode, widen
 from mpt.precision.gradients import has_non_finite
 from mpt.precision.mode import Precision
+from mpt.precision.placement import FrozenWeights
 from mpt.precision.replay import Forward, replaying, run_pass
 from mpt.runs.events import PrecisionTrial
 
@@ -23,12 +24,15 @@ if TYPE_CHECKING:
 
 _TIMED_PASSES = 5
 _TIMING_SECONDS = 0.3
+# Gradients are compared on the host, so a large one stands for itself by a sample. The stride is a prime,
+# so that it reaches every column.
+_LARGEST_WHOLE, _SAMPLE_STRIDE = 2**18, 31
 
 
 @dataclass(frozen=True)
 class PassResult:
     loss: float
-    gradients: dict[str, Tensor]  # unscaled fp32, on the CPU, by parameter name
+    gradients: dict[str, Tensor]  # samples of them: unscaled fp32, on the CPU, by parameter name
     finite: bool
 
 
@@ -71,12 +75,15 @@ def _without_dropout(model: nn.Module) -> Iterator[None]:
 def pass_result(model: nn.Module, forward: Forward, precision: Precision, scale: float = 1.0) -> PassResult:
     with replaying(model, precision), _without_dropout(model):
         loss = run_pass(forward, precision, scale, _SameDraws()).item()
-        gradients = {
-            name: parameter.grad.to_dense().to("cpu", torch.float32).div_(scale)
-            for name, parameter in model.named_parameters()
-            if parameter.grad is not None
-        }
-    return PassResult(loss, gradients, math.isfinite(loss) and not has_non_finite(gradients.values()))
+        whole = {name: p.grad.to_dense() for name, p in model.named_parameters() if p.grad is not None}
+        finite = math.isfinite(loss) and not has_non_finite(whole.values())
+        return PassResult(loss, {name: _sample(each).div_(scale) for name, each in whole.items()}, finite)
+
+
+def _sample(gradient: Tensor) -> Tensor:
+    """Its sum of squares is about the whole gradient's, so that each tensor keeps its weight in a cosine."""
+    stride = _SAMPLE_STRIDE if gradient.numel() > _LARGEST_WHOLE else 1
+    return gradient.flatten()[::stride].to("cpu", torch.float32, copy=True).mul_(math.sqrt(stride))
 
 
 def settled_result(
@@ -145,13 +152,21 @@ def saved_bytes(model: nn.Module, forward: Forward, precision: Precision) -> int
 
 
 def compare_precisions(
-    model: nn.Module, forward: Forward, device: torch.device, config: "PrecisionConfig"
+    model: nn.Module,
+    forward: Forward,
+    device: torch.device,
+    config: "PrecisionConfig",
+    *,
+    frozen: FrozenWeights | None = None,
+    fitting: Collection[str] = DTYPES,
 ) -> list[PrecisionTrial]:
     """fp32 first, then each half precision. One that cannot run, for memory or an op, is left out."""
     trials, reference = [], None
-    for name in DTYPES:
+    for name in (name for name in DTYPES if name in fitting):
         precision = Precision(name, device, config.fp32_ops)
         try:
+            if frozen:
+                frozen.place(name)
             result = settled_result(model, forward, precision, config)
             seconds, memory = time_pass(model, forward, precision), saved_bytes(model, forward, precision)
         except Exception as error:

@@ -8,6 +8,7 @@ from mpt.distributed.checkpoint_reader import CheckpointReader
 from mpt.distributed.event_queue import EventQueue
 from mpt.distributed.group import Group
 from mpt.engine.clock import clock_for
+from mpt.runs.events import WorkerPlan
 from mpt.runs.folder import RunFolder
 from mpt.runs.writer import EventWriter
 from mpt.training.checkpointing import CheckpointManager
@@ -44,6 +45,7 @@ def train(job: Job, group: Group, context: WorkerContext) -> Outcome:
                 outcome = trainer.run(bool(setup.saved and not setup.saved["validated"]), after_round)
         # Not on an error: peers would see the connection close, and complain, before this worker says why.
         trainer.close()
+        setup.backend.close()
         return outcome
 
 
@@ -57,7 +59,9 @@ def start_trainer(
 ) -> Trainer:
     """Measure the workers, build the trainer's parts, resume any checkpoint, and announce the start."""
     config, folder = job.config, RunFolder(job.run_dir)
+    context.beat(Phase.EXEMPT)
     precision, own_profile = DryRun(job, setup, group.size, events).run()
+    context.beat(Phase.LOADING)
     profiles = group.gather(own_profile)
     events.register_scalars(own_profile.scalars)
     channels_last = choose_memory_format(setup, profiles)
@@ -82,7 +86,7 @@ def start_trainer(
         group=group,
         context=context,
         step=setup.saved["step"] if setup.saved else 0,
-        lookahead=LOOKAHEAD * max(profile.plan.loader_workers for profile in profiles),
+        lookahead=max(_steps_ahead(profile.plan) for profile in profiles),
         next_phase=Phase.EXEMPT if config.train.compile else Phase.WORKING,
     )
     shares = trainer.next_round().samples if trainer.step < setup.total_steps else [0] * group.size
@@ -95,3 +99,8 @@ def start_trainer(
     events.flush()
     metrics.add_startup_seconds(time.time() - job.launched_at)
     return trainer
+
+
+def _steps_ahead(plan: WorkerPlan) -> int:
+    """A GPU worker copies the next step's batch during this one, even without loader processes."""
+    return max(LOOKAHEAD * plan.loader_workers, int(plan.device != "cpu"))

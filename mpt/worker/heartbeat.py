@@ -10,9 +10,11 @@ JOB_FILE = "job.json"
 
 
 class Phase(IntEnum):
-    EXEMPT = 0  # may take any time: start-up, preview
+    LOADING = 0  # building the data, the model and its state, which may take any time
     WORKING = 1
     WAITING = 2  # in a collective, so the blame for a hang is another worker's
+    EXEMPT = 3  # may take any time too: the dry run, a compilation, a preview, a checkpoint
+    CONNECTING = 4  # starting NCCL
 
 
 @dataclass(frozen=True)

@@ -3,7 +3,7 @@ import dataclasses
 import pytest
 
 from mpt.devices.advice import explain, precision_advice
-from mpt.devices.backend import choose_backend
+from mpt.devices.backend import nccl_attempts, why_not_nccl
 from mpt.devices.capabilities import cpu_capabilities, gpu_capabilities
 from mpt.devices.errors import InitializationFailed, InvalidDevice, InvalidValue
 from mpt.devices.inventory import Build, Gpu
@@ -117,12 +117,24 @@ def test_nonsense_is_an_invalid_value(requested):
     [(["a", "b"], "nccl"), (["a", "b", "a"], "gloo"), (["a", None], "gloo"), ([None, None], "gloo")],
 )
 def test_nccl_needs_a_gpu_of_its_own_for_every_rank(identities, backend):
-    assert choose_backend(identities) == backend
+    assert (why_not_nccl(identities) is None) == (backend == "nccl")
 
 
 def test_cards_on_two_builds_of_torch_sync_through_gloo():
-    assert choose_backend(["new", "old"], [CUDA_130.version, CUDA_126.version]) == "gloo"
-    assert choose_backend(["new", "old"], [CUDA_126.version] * 2) == "nccl"
+    assert "same build" in why_not_nccl(["new", "old"], [CUDA_130.version, CUDA_126.version])
+    assert why_not_nccl(["new", "old"], [CUDA_126.version] * 2) is None
+
+
+P2P, SHM = "NCCL_P2P_DISABLE", "NCCL_SHM_DISABLE"
+
+
+@pytest.mark.parametrize(
+    ("megabytes", "set_by_user", "attempts"),
+    [(8192, [], [(), (P2P,), (P2P, SHM)]), (64, [], [(), (SHM,), (P2P, SHM)]), (8192, [P2P], [(), (SHM,)])],
+    ids=["usual", "docker", "the-users-own"],
+)
+def test_nccl_is_tried_without_the_likeliest_culprit_first(megabytes, set_by_user, attempts):
+    assert nccl_attempts(megabytes * 2**20, set_by_user) == attempts
 
 
 @pytest.mark.parametrize(

@@ -6,15 +6,20 @@ Every wait of the host for the device is counted. CUDA's kernels, NCCL and timin
 """
 
 import contextlib
+import os
+import platform
+import subprocess
 import threading
 import time
 import warnings
 from datetime import timedelta
 from types import SimpleNamespace
+from typing import NamedTuple
 from unittest import mock
 
 import torch
 import torch.distributed as dist
+import torch.nn.functional as F
 from torch._C import TensorBase
 from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils._pytree import tree_leaves
@@ -45,6 +50,13 @@ def tensors_in(value):
 
 def on_cpu(function):
     return lambda device_type="cuda", *args, **kwargs: function("cpu", *args, **kwargs)
+
+
+class Copy(NamedTuple):
+    to: str
+    dtype: torch.dtype
+    elements: int
+    on_side_stream: bool
 
 
 class Stream:
@@ -114,7 +126,12 @@ class Rules(EagerMode):
 
 
 class PretendGpu:
-    def __init__(self):
+    """`nccl_needs` are the variables without which NCCL hangs. `log` is what happened, in order."""
+
+    def __init__(self, capability=(8, 0), memory=2**34, nccl_needs=(), wsl=False):
+        self.capability, self.memory, self.nccl_needs, self.wsl = capability, memory, nccl_needs, wsl
+        self.memory_fraction = 1.0
+        self.log = []
         self.waits = 0
         self.own = torch.device("cuda:0")
         self._default, self._thread = Stream(), threading.local()
@@ -125,6 +142,7 @@ class PretendGpu:
 
     def wait(self, device=None):
         self.waits += 1
+        self.log.append("wait")
         self.current_stream().synchronize()
 
     @contextlib.contextmanager
@@ -132,6 +150,7 @@ class PretendGpu:
         with contextlib.ExitStack() as stack:
             for owner, replacements in self._replacements():
                 stack.enter_context(mock.patch.multiple(owner, **replacements))
+            stack.enter_context(mock.patch.dict(os.environ))
             stack.enter_context(Rules(self))
             yield self
 
@@ -149,6 +168,20 @@ class PretendGpu:
         yield torch.Tensor, self._tensor_methods()
         yield torch.cuda, self._cuda_functions()
         yield dist, self._collectives()
+        yield subprocess, {"run": self._nccl_probe(subprocess.run)}
+        yield platform, {"release": lambda: "6.6.87.2-microsoft-standard-WSL2" if self.wsl else "6.8.0"}
+        yield F, {"scaled_dot_product_attention": F.scaled_dot_product_attention}  # mpt wraps it
+
+    def _nccl_probe(self, run):
+        def pretend(command, **options):
+            if "mpt.distributed.probe" not in command:
+                return run(command, **options)
+            self.log.append("probe")
+            if not all(options["env"].get(name) == "1" for name in self.nccl_needs):
+                raise subprocess.TimeoutExpired(command, options["timeout"])
+            return subprocess.CompletedProcess(command, 0, "", "")
+
+        return pretend
 
     def _cuda_functions(self):
         @contextlib.contextmanager
@@ -160,7 +193,12 @@ class PretendGpu:
                 self._thread.stream = before
 
         def properties(device):
-            return SimpleNamespace(name="pretend", uuid=device.index, major=8, minor=0, total_memory=2**34)
+            major, minor = self.capability
+            return SimpleNamespace(
+                name="pretend", uuid=device.index, major=major, minor=minor, total_memory=self.memory
+            )
+
+        same_state = SimpleNamespace(manual_seed=lambda seed: None)
 
         return {
             "Stream": Stream,
@@ -173,7 +211,15 @@ class PretendGpu:
             "get_device_properties": properties,
             "set_device": lambda index: setattr(self, "own", torch.device("cuda", index)),
             "init": lambda: None,
-            "manual_seed": lambda seed: None,
+            "manual_seed": lambda seed: self.log.append("RNN dropout state reset"),
+            "default_generators": [SimpleNamespace(graphsafe_get_state=lambda: same_state)] * 2,
+            "get_device_capability": lambda device: self.capability,
+            "mem_get_info": lambda device=None: (self.memory * 3 // 4, self.memory),
+            "memory_reserved": lambda device=None: 0,
+            "get_per_process_memory_fraction": lambda device=None: self.memory_fraction,
+            "set_per_process_memory_fraction": lambda part, device=None: setattr(
+                self, "memory_fraction", part
+            ),
             "memory_stats_as_nested_dict": lambda device: {},
         }
 
@@ -184,6 +230,10 @@ class PretendGpu:
             device, dtype, non_blocking, layout = torch._C._nn._parse_to(*args, **kwargs)
             moves = device is not None and (device.type == "cuda") != (side(tensor) == GPU)
             moved = TensorBase.to(tensor, dtype or tensor.dtype, copy=copy or moves, memory_format=layout)
+            if moves:
+                self.log.append(
+                    Copy(device.type, moved.dtype, moved.numel(), self.current_stream() is not self._default)
+                )
             if moves and not (non_blocking and device.type == "cuda"):
                 self.wait()
             return self._place(moved, device) if moves else moved
@@ -212,22 +262,32 @@ class PretendGpu:
         }
 
     def _collectives(self):
-        new_group, all_reduce = dist.new_group, dist.all_reduce
+        new_group = dist.new_group
 
         def make(ranks, *, backend=None, timeout=None, **options):
             group = new_group(ranks, backend="gloo", timeout=timedelta(seconds=60), **options)
-            self._nccl += [group] if backend == "nccl" else []
+            if backend == "nccl":
+                assert all(os.environ.get(name) == "1" for name in self.nccl_needs), "NCCL hangs"
+                self._nccl.append(group)
+                self.log.append("nccl")
             return group
 
-        def reduce(tensor, *, group, **options):
-            assert side(tensor) == GPU or group not in self._nccl, "NCCL was given a CPU tensor"
-            assert self.current_stream().may_use(tensor), (
-                "all_reduce races with the stream that wrote its input"
-            )
-            with _disable_current_modes():
-                return all_reduce(tensor, group=group, **options)
+        def checked(collective):
+            def run(tensor, *, group, **options):
+                assert side(tensor) == GPU or group not in self._nccl, "NCCL was given a CPU tensor"
+                assert self.current_stream().may_use(tensor), (
+                    "a collective races with the stream that wrote its input"
+                )
+                with _disable_current_modes():
+                    return collective(tensor, group=group, **options)
 
-        return {"new_group": make, "all_reduce": reduce}
+            return run
+
+        return {
+            "new_group": make,
+            "all_reduce": checked(dist.all_reduce),
+            "broadcast": checked(dist.broadcast),
+        }
 
     def _factory(self, make):
         def placed(*args, device=None, **kwargs):
@@ -279,3 +339,10 @@ def train_on_gpu(group, pretend, job, stop_after):
     ):
         outcome = train_on_rank(group, job, stop_after, lambda: at_syncs.append(waits()))
         return outcome, waits() - next(iter(at_syncs), 0)
+
+
+def train_and_log(group, job, hardware, environment):
+    """For `Pool.call`: the outcome on a `PretendGpu(**hardware)`, and its log, with "sync" for each step."""
+    with PretendGpu(**hardware).installed() as gpu, mock.patch.object(dist, "destroy_process_group"):
+        os.environ.update(environment)
+        return train_on_rank(group, job, None, lambda: gpu.log.append("sync")), gpu.log

@@ -13,7 +13,7 @@ class WorkerState(BaseModel):
     world_size: int = 1
     host: str | None = None  # set where there are several
     beats: int = 0
-    phase: Phase = Phase.EXEMPT
+    phase: Phase = Phase.LOADING
     at_prompt: bool = False  # of a debugger
     suspended: bool = False
     gone: bool = False

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 import psutil
 
 from mpt.worker.heartbeat import SCRATCH_VARIABLE
-from mpt.worker.job import Job
+from mpt.worker.job import Job, WorkerSpec
 
 LOG_FILE = "torchrun.log"
 EXIT_CODES_FILE = "exit-codes.json"
@@ -36,6 +36,9 @@ _IGNORING_SIGNALS = ["/bin/sh", "-c", "trap '' INT TERM HUP USR1; exec \"$@\"", 
 # This runs before Python does, so a worker that dies while importing torch is still known and heard.
 _ENTER = """\
 echo "$$ $RANK $WORLD_SIZE" > "$MPT_SCRATCH/identity-$LOCAL_RANK"
+case $LOCAL_RANK in
+{exports}
+esac
 exec {command} > "$MPT_SCRATCH/output-$LOCAL_RANK" 2>&1
 """
 
@@ -54,7 +57,7 @@ def start_torchrun(job: Job, worker: Sequence[str], rendezvous: Rendezvous | Non
     """Start torchrun on `worker`, a module and its arguments. The launcher handles signals and restarts."""
     script = job.scratch / "enter.sh"
     # -P keeps a file such as the user's own random.py out of the imports.
-    script.write_text(_ENTER.format(command=shlex.join([sys.executable, "-u", "-P", "-m", *worker])))
+    script.write_text(entry_script(os.environ, job, [sys.executable, "-u", "-P", "-m", *worker]))
     if rendezvous is None:
         options = [
             "--nnodes=1",
@@ -94,10 +97,25 @@ def start_torchrun(job: Job, worker: Sequence[str], rendezvous: Rendezvous | Non
         )
 
 
+def entry_script(inherited: Mapping[str, str], job: Job, command: Sequence[str]) -> str:
+    """The shell script that runs `command` in each worker, with the allocator settings of its kind."""
+    exports = []
+    for rank, spec in enumerate(job.workers):
+        settings = [f"{name}={value}" for name, value in allocator_for(spec).items() if name not in inherited]
+        if settings:
+            exports.append(f"{rank}) export {shlex.join(settings)} ;;")
+    return _ENTER.format(exports="\n".join(exports), command=shlex.join(command))
+
+
+def allocator_for(spec: WorkerSpec) -> dict[str, str]:
+    """A GPU worker's steps allocate little on the host, and it should give back what loading took."""
+    return ALLOCATOR if spec.device == "cpu" else {}
+
+
 def worker_environment(
     inherited: Mapping[str, str], job: Job, rendezvous: Rendezvous | None
 ) -> dict[str, str]:
-    environment = ALLOCATOR | {name: value for name, value in inherited.items() if not _STALE.fullmatch(name)}
+    environment = {name: value for name, value in inherited.items() if not _STALE.fullmatch(name)}
     environment[SCRATCH_VARIABLE] = str(job.scratch)
     environment["OMP_NUM_THREADS"] = str(max(spec.threads for spec in job.workers))
     environment["PET_SIGNALS_TO_HANDLE"] = "SIGQUIT"

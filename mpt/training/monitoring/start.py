@@ -64,6 +64,12 @@ def maths_notes(job: Job, model: nn.Module, profiles: Sequence[WorkerProfile]) -
             "The model writes to its weights in the forward pass, and each worker writes its own values. "
             "They take rank 0's at every validation and checkpoint, so the result is not one device's."
         )
+    rnns = [each for each in model.modules() if isinstance(each, nn.RNNBase) and each.num_layers > 1]
+    if any(rnn.dropout for rnn in rnns) and any(profile.plan.device != "cpu" for profile in profiles):
+        said["rnn-dropout"] = (
+            "cuDNN draws the dropout between an RNN's layers from a state of its own, so a resume or a "
+            "replay draws other masks there. nn.Dropout between one-layer RNNs repeats exactly."
+        )
     if config.distributed.policy != policy_in_force(config, workers):
         why = "there is one worker" if workers == 1 else "max_anchor is 0"
         said["el-che-off"] = f"el-che runs as balanced here, since {why}."

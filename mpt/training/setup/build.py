@@ -10,15 +10,18 @@ from mpt.config import Config
 from mpt.data.order import SampleOrder
 from mpt.data.source import Source
 from mpt.devices.local import DeviceInfo, activate, describe
+from mpt.distributed.backend import Backend, start_backend
 from mpt.distributed.checkpoint_reader import CheckpointReader
 from mpt.distributed.event_queue import EventQueue
 from mpt.distributed.group import Group
 from mpt.engine.micro_batch import ForwardContext, seed_generators
 from mpt.errors import InputError
+from mpt.precision.placement import place_trainable
 from mpt.tasks.build import build_data, build_model, build_objective
 from mpt.tasks.objective import Objective
+from mpt.training.setup.fit import fitting_precisions
 from mpt.training.setup.identity import check_hosts, check_resume, identify
-from mpt.training.setup.weights import load_initial_weights, unsaved_state, widen_trainable
+from mpt.training.setup.weights import check_dtypes, load_initial_weights, unsaved_state, with_stored_dtype
 from mpt.worker.context import WorkerContext
 from mpt.worker.job import Job, WorkerSpec
 
@@ -31,6 +34,8 @@ class Setup:
     precision_key: str  # the override that sets this worker's precision
     device: torch.device
     hardware: DeviceInfo
+    backend: Backend
+    fitting_precisions: list[str]  # those in which the model's weights and state fit the device
     train_data: Source
     val_data: Source | None
     model: nn.Module
@@ -65,30 +70,36 @@ def build_setup(
     torch.set_num_threads(spec.threads)
     activate(device, job.config.precision.tf32)
     saved = checkpoint.state if checkpoint else None
-    config = _pin_revision(job.config, saved)
+    backend = start_backend(job, group, device, context)
+    config = with_stored_dtype(_pin_revision(job.config, saved), spec, group)
     with context.build_turn():
         seed_generators(device, config.seed)
         data = build_data(config)
         built = build_model(config, data)
         objective = build_objective(config, built, data)
-    events.announce(*data.notes, *built.notes)
+    events.announce(*backend.notes, *data.notes, *built.notes)
     model = built.module
     model.train()
     least = _min_batch_size(config, model)
     order = _sample_order(config, data.train.size, least)
-    events.announce(*widen_trainable(model), *unsaved_state(model))
+    events.announce(*check_dtypes(model), *unsaved_state(model))
     identity = identify(job.config, data, model, order.steps_per_epoch)
     check_hosts(group.gather(identity))
     total_steps = config.train.steps or (config.train.epochs or 1) * (order.steps_per_epoch or 0)
     if saved:
         events.announce(*check_resume(saved, identity, total_steps))
+    hardware = describe(device)
+    fitting = fitting_precisions(config, model, group.rank, spec, hardware)
+    place_trainable(model, device)  # the dry run places the frozen weights, in the precision that it picks
     return Setup(
         config=job.config,
         rank=group.rank,
         spec=spec,
         precision_key=_precision_key(config, context.local_rank),
         device=device,
-        hardware=describe(device),
+        hardware=hardware,
+        backend=backend,
+        fitting_precisions=fitting,
         train_data=data.train,
         val_data=data.val,
         model=model,

@@ -4,27 +4,29 @@ import socket
 import time
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 
 import torch
 
 from mpt.data.prefetch import choose_loader_workers
 from mpt.devices.cores import core_budget
-from mpt.devices.local import DTYPES, is_out_of_memory
+from mpt.devices.local import is_out_of_memory
 from mpt.distributed.buffers import running_statistics
 from mpt.distributed.event_queue import EventQueue
 from mpt.engine.micro_batch import MicroBatch
 from mpt.engine.micro_batching import halved
 from mpt.engine.profile import WorkerProfile
 from mpt.errors import InputError
-from mpt.precision.choice import Choice, choose_precision, measure_channels_last
+from mpt.precision.choice import Choice, choose_precision, measure_channels_last, tf32_notes
 from mpt.precision.compare import compare_precisions
 from mpt.precision.layout import to_channels_last
 from mpt.precision.mode import Precision
-from mpt.precision.modules import checkpoint_modules, fp32_parameters, keep_fp32
+from mpt.precision.modules import checkpoint_modules, keep_fp32
+from mpt.precision.placement import FrozenWeights
 from mpt.precision.replay import preserved
+from mpt.precision.weight_writes import WeightWrites
 from mpt.runs.events import Compared, WorkerPlan
 from mpt.training.setup.build import Setup
-from mpt.training.setup.fit import check_fit
 from mpt.worker.job import Job
 
 TIMING_SECONDS = 0.15  # to spend on repeats of one measurement
@@ -41,22 +43,20 @@ class DryRun:
         self._precision: Precision
 
     def run(self) -> tuple[Precision, WorkerProfile]:
-        """Put the model on its device, and return this worker's precision and what was measured."""
+        """Put the frozen weights on the device, and return this worker's precision and what was measured."""
         setup, least = self._setup, self._setup.min_batch_size
         if self._micro is not None and self._micro < least:
             raise InputError(
                 f"micro_batch_size is {self._micro}, and a pass needs {least} samples "
                 "(train.min_micro_batch_size, which is 2 with BatchNorm)"
             )
-        self._initial = {
-            n: p.detach().to("cpu", copy=True) for n, p in self._model.named_parameters() if p.requires_grad
-        }
-        self._place()
+        self._prepare_model()
         size = max(least, -(-self._config.train.batch_size // self._workers))
         size = min(size, self._micro or size, setup.train_data.size or size)
         while True:
             try:
                 profile = self._measure(size)
+                self._frozen.settle(self._precision.name)
                 return self._precision, profile
             except RuntimeError as error:
                 if not is_out_of_memory(error):
@@ -73,23 +73,21 @@ class DryRun:
             return None
         before = saved["workers"][rank]
         same = (before["hardware"], before["requested"]) == (self._setup.hardware.name, self._requested)
-        return str(before["precision"]) if same else None
+        return (
+            str(before["precision"])
+            if same and before["precision"] in self._setup.fitting_precisions
+            else None
+        )
 
-    def _place(self) -> None:
+    def _prepare_model(self) -> None:
         section = self._config.precision
-        self._cast_frozen(self._earlier or self._requested)
-        check_fit(self._setup)
-        self._model.to(self._forward.device)
         keep_fp32(self._model, section.fp32_modules)
         if section.gradient_checkpointing:
             checkpoint_modules(self._model, section.gradient_checkpointing)
-
-    def _cast_frozen(self, precision: str) -> None:
-        kept = fp32_parameters(self._model, self._config.precision.fp32_modules)
-        for name, parameter in self._model.named_parameters():
-            if not parameter.requires_grad and parameter.is_floating_point() and parameter.itemsize in (2, 4):
-                dtype = torch.float32 if name in kept else DTYPES.get(precision, torch.float32)
-                parameter.data = parameter.data.to(dtype)
+        self._frozen = FrozenWeights(self._model, self._forward.device, section.fp32_modules)
+        if (named := self._earlier or self._requested) != "auto":
+            self._frozen.settle(named)
+        self._writes = WeightWrites(self._model)
 
     def _pass(self, size: int) -> MicroBatch:
         order, saved = self._setup.order, self._setup.saved
@@ -101,41 +99,49 @@ class DryRun:
         config, device, rank = self._config, self._forward.device, self._forward.rank
         sample = self._pass(size)
         key = [size, self._setup.spec.threads, self._setup.identity["config"]["data"]]
+        forward, frozen, fitting = partial(self._loss, sample), self._frozen, self._setup.fitting_precisions
         if self._job.check:
-            trials = compare_precisions(self._model, sample.forward, device, config.precision)
+            trials = compare_precisions(
+                self._model, forward, device, config.precision, frozen=frozen, fitting=fitting
+            )
             self._events.send(Compared(rank=rank, trials=trials))
         choice = choose_precision(
             self._earlier or self._requested,
             self._model,
-            sample.forward,
+            forward,
             device,
             config.precision,
             key,
             self._setup.precision_key,
+            frozen=frozen,
+            fitting=fitting,
         )
         self._precision = choice.precision
-        self._cast_frozen(self._precision.name)
+        frozen.place(self._precision.name)
         live, scalars = self._observe(sample)
         layout = None
         if config.train.channels_last == "auto":
             layout = measure_channels_last(self._model, sample.forward, self._precision, key)
         seconds = self._time(sample)
-        self._events.send(*(replace(note, rank=rank) for note in choice.notes))
+        notes = choice.notes + tf32_notes(self._model, sample.forward, self._precision, key)
+        self._events.send(*(replace(note, rank=rank) for note in notes))
         return WorkerProfile(
             plan=self._plan(choice, self._loader_workers(sample, seconds)),
             requested=self._requested,
-            uuid=self._setup.hardware.uuid,
-            build=str(torch.__version__),
             launch=f"{socket.gethostname()} {self._job.scratch}",
             layout_seconds=layout,
             live_buffers=live,
             scalars=scalars,
             fixed_seconds=self._fixed_seconds(size, seconds) if self._workers > 1 else 0.0,
-            writes_weights=self._undo_writes(),
+            writes_weights=self._writes.undo(),
         )
 
+    def _loss(self, sample: MicroBatch) -> torch.Tensor:
+        with self._writes.watching():
+            return sample.forward()
+
     def _run(self, sample: MicroBatch) -> list[str]:
-        with self._precision.forward():
+        with self._precision.forward(), self._writes.watching():
             output = sample.replay()
         if output.loss.requires_grad:
             with self._precision.backward():
@@ -158,16 +164,6 @@ class DryRun:
                 and not torch.equal(now, buffers[name])
             }
         return live & saved, scalars
-
-    def _undo_writes(self) -> bool:
-        """Put back any weight that the passes wrote to, and say whether there was one."""
-        written = False
-        for name, parameter in self._model.named_parameters():
-            before = self._initial.pop(name, None)
-            if before is not None and not torch.equal(parameter.detach().cpu(), before):
-                parameter.detach().copy_(before)
-                written = True
-        return written
 
     def _time(self, sample: MicroBatch) -> float:
         device, times = self._forward.device, list[float]()

@@ -2,22 +2,21 @@
 
 from collections.abc import Sequence
 
-import torch
-
+from mpt.devices.heap import release_free_memory
 from mpt.distributed.event_queue import EventQueue
 from mpt.distributed.group import Group
 from mpt.engine.base import Engine
 from mpt.engine.build import EngineBuilder
 from mpt.engine.clock import Clock
+from mpt.engine.compile import compile_model
 from mpt.engine.micro_batching import MicroBatchLoader
-from mpt.engine.profile import WorkerProfile
+from mpt.engine.profile import WorkerProfile, takes_local_steps
 from mpt.engine.transport import Transport
 from mpt.engine.weights import SavedWeights
 from mpt.optim.groups import group_parameters
 from mpt.optim.schedule import build_schedule
 from mpt.precision.mode import Precision
 from mpt.precision.overflow_debugger import OverflowDebugger
-from mpt.runs.events import Note
 from mpt.training.setup.build import Setup
 
 
@@ -30,6 +29,7 @@ def build_engine(
     events: EventQueue,
 ) -> Engine:
     config, model, plan = setup.config, setup.model, profiles[group.rank].plan
+    release_free_memory()
     engine = EngineBuilder(
         config=config,
         group=group,
@@ -42,23 +42,17 @@ def build_engine(
         loader=MicroBatchLoader(
             setup.forward, plan.micro_batch_size, setup.min_batch_size, plan.loader_workers
         ),
-        transport=Transport(config.distributed, group, setup.device, profiles, bool(setup.spec.cores)),
+        transport=Transport(
+            config.distributed, group, setup.backend, setup.device, profiles, bool(setup.spec.cores)
+        ),
         clock=clock,
         events=events,
         debugger=OverflowDebugger(model, precision, config.precision, group.rank, setup.precision_key),
         saved_weights=SavedWeights(model, watches_frozen=not setup.model_origin["adapter_only"]),
     ).build()
     if config.train.compile:
-        events.send(*_compile(setup, precision, config.train.compile))
+        on_gpus = any(profile.plan.device != "cpu" for profile in profiles)
+        in_buckets = on_gpus and group.size > 1 and not takes_local_steps(config, group.size)
+        events.send(*compile_model(model, config.train.compile, precision, group.rank, in_buckets))
+    release_free_memory()
     return engine
-
-
-def _compile(setup: Setup, precision: Precision, mode: bool | str) -> list[Note]:
-    device, rank = setup.device, setup.rank
-    if device.type == "cuda" and torch.cuda.get_device_capability(device) < (7, 0):
-        message = f"Rank {rank} runs uncompiled: torch.compile needs a GPU of compute capability 7.0 or more."
-        return [Note(severity="info", code="not-compiled", rank=rank, message=message)]
-    # Inductor's disk cache cannot see fp32_ops.
-    torch.compiler.config.cache_key_tag += repr(precision)
-    setup.model.compile(mode=mode if isinstance(mode, str) else None)
-    return []

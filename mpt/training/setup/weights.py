@@ -6,33 +6,47 @@ from torch import nn
 from mpt.checkpoint.manifest import file_checksum
 from mpt.checkpoint.tensors import read_tensors, write_tensors
 from mpt.checkpoint.weights import read_frozen
+from mpt.config import Config
 from mpt.distributed.checkpoint_reader import CheckpointReader
 from mpt.distributed.group import Group
 from mpt.engine.weights import frozen_weights, saved_tensors
 from mpt.errors import InputError
+from mpt.precision.autocast import is_native
+from mpt.precision.emulation import HALVES
 from mpt.runs.events import Note
 from mpt.runs.folder import RunFolder
 from mpt.tasks.build import BuiltModel
-from mpt.worker.job import Job
+from mpt.worker.job import Job, WorkerSpec
 
 
-def widen_trainable(model: nn.Module) -> list[Note]:
-    """Make the trainable weights fp32, as their masters will be."""
-    doubles = 0
-    for name, parameter in model.named_parameters():
-        if parameter.is_complex() and parameter.requires_grad:
+def check_dtypes(model: nn.Module) -> list[Note]:
+    """Refuse, or warn of, trainable weights that fp32 masters cannot hold."""
+    trainable = {name: p for name, p in model.named_parameters() if p.requires_grad}
+    for name, parameter in trainable.items():
+        if parameter.is_complex():
             raise InputError(
                 f"model: {name} is complex, and master weights are fp32. Keep it as "
                 "torch.view_as_real(...), and call torch.view_as_complex on it in forward"
             )
-        if parameter.requires_grad and parameter.dtype != torch.float32:
-            doubles += parameter.dtype == torch.float64
-            parameter.data = parameter.data.float()
-    for buffer in model.buffers():
-        if buffer.dtype in (torch.float16, torch.bfloat16):
-            buffer.data = buffer.data.float()
+    doubles = sum(parameter.dtype == torch.float64 for parameter in trainable.values())
     message = f"{doubles} float64 weights are trained in fp32, the widest precision that mpt has."
     return [Note(severity="warning", code="float64", message=message)] if doubles else []
+
+
+def with_stored_dtype(config: Config, spec: WorkerSpec, group: Group) -> Config:
+    """Have `model.hf` load in the type of its files, unless every worker will hold it in fp32 on the host.
+
+    transformers then only maps the files, and each tensor is read when it is put where it will stay.
+    """
+    section, device = config.model, torch.device(spec.device)
+    has_half = any(is_native(device, dtype) for dtype in HALVES)
+    may_be_half = has_half if spec.precision == "auto" else spec.precision != "fp32"
+    gains = device.type != "cpu" or (may_be_half and bool(section.lora or section.freeze))
+    # Weights from init_from are copied into the loaded ones, and a half type would round them.
+    if not section.hf or section.init_from or not any(group.gather(gains)):
+        return config
+    args = {"dtype": "auto", **section.args}
+    return config.model_copy(update={"model": section.model_copy(update={"args": args})})
 
 
 def load_initial_weights(
@@ -49,6 +63,7 @@ def load_initial_weights(
     if group.rank == 0 and job.checkpoint and checkpoint:
         checksum = checkpoint.state["frozen_sha256"]
         stored = read_frozen(folder, checksum) if checksum else {}
+        stored = {name: t for name, t in stored.items() if not _same_values(frozen[name], t)}
         module.load_state_dict(stored | read_tensors(job.checkpoint / "model.safetensors"), strict=False)
     elif group.rank == 0 and job.keep and not job.check:
         built.save_assets(job.run_dir)
@@ -57,11 +72,22 @@ def load_initial_weights(
             write_tensors(folder.frozen, {name: tensor.detach() for name, tensor in frozen.items()})
             checksum = file_checksum(folder.frozen)
     tensors = saved_tensors(module)
-    for tensor in {id(t): t for name, t in tensors.items() if not (from_hub and name in frozen)}.values():
-        group.broadcast_tensor(tensor)
+    for name, tensor in {id(t): (name, t) for name, t in tensors.items()}.values():
+        if name not in frozen:
+            group.broadcast_tensor(tensor)
+        elif group.size > 1 and not from_hub:
+            received = tensor.detach().clone()
+            group.broadcast_tensor(received)
+            if not _same_values(tensor, received):
+                tensor.detach().copy_(received)
     if extra := [name for name in tensors if name.endswith("_extra_state")]:
         module.load_state_dict({name: tensors[name] for name in extra}, strict=False)
     return checksum
+
+
+def _same_values(own: torch.Tensor, other: torch.Tensor) -> bool:
+    """Asked before writing to a frozen weight, which turns its mapped file into the worker's memory."""
+    return torch.equal(own, other.to(own.device, own.dtype))
 
 
 def unsaved_state(model: nn.Module) -> list[Note]:

@@ -1,0 +1,42 @@
+"""Keeping grouped-query attention (GQA) off torch's quadratic kernel.
+
+transformers passes `enable_gqa=True` for a batch without padding. In torch 2.13 the memory-efficient kernel
+refuses that, and the flash kernel needs a half type, no mask and compute capability 8.0. That leaves the math
+kernel, which keeps a length × length matrix for each head. With the key and value heads repeated, the
+memory-efficient kernel takes the call.
+"""
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from mpt.devices.inventory import ComputeCapability
+
+FLASH_CAPABILITY = (8, 0)
+
+_torch_attention = F.scaled_dot_product_attention
+
+
+def avoid_math_attention(capability: ComputeCapability) -> None:
+    """Have `F.scaled_dot_product_attention` repeat grouped heads wherever the flash kernel cannot run."""
+    has_flash = capability >= FLASH_CAPABILITY
+
+    def scaled_dot_product_attention(
+        query: Tensor, key: Tensor, value: Tensor, attn_mask: Tensor | None = None, *args: Any, **kwargs: Any
+    ) -> Tensor:
+        grouped = kwargs.get("enable_gqa") and query.is_cuda and not query.is_nested
+        if grouped and not (has_flash and attn_mask is None and _runs_in_half(query)):
+            key, value = _repeated(key, query.shape[-3]), _repeated(value, query.shape[-3])
+        return _torch_attention(query, key, value, attn_mask, *args, **kwargs)
+
+    F.scaled_dot_product_attention = scaled_dot_product_attention  # type: ignore[assignment]
+
+
+def _runs_in_half(query: Tensor) -> bool:
+    return query.dtype in (torch.float16, torch.bfloat16) or torch.is_autocast_enabled("cuda")
+
+
+def _repeated(heads: Tensor, count: int) -> Tensor:
+    return heads.repeat_interleave(count // heads.shape[-3], dim=-3)

@@ -1,0 +1,13 @@
+"""Giving the C heap's free memory back to the system."""
+
+import ctypes
+import platform
+
+
+def release_free_memory() -> None:
+    """Shrink this process by what it has freed. CPU workers tell glibc to keep that for the next step.
+
+    After set-up, the holes that the model's first copy left are of no use to the flat buffers.
+    """
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).malloc_trim(0)

@@ -1,0 +1,76 @@
+"""Putting a model's weights on their device and in their type, one tensor at a time."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import nn
+
+from mpt.devices.local import DTYPES
+from mpt.precision.emulation import HALVES
+from mpt.precision.modules import fp32_parameters
+
+
+def place_trainable(model: nn.Module, device: torch.device) -> None:
+    """Move the trainable weights and make them fp32, as their masters will be. Half buffers become fp32."""
+    for parameter in model.parameters():
+        if parameter.requires_grad:
+            parameter.data = parameter.data.to(device).float()
+    for buffer in model.buffers():
+        if buffer.dtype in HALVES:
+            buffer.data = buffer.data.float()
+
+
+def frozen_bytes(model: nn.Module, precision: str, fp32_modules: Sequence[str]) -> int:
+    """What the frozen weights take once they are placed in this precision."""
+    kept = fp32_parameters(model, fp32_modules)
+    return sum(
+        p.numel() * (_dtype(precision, name in kept) if p.dtype in DTYPES.values() else p.dtype).itemsize
+        for name, p in model.named_parameters()
+        if not p.requires_grad
+    )
+
+
+class FrozenWeights:
+    """A model's frozen floating-point weights, which a worker holds in its own precision.
+
+    Until `settle`, it keeps the tensors as they were loaded, so that trying a precision rounds nothing
+    for good. Norm layers and `fp32_modules` are fp32 in every precision.
+    """
+
+    def __init__(self, model: nn.Module, device: torch.device, fp32_modules: Sequence[str]) -> None:
+        kept = fp32_parameters(model, fp32_modules)
+        self._model, self._device = model, device
+        self._loaded = [
+            (parameter, parameter.data, name in kept)
+            for name, parameter in model.named_parameters()
+            if not parameter.requires_grad and parameter.dtype in DTYPES.values()
+        ]
+        counts = {
+            name: sum(loaded.numel() for _, loaded, _ in self._loaded if loaded.dtype == dtype)
+            for name, dtype in DTYPES.items()
+        }
+        total = sum(parameter.numel() for parameter in model.parameters())
+        # Where most of the model is frozen, as under LoRA: the precision in which that base was loaded.
+        self.base_precision = next((name for name, count in counts.items() if 2 * count > total), None)
+
+    def place(self, precision: str) -> None:
+        """Put them on the device in this precision, and with them whatever else is not there yet."""
+        for parameter, loaded, kept in self._loaded:
+            self._convert(parameter, loaded, _dtype(precision, kept))
+        self._model.to(self._device)
+
+    def settle(self, precision: str) -> None:
+        """`place` for the last time, letting go of each loaded tensor as soon as it is converted."""
+        while self._loaded:
+            parameter, loaded, kept = self._loaded.pop()
+            self._convert(parameter, loaded, _dtype(precision, kept))
+        self._model.to(self._device)
+
+    def _convert(self, parameter: nn.Parameter, loaded: torch.Tensor, dtype: torch.dtype) -> None:
+        if (parameter.device, parameter.dtype) != (self._device, dtype):
+            parameter.data = loaded  # frees the copy in the precision before
+            parameter.data = loaded.to(self._device, dtype)
+
+
+def _dtype(precision: str, kept: bool) -> torch.dtype:
+    return torch.float32 if kept else DTYPES[precision]
