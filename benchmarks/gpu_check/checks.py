@@ -1,0 +1,64 @@
+"""The table of checks. Add a GPU path with one line in CHECKS, or with a test that is marked `cuda`."""
+
+import dataclasses
+import json
+from xml.etree import ElementTree
+
+from benchmarks.gpu_check.session import OUTPUT_KEPT, Check, Result, Session
+from benchmarks.gpu_check.training import Training
+from mpt.distributed.probe import Probe
+
+
+def parity(session: Session) -> Result:
+    found = [
+        check
+        for device in session.devices
+        for check in json.loads(
+            session.mpt("parity", "--backend", device, "--repeats", 1, "--json", allow_failure=True)
+        )["checks"]
+    ]
+    failed = [check for check in found if not check["passed"]]
+    summary = f"{len(found) - len(failed)} of {len(found)} agree with float64"
+    output = "\n".join(map(json.dumps, failed))[:OUTPUT_KEPT]
+    return Result("passed" if found and not failed else "failed", summary, output=output)
+
+
+def nccl_alone(session: Session) -> Result:
+    backend = "gloo" if session.rehearsal else "nccl"
+    probe = Probe(backend, session.devices[0], 0, 1, "alone", str(session.new_path()))
+    session.python("-m", "mpt.distributed.probe", json.dumps(dataclasses.asdict(probe)))
+    return Result("passed", f"{backend} summed and broadcast correctly")
+
+
+def cuda_tests(session: Session) -> Result:
+    path = session.new_path(".xml")
+    options = ["-m", "cuda", "-q", "--tb=short", "-p", "no:cacheprovider", f"--junitxml={path}"]
+    output = session.python("-m", "pytest", *options, limit=300, allow_failure=True)
+    if not path.exists():
+        return Result("failed", "pytest did not run; `scripts/setup dev` installs it", output=output)
+    suite = next(ElementTree.parse(path).iter("testsuite"))
+    counts = {name: int(suite.attrib[name]) for name in ("tests", "failures", "errors", "skipped")}
+    failed = counts["failures"] + counts["errors"]
+    passed = counts["tests"] - failed - counts["skipped"]
+    summary = f"{passed} passed, {failed} failed, {counts['skipped']} skipped"
+    if passed and not failed:
+        return Result("passed", summary, counts)
+    if session.rehearsal and counts["skipped"] and not failed:
+        return Result("skipped", summary, counts)
+    return Result("failed", summary, counts, output[-OUTPUT_KEPT:])
+
+
+# Those that say the most come first, in case a slow card runs out of time.
+CHECKS = [
+    Check("parity", parity),
+    Check("NCCL in a group of one", nccl_alone),
+    Check("llama bf16", Training("llama", "bf16")),
+    Check("llama fp16", Training("llama", "fp16")),
+    Check("llama fp32", Training("llama", "fp32")),
+    Check("resnet bf16", Training("resnet", "bf16")),
+    Check("resnet fp16", Training("resnet", "fp16")),
+    Check("resnet fp32", Training("resnet", "fp32")),
+    Check("two workers on one card", Training("llama", "half", workers=2, one_card=True)),
+    Check("every card, against DDP", Training("llama", "half", workers="all")),
+    Check("CUDA tests", cuda_tests),
+]
