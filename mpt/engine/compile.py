@@ -6,7 +6,7 @@ import torch
 from torch import nn
 
 from mpt.precision.mode import Precision
-from mpt.precision.modules import _repeated_blocks as repeated_blocks
+from mpt.precision.modules import repeated_blocks
 from mpt.runs.events import Note
 
 CUDA_GRAPH_MODES = ("reduce-overhead", "max-autotune")

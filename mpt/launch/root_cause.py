@@ -4,12 +4,17 @@ import dataclasses
 import signal
 from collections.abc import Sequence
 
-from mpt.launch.workers.state import GroupState
+from mpt.launch.workers.state import GroupState, WorkerState
 from mpt.runs.events import Ended
 from mpt.worker.heartbeat import Phase
 from mpt.worker.job import Outcome
 
 BAD_INPUT = 2
+_TRAINING_ADVICE = ": lower train.micro_batch_size or use fewer workers."
+_LOADING_ADVICE = (
+    " while it loaded the data, the model or the optimizer's state, which no batch size changes. Use fewer "
+    "workers on this host, train fewer weights (model.lora, model.freeze), or give the job more memory."
+)
 
 
 def root_cause(groups: Sequence[GroupState]) -> Ended:
@@ -27,7 +32,7 @@ def root_cause(groups: Sequence[GroupState]) -> Ended:
             return _from_outcome(report.outcome)
     for worker in workers:
         if worker.gone and worker.exit_report is None:
-            return failed(f"{worker.name} {_describe_exit(worker.exit_code)}", worker.rank, worker.stack)
+            return failed(f"{worker.name} {_describe_exit(worker)}", worker.rank, worker.stack)
     for group in groups:
         if group.failure:
             return failed(group.failure)
@@ -43,7 +48,9 @@ def hang_cause(groups: Sequence[GroupState], timeout: float) -> Ended:
         return root_cause(groups)
     stuck = [w for w in alive if w.suspended] or [w for w in alive if w.phase != Phase.WAITING]
     silence = f"no progress for {timeout:g} s"
-    if not stuck:
+    if all(worker.phase == Phase.CONNECTING and not worker.suspended for worker in alive):
+        message = f"NCCL hung as it started: {silence}. Try NCCL_P2P_DISABLE=1, or distributed.backend=gloo."
+    elif not stuck:
         message = (
             f"Every worker is waiting for another, with {silence}. Either the network between them is down, "
             "or your code runs a collective on some ranks only."
@@ -77,15 +84,14 @@ def _from_outcome(outcome: Outcome) -> Ended:
     return Ended(status="completed", exit_status=0, message=outcome.message)
 
 
-def _describe_exit(code: int | None) -> str:
+def _describe_exit(worker: WorkerState) -> str:
+    code = worker.exit_code
     if code is None:
         return "exited before its work was done."
     if code >= 0:
         return f"exited with status {code}. Its last output may say why."
     name = {number.value: number.name for number in signal.Signals}.get(-code, f"signal {-code}")
     if -code == signal.SIGKILL:
-        return (
-            f"was killed by {name}. If nobody sent that, the kernel was out of memory: "
-            "lower train.micro_batch_size or use fewer workers."
-        )
+        advice = _LOADING_ADVICE if worker.phase == Phase.LOADING else _TRAINING_ADVICE
+        return f"was killed by {name}. If nobody sent that, the kernel was out of memory{advice}"
     return f"was killed by {name}."

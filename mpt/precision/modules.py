@@ -143,7 +143,7 @@ def _checkpointed_forward(
     return checkpoint(run, *args, *kwargs.values(), use_reentrant=False)
 
 
-def _repeated_blocks(model: nn.Module) -> list[nn.Module]:
+def repeated_blocks(model: nn.Module) -> list[nn.Module]:
     """The members of the model's outermost lists of layers that have layers of their own."""
     lists = [each for each in model.modules() if isinstance(each, nn.ModuleList | nn.Sequential)]
     members = _callable_parts(member for each in lists for member in each.children())
@@ -157,7 +157,7 @@ def checkpoint_modules(model: nn.Module, globs: Sequence[str] | bool) -> None:
     `True` picks the model's repeated blocks. Of nested matches, the outermost counts.
     """
     if globs is True:
-        chosen = _repeated_blocks(model)
+        chosen = repeated_blocks(model)
         if not chosen:
             raise InputError(
                 f"{_CHECKPOINT_KEY}: true looks for blocks in an nn.ModuleList or nn.Sequential, and this "

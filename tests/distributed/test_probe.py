@@ -16,9 +16,13 @@ FAULTS = {
 def probe(folder, size, fault=None, **options):
     variables = {"GLOO_SOCKET_IFNAME": "lo"}
     if fault:
-        (folder / "sitecustomize.py").write_text(f"import torch\ntorch.distributed.all_reduce = {FAULTS[fault]}")
+        (folder / "sitecustomize.py").write_text(
+            f"import torch\ntorch.distributed.all_reduce = {FAULTS[fault]}"
+        )
         variables["PYTHONPATH"] = str(folder)
-    parts = [Probe("gloo", "cpu", rank, size, "test", str(folder / "store"), **options) for rank in range(size)]
+    parts = [
+        Probe("gloo", "cpu", rank, size, "test", str(folder / "store"), **options) for rank in range(size)
+    ]
     with ThreadPoolExecutor(size) as threads:
         return list(threads.map(lambda part: run_probe(part, variables), parts))
 
@@ -33,4 +37,6 @@ def test_wrong_numbers_are_a_failure(tmp_path):
 
 
 def test_a_hang_ends_at_the_limit(tmp_path):
-    assert probe(tmp_path, 1, "hangs", limit_seconds=0.5) == [Failure("it gave no answer in 0.5 s", hung=True)]
+    assert probe(tmp_path, 1, "hangs", limit_seconds=0.5) == [
+        Failure("it gave no answer in 0.5 s", hung=True)
+    ]
