@@ -6,7 +6,10 @@ from dataclasses import asdict, dataclass, field
 from statistics import median_high
 from typing import Any
 
+import numpy as np
+
 from mpt.balance.cost import CONFIRMATIONS, CostModel
+from mpt.balance.samples import deal_by_cost
 from mpt.balance.shares import hinted_speeds, padded_shares, split_batch
 
 MIN_SHARE = 0.05
@@ -79,11 +82,7 @@ class BatchSplitter:
         """
         if len(self._costs) == 1:
             return [size]
-        self._plan.batch_size = max(self._plan.batch_size, size)
-        shares = self._plan.shares
-        if not all(shares):
-            rests = zip(shares, self._rests, strict=True)
-            shares = [share or (self._least_share() if rest.tick() else 0.0) for share, rest in rests]
+        shares = self._next_shares(size)
         if lengths is not None and size:
             shares = padded_shares(shares, lengths)
         least = -(-self._minimum // self._quantum)
@@ -93,6 +92,10 @@ class BatchSplitter:
         counts = [quantum * count for count in split_batch(shares, size // quantum, least)]
         counts[shares.index(max(shares))] += size % quantum
         return counts
+
+    def deal(self, costs: np.ndarray) -> list[np.ndarray]:
+        """The positions in `costs` for each rank at the next step. What is shared out is their sum."""
+        return deal_by_cost(costs, self._next_shares(len(costs)), self._minimum)
 
     def report(self, units: Sequence[float], seconds: Sequence[float]) -> None:
         """Take one step's work and compute time, by rank. A zero or non-finite reading is ignored."""
@@ -124,6 +127,14 @@ class BatchSplitter:
         self._plan = _Plan(**state["plan"])
         self._costs = [CostModel(**cost) for cost in state["costs"]]
         self._rests = [_Rest(**rest) for rest in state["rests"]]
+
+    def _next_shares(self, size: int) -> list[float]:
+        """The shares of the next step, at which an idle worker may be due for a trial."""
+        self._plan.batch_size = max(self._plan.batch_size, size)
+        if all(shares := self._plan.shares):
+            return shares
+        rests = zip(shares, self._rests, strict=True)
+        return [share or (self._least_share() if rest.tick() else 0.0) for share, rest in rests]
 
     def _least_share(self) -> float:
         """Enough work to stay measured, and no less than a split can really hand out."""

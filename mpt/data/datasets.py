@@ -1,5 +1,7 @@
 """Users' map-style datasets."""
 
+from collections.abc import Mapping
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -30,6 +32,24 @@ class DatasetSource(Source):
         wanted = spread(len(self.dataset), 4).tolist()
         first, second = (rough_digest(self._samples(wanted, 0)) for _ in range(2))
         return first if first == second else None
+
+    def has_lengths(self) -> bool:
+        return super().has_lengths() or self._seen_lengths is not None
+
+    def lengths_of(self, indices: np.ndarray) -> np.ndarray:
+        """A sample is loaded for its length the first time that it is asked about."""
+        if super().has_lengths() or (seen := self._seen_lengths) is None:
+            return super().lengths_of(indices)
+        if new := indices[seen[indices] == 0].tolist():
+            seen[new] = [max(1, len(sample["input_ids"])) for sample in self._samples(new, 0)]
+        return seen[indices].astype(np.int64)
+
+    @cached_property
+    def _seen_lengths(self) -> np.ndarray | None:
+        """0 for a sample that has not been loaded; None unless the samples are tokenized."""
+        first = self._samples([0], 0)[0]
+        tokenized = isinstance(first, Mapping) and np.ndim(first.get("input_ids")) == 1
+        return np.zeros(len(self.dataset), np.int32) if tokenized else None
 
     def _samples(self, indices: list[int], epoch: int) -> list[Any]:
         before = RandomState.capture()

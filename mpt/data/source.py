@@ -28,14 +28,33 @@ class Source(ABC):
     def digest(self) -> str | None:
         """A cheap mark of the content, or None where the content cannot be had twice."""
 
-    def one_pass(self, batch_size: int, rank: int, world_size: int) -> Iterator[tuple[Any, int]]:
-        """This worker's batches, each with its sample count. Over all workers, every sample comes once."""
+    def has_lengths(self) -> bool:
+        return self.size is not None and (self.lengths is not None or self.tokens_per_sample is not None)
+
+    def lengths_of(self, indices: np.ndarray) -> np.ndarray:
+        """The tokens in each of these samples, for a source that `has_lengths`."""
+        if self.lengths is None:
+            return np.full(len(indices), self.tokens_per_sample, np.int64)
+        return self.lengths[indices].astype(np.int64)
+
+    def one_pass(
+        self, batch_size: int, rank: int, world_size: int, most_tokens: int | None = None
+    ) -> Iterator[tuple[Any, int]]:
+        """This worker's batches, each with its sample count. Over all workers, every sample comes once.
+
+        A batch of several samples has at most `most_tokens` with its padding, where lengths are known.
+        """
         assert self.size is not None
         # Neighbours in length need the least padding.
         order = np.arange(self.size) if self.lengths is None else np.argsort(-self.lengths, kind="stable")
         own = order[rank::world_size]
-        for start in range(0, len(own), batch_size):
-            indices = own[start : start + batch_size]
+        most_tokens = most_tokens if most_tokens and self.has_lengths() else None
+        while len(own):
+            indices = own[:batch_size]
+            if most_tokens:
+                padded = np.maximum.accumulate(self.lengths_of(indices)) * np.arange(1, len(indices) + 1)
+                indices = indices[: max(1, (padded <= most_tokens).sum())]
+            own = own[len(indices) :]
             yield self.fetch(indices, 0), len(indices)
 
 
@@ -54,6 +73,12 @@ class Subset(Source):
 
     def digest(self) -> str | None:
         return self.whole.digest()
+
+    def has_lengths(self) -> bool:
+        return self.whole.has_lengths()
+
+    def lengths_of(self, indices: np.ndarray) -> np.ndarray:
+        return self.whole.lengths_of(self.indices[indices])
 
 
 def spread(size: int, count: int) -> np.ndarray:

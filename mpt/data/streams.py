@@ -66,7 +66,9 @@ class StreamSource(Source):
         reader.advance(4)
         return rough_digest(list(reader.recent))
 
-    def one_pass(self, batch_size: int, rank: int, world_size: int) -> Iterator[tuple[Any, int]]:
+    def one_pass(
+        self, batch_size: int, rank: int, world_size: int, most_tokens: int | None = None
+    ) -> Iterator[tuple[Any, int]]:
         reader = Reader(self._lap(0), batch_size)
         for number in itertools.count():
             reader.recent.clear()

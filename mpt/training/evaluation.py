@@ -60,10 +60,15 @@ class Evaluator:
     context: WorkerContext
 
     def evaluate(
-        self, model: nn.Module, source: Source, batch_size: int, most_batches: int | None = None
+        self,
+        model: nn.Module,
+        source: Source,
+        batch_size: int,
+        most_batches: int | None = None,
+        most_tokens: int | None = None,
     ) -> dict[str, float] | None:
         """The `val_*` metrics, the same on every worker, or None if one of them was asked to stop."""
-        batches = source.one_pass(batch_size, self.group.rank, self.group.size)
+        batches = source.one_pass(batch_size, self.group.rank, self.group.size, most_tokens)
         own = self._sum(model, itertools.islice(batches, most_batches))
         self.context.beat(Phase.WAITING)
         gathered = self.group.gather(own)

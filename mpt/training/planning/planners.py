@@ -1,11 +1,12 @@
 """Who trains on what. Each worker runs a planner on the same numbers, so they agree without talking."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, Protocol
 
 import numpy as np
 
 from mpt.balance import split_batch
+from mpt.balance.samples import deal_by_cost
 from mpt.data.order import SampleOrder
 from mpt.distributed.step_stats import Column
 from mpt.engine.rounds import LocalBatch, Round
@@ -14,6 +15,7 @@ from mpt.training.planning.window_rule import WindowRule
 
 class Splitter(Protocol):
     def split(self, size: int, lengths: Sequence[int] | None = None) -> list[int]: ...
+    def deal(self, costs: np.ndarray) -> list[np.ndarray]: ...
     def report(self, units: Sequence[float], seconds: Sequence[float]) -> None: ...
     def state_dict(self) -> dict[str, Any]: ...
     def load_state_dict(self, state: dict[str, Any]) -> None: ...
@@ -29,6 +31,9 @@ class EqualSplitter:
             self._known[size] = split_batch(self._shares, size, self._minimum)
         return self._known[size]
 
+    def deal(self, costs: np.ndarray) -> list[np.ndarray]:
+        return deal_by_cost(costs, self._shares, self._minimum)
+
     def report(self, units: Sequence[float], seconds: Sequence[float]) -> None:
         pass
 
@@ -43,7 +48,8 @@ class BatchPlanner:
     """A round is one batch, cut into shares.
 
     `busy` are the columns of seconds that a worker spends before it can meet the others. `lengths`
-    are each sample's tokens, where they vary.
+    are each sample's tokens, where they vary. With `costs`, which gives the work of each sample of a batch,
+    samples are dealt by that; otherwise a share is a run of samples, padded to its longest.
     """
 
     anchor: int | None = None
@@ -56,7 +62,9 @@ class BatchPlanner:
         workers: int,
         busy: slice,
         lengths: np.ndarray | None = None,
+        costs: Callable[[np.ndarray], np.ndarray] | None = None,
     ) -> None:
+        self._costs = costs
         self._order, self._splitter, self._lengths = order, splitter, lengths
         self._rank, self._workers, self._busy = rank, workers, busy
         self._by_length = lengths is not None and not isinstance(splitter, EqualSplitter)
@@ -81,6 +89,11 @@ class BatchPlanner:
         planned = Round(start, stop, [0] * self._workers)
         for step in range(start, stop):
             indices, lengths = self._order.batch(step), None
+            if self._costs is not None:
+                costs = self._costs(indices)
+                for rank, own in enumerate(self._splitter.deal(costs)):
+                    self._give(planned, rank, step, indices[own], costs[own].sum())
+                continue
             if self._by_length and self._lengths is not None:
                 # Like lengths side by side waste the least on padding.
                 indices = indices[np.argsort(-self._lengths[indices].astype(np.int64), kind="stable")]
@@ -91,7 +104,7 @@ class BatchPlanner:
                 first += count
         return planned
 
-    def _give(self, planned: Round, rank: int, step: int, indices: np.ndarray) -> None:
+    def _give(self, planned: Round, rank: int, step: int, indices: np.ndarray, cost: float = 0) -> None:
         if not len(indices):
             return
         planned.samples[rank] += len(indices)
@@ -101,7 +114,7 @@ class BatchPlanner:
             planned.tokens += int(lengths.sum())
             units *= int(lengths.max())
         if rank == self._rank:
-            planned.batches.append(LocalBatch(step, self._order.epoch(step), indices, units))
+            planned.batches.append(LocalBatch(step, self._order.epoch(step), indices, cost or units))
 
 
 class WindowPlanner(BatchPlanner):
@@ -147,7 +160,8 @@ class WindowPlanner(BatchPlanner):
         turns = sorted(((turn + 0.5) / n, rank) for rank, n in enumerate(counts) for turn in range(n))
         planned = Round(start, start + len(turns), [0] * self._workers, whole=True)
         for step, (_, rank) in enumerate(turns, start):
-            self._give(planned, rank, step, self._order.batch(step))
+            indices = self._order.batch(step)
+            self._give(planned, rank, step, indices, self._costs(indices).sum() if self._costs else 0)
         return planned
 
 
