@@ -1,12 +1,16 @@
 """Where a language model's `generate` must stop, to stop where its training text does."""
 
+import contextlib
 from typing import Any
 
+from mpt.config import ModelConfig
 from mpt.data.chat import ChatTemplate
+from mpt.data.pretrained import Pretrained
+from mpt.runs.events import Note
 
 
 def known_stop_ids(generation_config: Any) -> list[int]:
-    ids = generation_config.eos_token_id
+    ids = getattr(generation_config, "eos_token_id", None)
     return [] if ids is None else [ids] if isinstance(ids, int) else list(ids)
 
 
@@ -24,3 +28,26 @@ def stop_text(tokenizer: Any) -> str | None:
         return None
     chat = ChatTemplate(tokenizer).format
     return None if chat.stop_tokens else chat.last_end.strip() or None
+
+
+def new_stop_token_notes(settings: ModelConfig, pretrained: Pretrained) -> list[Note]:
+    """Warn where an adapter must teach a stop token whose row of the head it cannot change."""
+    from transformers import GenerationConfig
+
+    if settings.lora is None or any("lm_head" in target for target in settings.lora.targets):
+        return []
+    tokenizer = pretrained.tokenizer
+    known = [tokenizer.eos_token_id, *known_stop_ids(pretrained.config.get_text_config())]
+    with contextlib.suppress(OSError, ValueError):
+        known += known_stop_ids(
+            GenerationConfig.from_pretrained(pretrained.name, revision=pretrained.revision)
+        )
+    end = next(iter(ChatTemplate(tokenizer).format.stop_tokens), None)
+    if end is None or tokenizer.convert_tokens_to_ids(end) in known:
+        return []
+    message = (
+        f"The chat template ends answers with {end}, at which {pretrained.name} does not stop. If it has "
+        "never learnt that token, an adapter may fail to teach it, and answers will run on. Add lm_head to "
+        "model.lora.targets, or start from the model's instruct version."
+    )
+    return [Note(severity="warning", code="new-stop-token", message=message)]

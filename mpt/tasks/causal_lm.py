@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from mpt.data.batches import IGNORE
 from mpt.data.conversations import read_conversation
 from mpt.data.encoders import Encoded
+from mpt.data.layouts import PLAIN_ALPACA
 from mpt.data.pretrained import Pretrained
 from mpt.data.record_set import RecordSet
 from mpt.data.records import BadRecord, Example
@@ -20,12 +21,15 @@ from mpt.data.token_source import TokenSource
 from mpt.data.tokenizing import RecordEncoding, Sample
 from mpt.fastpath.cost import sample_costs
 from mpt.models.spec import CAUSAL_LM
+from mpt.models.stop_tokens import new_stop_token_notes
 from mpt.runs.events import Note
 from mpt.tasks.continuation import continue_records, continue_tokens, split_last_answers
 from mpt.tasks.criterion import ACCURACY
 from mpt.tasks.output import LossOutput
 from mpt.tasks.prediction import Prediction, Sampling
 from mpt.tasks.task import Task, split_labels
+
+OPENING_TOKENS = 24
 
 
 @dataclass(frozen=True)
@@ -41,7 +45,7 @@ class CausalEncoding(RecordEncoding):
         if self.kind == "messages":
             conversation = read_conversation(fields["messages"], fields)
             chat = self.encoder.chat.render(conversation, answers_only=self.train_on != "all")
-            return [Example(chat.text, chat.counted)]
+            return [Example(chat.text, chat.counted, remarks=chat.remarks)]
         if self.kind == "completion":
             text = fields["prompt"] + fields["completion"] if fields["completion"].strip() else ""
             example = Example(
@@ -101,9 +105,13 @@ class CausalLM(Task):
             self.config.data.train_on,
             records.source.fields.label if guessed else None,
         )
-        self.trained_on = self.trained_on or encoding.kind
+        store = self.tokenize(records, encoding)
+        if self.trained_on is None:
+            self.trained_on = "instructions" if records.shape.layout is PLAIN_ALPACA else encoding.kind
+            if self.pretrained is not None and encoding.kind == "messages":
+                self.notes += new_stop_token_notes(model, self.pretrained)
         return TokenSource(
-            self.tokenize(records, encoding),
+            store,
             pad_id=self.encoder.pad_id,
             named=self.pretrained is not None,
             window=length if records.pack else None,
@@ -164,6 +172,14 @@ class CausalLM(Task):
             return super().predict_batch(model, batch, sampling)
         prompts = [prompt or whole for prompt, whole in split_last_answers(*split_labels(batch))]
         return continue_tokens(self, model, prompts, sampling)
+
+    def prompts_of(self, batch: Mapping[str, Tensor]) -> list[tuple[list[int], list[int]]]:
+        """A text in which every token counts has its opening as the prompt."""
+        pairs = []
+        for prompt, answer in split_last_answers(*split_labels(batch)):
+            cut = 0 if len(prompt) > 1 else min(OPENING_TOKENS, len(answer) // 2)
+            pairs.append((prompt + answer[:cut], answer[cut:]))
+        return pairs
 
     def metrics(self, means: dict[str, float], sums: dict[str, Tensor]) -> dict[str, float]:
         if self.criterion.loss != "cross_entropy":
