@@ -13,6 +13,7 @@ from mpt_cli.commands.export import export
 from mpt_cli.commands.init import init
 from mpt_cli.commands.inspect_run import inspect_run
 from mpt_cli.commands.parity import parity
+from mpt_cli.commands.plan import plan
 from mpt_cli.commands.schema import schema
 from mpt_cli.commands.train import train
 
@@ -24,6 +25,7 @@ app = typer.Typer(
 )
 app.command("train")(train)
 app.command("check")(check)
+app.command("plan")(plan)
 app.command("bench")(bench)
 app.command("inspect-run")(inspect_run)
 app.command("devices")(devices)

@@ -13,6 +13,7 @@ EXTRAS = {
     "hf": ("transformers>=5", "peft>=0.18", "datasets>=4", "pyarrow>=21", "pillow>=10.1"),
     "wgpu": ("wgpu>=0.33",),
     "tensorboard": ("tensorboard>=2.18",),
+    "bitsandbytes": ("bitsandbytes>=0.50",),
     "bench": ("accelerate>=1", "lightning>=2.5"),
 }
 

@@ -157,8 +157,15 @@ def _worker_row(plan: WorkerPlan, worker: WorkerTotals, pace: Pace | None, parts
         ("emul" if plan.emulated else "    ", "dim"),
         (f"{share:6.0%}", "bold"),
         f"{parts['compute']:8.0%}{parts['data']:5.0%}{parts['wait']:5.0%}{parts['sync']:5.0%}",
-        units.memory(worker.memory_bytes).rjust(9),
+        _memory(worker.memory_bytes, plan.memory_limit_bytes).rjust(9),
     )
+
+
+def _memory(used: int, limit: int) -> str:
+    """In GiB, against the limit, as in 1.2/3.5G."""
+    if not limit:
+        return units.memory(used)
+    return "/".join(f"{size / 2**30:.{int(size < 9.95 * 2**30)}f}" for size in (used, limit)) + "G"
 
 
 def _stack(parts: dict[str, float], length: int) -> Text:

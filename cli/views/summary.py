@@ -75,7 +75,7 @@ def workers(run: Run) -> RenderableType:
             phrases.precision(run.plans[worker.rank]),
             units.percent(worker.samples / samples),
             *map(units.duration, (worker.compute_seconds, worker.wait_seconds, worker.sync_seconds)),
-            units.memory(worker.peak_memory_bytes),
+            phrases.peak_memory(run.plans[worker.rank], worker),
         ]
         for worker in totals
     ]

@@ -12,6 +12,7 @@ from pathlib import Path
 from mpt.config import Config
 from mpt.errors import InputError, MptError, describe_full_disk
 from mpt.launch.cleanup import guarded_scratch
+from mpt.launch.memory_retry import MOST_RETRIES, RetryAsked
 from mpt.launch.multinode.cluster import Cluster, node_name
 from mpt.launch.multinode.leader import Leader
 from mpt.launch.output import OutputRelay, PlainView, View
@@ -27,6 +28,7 @@ from mpt.launch.workers.group import LocalWorkerGroup
 from mpt.runs.events import Ended, Note
 from mpt.runs.folder import RunFolder
 from mpt.worker.job import Job
+from mpt.worker.retry import after_retries
 
 WORKER = ("mpt.training.worker",)
 
@@ -54,18 +56,34 @@ def launch(
     check: bool = False,
     view: View | None = None,
 ) -> Ended:
-    """Run `worker`, a module and its arguments, once on this host. Only the workers write to `run_dir`."""
+    """Run `worker`, a module and its arguments, on this host. Only the workers write to `run_dir`."""
     with Signals() as signals, guarded_scratch() as root:
         job = Job(
             config=config,
             workers=place_workers(config),
             run_dir=run_dir.absolute(),
-            scratch=root / "start-0",
+            scratch=root,
             check=check,
             launched_at=time.time(),
         )
-        group = LocalWorkerGroup(job, worker, signals)
-        return supervise([group], config.distributed.timeout, signals, OutputRelay(view or PlainView()))[0]
+        relay = OutputRelay(view or PlainView())
+        while True:
+            group = LocalWorkerGroup(_one_start(job, len(job.retries)), worker, signals)
+            ended, asked_to_stop = supervise([group], config.distributed.timeout, signals, relay)
+            if asked_to_stop or not isinstance(ended, RetryAsked) or len(job.retries) == MOST_RETRIES:
+                return ended
+            job.retries.append(ended.retry)
+            relay.say(ended.note.message)
+
+
+def _one_start(job: Job, number: int, checkpoint: Path | None = None) -> Job:
+    """The job as one start of its workers gets it, with a scratch folder of its own."""
+    changes = {
+        "scratch": job.scratch / f"start-{number}",
+        "checkpoint": checkpoint,
+        "workers": after_retries(job.workers, job.retries),
+    }
+    return job.model_copy(update=changes | ({"launched_at": time.time()} if number else {}))
 
 
 def train(
@@ -132,7 +150,7 @@ def train(
 
 @dataclass
 class _RestartLoop:
-    job: Job  # each start of the workers gets a copy, with a scratch folder inside this one's
+    job: Job
     worker: Sequence[str]
     recorder: RunRecorder
     leader: Leader | None
@@ -140,7 +158,7 @@ class _RestartLoop:
     open_view: Callable[[RunFolder], AbstractContextManager[View]] | None
 
     def run(self, notes: list[Note]) -> Ended:
-        allowed = self.job.config.distributed.max_restarts
+        allowed, retries = self.job.config.distributed.max_restarts, self.job.retries
         with contextlib.ExitStack() as stack:
             relay = None
             for restart in itertools.count():
@@ -160,12 +178,20 @@ class _RestartLoop:
                 if ended.traceback:
                     self.recorder.follow([(ended.rank or 0, ended.traceback)])
                 lost = any(other.lost for other in others)
-                if ended.exit_status != 1 or asked_to_stop or restart == allowed or lost:
+                if ended.exit_status != 1 or asked_to_stop or lost:
+                    break
+                if isinstance(ended, RetryAsked) and len(retries) < MOST_RETRIES:
+                    retries.append(ended.retry)
+                    notes = [ended.note]
+                    continue
+                if (crashes := restart - len(retries)) == allowed:
                     break
                 if ended.traceback:
                     relay.say(ended.traceback.rstrip())
-                message = f"Restart {restart + 1} of {allowed}, because {ended.message}"
+                message = f"Restart {crashes + 1} of {allowed}, because {ended.message}"
                 notes = [Note(severity="warning", code="restart", message=message, rank=ended.rank)]
+            if isinstance(ended, RetryAsked):
+                ended = failed(ended.message, ended.rank)
             if ended.exit_status == BAD_INPUT:
                 if not self.recorder.trained:
                     raise InputError(ended.message)
@@ -182,12 +208,12 @@ class _RestartLoop:
         return ended
 
     def _start(self, restart: int, notes: list[Note]) -> LocalWorkerGroup:
-        checkpoint, warnings = find_checkpoint(self.recorder.folder, self.recorder.resumed or restart > 0)
+        expected = self.recorder.resumed or self.recorder.trained or restart > len(self.job.retries)
+        checkpoint, warnings = find_checkpoint(self.recorder.folder, expected)
         if checkpoint:
             warnings += edited_code_notes(self.recorder.folder, self.job.config)
-        changes = {"scratch": self.job.scratch / f"start-{restart}", "checkpoint": checkpoint}
-        job = self.job.model_copy(update=changes | ({"launched_at": time.time()} if restart else {}))
-        rendezvous = self.leader.start(job.profile) if self.leader else None
+        job = _one_start(self.job, restart, checkpoint)
+        rendezvous = self.leader.start(job) if self.leader else None
         host = node_name(self.leader.hello) if self.leader else None
         group = LocalWorkerGroup(job, self.worker, self.signals, rendezvous, host)
         self.recorder.begin(restart)

@@ -4,6 +4,7 @@ import dataclasses
 import time
 from collections.abc import Sequence
 
+from mpt.launch.memory_retry import asked_retry
 from mpt.launch.output import OutputRelay
 from mpt.launch.root_cause import hang_cause, interrupted, root_cause
 from mpt.launch.run_folder.recorder import RunRecorder
@@ -48,7 +49,8 @@ def supervise(
         settled = deadline < float("inf")
         if now >= deadline or (settled and signals.urgent):
             states = kill()
-            return dataclasses.replace(root_cause(states), peak_memory_bytes=_peaks(states)), bool(stop)
+            ended = asked_retry(states) or root_cause(states)
+            return dataclasses.replace(ended, peak_memory_bytes=_peaks(states)), bool(stop)
         if not stop and (stop := max(state.stop_signal for state in states)) and not settled:
             if not (recorder and recorder.training):
                 kill()

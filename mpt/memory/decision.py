@@ -21,9 +21,14 @@ class Decision:
 
     @property
     def message(self) -> str:
+        return "\n".join([*self.summary, self.offers]).strip()
+
+    @property
+    def offers(self) -> str:
+        if not self.suggestions:
+            return ""
         lead = "It would be faster, with another result, with" if self.fits else "It would fit with"
-        offers = [f"{lead} any one of:", *(f"  - {each}" for each in self.suggestions)]
-        return "\n".join([*self.summary, *(offers if self.suggestions else [])])
+        return "\n  - ".join([f"{lead} any one of:", *self.suggestions])
 
 
 def decide(config: Config, workload: Workload, devices: Sequence[Device]) -> Decision:

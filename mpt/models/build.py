@@ -30,8 +30,7 @@ def build_from_spec(config: Config, spec: ModelSpec, pretrained: Pretrained | No
     settings = config.model
     seed_like_a_script(config.seed)
     built = load_hf(settings, spec, pretrained) if pretrained else BuiltModel(build_own(config, spec), spec)
-    _refuse_unsupported(built.module)
-    _freeze(built.module, settings.freeze)
+    check_and_freeze(built.module, settings.freeze)
     if built.adapter_only and settings.freeze:
         built.pinned = False  # an adapter that is frozen is not on the hub
     if settings.init_from is not None:
@@ -40,6 +39,12 @@ def build_from_spec(config: Config, spec: ModelSpec, pretrained: Pretrained | No
         trainable = {n for n, p in built.module.named_parameters(remove_duplicate=False) if p.requires_grad}
         built.pinned &= loaded <= trainable | {name for name, _ in built.module.named_buffers()}
     return built
+
+
+def check_and_freeze(module: Any, freeze: list[str]) -> None:
+    """Refuse a model that mpt cannot train, and freeze the parameters that match the globs."""
+    _refuse_unsupported(module)
+    _freeze(module, freeze)
 
 
 def _refuse_unsupported(module: Any) -> None:

@@ -53,6 +53,11 @@ class WorkerPlan:
     loader_workers: int = 0
     slowdown: float = 1.0
     share: int = 0  # samples of the first batch
+    memory_limit_bytes: int = 0  # its cap, or what was free at the start
+    planned_peak_bytes: int | None = None  # None where there was too much room for that to be worked out
+    state_share: float = 1.0  # of the master weights and optimizer state
+    gradient_checkpointing: bool = False
+    cast_model: bool = False
 
 
 @dataclass(kw_only=True)
@@ -69,6 +74,8 @@ class Started(Event):
     trainable_parameters: int
     policy: str  # the one in force: el-che runs as balanced on one worker
     link: str  # none, shared memory, gloo or nccl
+    sharding: str = "none"
+    offload: str = "none"
     channels_last: bool = False
     sync_delay: float = 0.0
     growth_interval: int | None = None

@@ -4,7 +4,7 @@ import shlex
 from collections.abc import Mapping
 
 from mpt.runs import units
-from mpt.runs.events import Progress, Started, WorkerPlan
+from mpt.runs.events import Progress, Started, WorkerPlan, WorkerTotals
 from mpt.runs.run import Run
 
 
@@ -26,9 +26,16 @@ def outcome(run: Run) -> str:
 
 
 def setup(started: Started) -> str:
+    settings = {"sharding": started.sharding, "offload": started.offload}
+    memory = "".join(f", {key}: {value}" for key, value in settings.items() if value != "none")
     if len(started.workers) == 1:
-        return "1 worker"
-    return f"{len(started.workers)} workers, {started.policy} over {started.link}"
+        return "1 worker" + memory
+    return f"{len(started.workers)} workers, {started.policy} over {started.link}{memory}"
+
+
+def peak_memory(plan: WorkerPlan, totals: WorkerTotals) -> str:
+    limit = f" of {units.memory(plan.memory_limit_bytes)}" if plan.memory_limit_bytes else ""
+    return units.memory(totals.peak_memory_bytes) + limit
 
 
 def batch(started: Started) -> str:

@@ -8,6 +8,7 @@ from pathlib import Path
 
 from mpt.errors import InputError, MptError, PeerLost, describe_full_disk
 from mpt.worker.job import ExitReport
+from mpt.worker.retry import RetryNeeded
 
 _TRANSPORT_ERRORS = ("DistNetworkError", "DistStoreError")
 _GLOO_PEER = re.compile(r"gloo.*(closed by peer|reset by peer|broken pipe|connection refused)", re.I | re.S)
@@ -15,6 +16,8 @@ _GLOO_PEER = re.compile(r"gloo.*(closed by peer|reset by peer|broken pipe|connec
 
 def describe_failure(error: BaseException) -> ExitReport:
     now, text = time.time(), _printable(str(error))
+    if isinstance(error, RetryNeeded):
+        return ExitReport(kind="error", time=now, message=text, retry=error.retry)
     if _is_transport_error(error):
         return ExitReport(kind="peer_lost", time=now, message=text.partition("\n")[0])
     explained = isinstance(error, MptError) and "\n" not in text

@@ -7,6 +7,7 @@ from pydantic import BaseModel
 
 from mpt.config import Config
 from mpt.memory.inputs import Role
+from mpt.worker.retry import MemoryRetry
 
 
 class WorkerSpec(BaseModel):
@@ -29,6 +30,7 @@ class Job(BaseModel):
     run_dir: Path  # on other hosts, and under `mpt check`, a scratch folder
     scratch: Path  # private to this launch and host
     checkpoint: Path | None = None  # verified; only the first host has it
+    retries: list[MemoryRetry] = []  # why earlier starts of this launch were given up
     check: bool = False
     profile: bool = False
     keep: bool = True  # checkpoints and final weights; a benchmark has no use for them
@@ -52,4 +54,5 @@ class ExitReport(BaseModel):
     outcome: Outcome | None = None
     message: str = ""
     traceback: str | None = None
+    retry: MemoryRetry | None = None  # with an error that another memory plan may cure
     peak_memory_bytes: int = 0

@@ -177,4 +177,5 @@ def _worker_specs(config):
     common["micro_batch_size"] = None if micro == "auto" else micro
     if not isinstance(workers, list):
         return [WorkerSpec(**common)] * (1 if workers == "auto" else workers)
-    return [WorkerSpec(**{**common, **worker.model_dump(exclude_none=True)}) for worker in workers]
+    given = [worker.model_dump(exclude_none=True) | {"memory_bytes": worker.memory} for worker in workers]
+    return [WorkerSpec(**common | each) for each in given]

@@ -14,6 +14,7 @@ from pydantic import BaseModel, Field, TypeAdapter
 
 from mpt.launch.workers.state import GroupState
 from mpt.runs.events import Ended
+from mpt.worker.retry import MemoryRetry
 
 _KEEPALIVE_SECONDS = 0.25
 _LONGEST_LINE = 2**26
@@ -35,6 +36,7 @@ class Start(BaseModel):
     address: str  # the first host's
     neighbours: int
     profile: bool
+    retries: list[MemoryRetry]
     timeout: float
 
 

@@ -20,6 +20,7 @@ from mpt.launch.workers.group import LocalWorkerGroup
 from mpt.launch.workers.torchrun import Rendezvous
 from mpt.runs.events import Ended
 from mpt.worker.job import Job
+from mpt.worker.retry import after_retries
 
 
 def follow(config: Config, cluster: Cluster, worker: Sequence[str], view: View) -> Ended:
@@ -43,7 +44,10 @@ def follow(config: Config, cluster: Cluster, worker: Sequence[str], view: View) 
                         timeout = start.timeout
                         job = Job(
                             config=config,
-                            workers=place_workers(config, start.neighbours),
+                            workers=after_retries(
+                                place_workers(config, start.neighbours), start.retries, cluster.node_rank
+                            ),
+                            retries=start.retries,
                             run_dir=root,
                             scratch=root / f"start-{next(attempts)}",
                             profile=start.profile,

@@ -15,6 +15,7 @@ from mpt.launch.signals import Signals
 from mpt.launch.workers.state import GroupState
 from mpt.launch.workers.torchrun import Rendezvous
 from mpt.runs.events import Ended
+from mpt.worker.job import Job
 
 
 class RemoteWorkerGroup:
@@ -100,7 +101,7 @@ class Leader:
             connection.close(linger=0)
         self.groups.sort(key=lambda group: group.hello.node_rank)
 
-    def start(self, profile: bool) -> Rendezvous:
+    def start(self, job: Job) -> Rendezvous:
         """Have the other hosts start their workers."""
         address = min((group.connection.local_address for group in self.groups), key=is_loopback)
         with socket.socket() as probe:
@@ -110,7 +111,14 @@ class Leader:
         for group in self.groups:
             neighbours = self.neighbours(group.hello)
             group.start(
-                Start(port=port, address=address, neighbours=neighbours, profile=profile, timeout=timeout)
+                Start(
+                    port=port,
+                    address=address,
+                    neighbours=neighbours,
+                    profile=job.profile,
+                    retries=job.retries,
+                    timeout=timeout,
+                )
             )
         return Rendezvous(self._cluster.nnodes, 0, self._cluster.endpoint(port), address)
 

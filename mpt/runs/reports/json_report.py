@@ -37,6 +37,8 @@ def build_report(run: Run) -> dict[str, Any]:
         "error": _error(run),
         "policy": started.policy if started else run.setting("distributed.policy"),
         "link": started.link if started else None,
+        "sharding": started.sharding if started else None,
+        "offload": started.offload if started else None,
         "steps": run.step,
         "total_steps": started.total_steps if started else None,
         "skipped_steps": progress.skipped_steps if progress else 0,
@@ -94,10 +96,13 @@ def build_comparison(runs: Sequence[Run]) -> dict[str, Any]:
 
 
 def _worker(run: Run, totals: WorkerTotals) -> dict[str, Any]:
-    progress = run.progress
+    progress, plan = run.progress, run.plans[totals.rank]
     return {
-        **asdict(run.plans[totals.rank]),
+        **asdict(plan),
         **asdict(totals),
+        "memory_bytes": plan.memory_limit_bytes or totals.memory_bytes,  # release 0.1 recorded no limit
+        "peak_bytes": totals.peak_memory_bytes,
+        "current_memory_bytes": totals.memory_bytes,
         "share": totals.samples / progress.samples if progress and progress.samples else 0.0,
         "scaler": _scaler(totals.scaler),
         "active": bool(run.started and totals.rank < len(run.started.workers)),

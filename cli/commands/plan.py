@@ -1,0 +1,55 @@
+"""`mpt plan`."""
+
+import contextlib
+import sys
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from mpt.errors import InputError
+
+
+def plan(
+    config: Annotated[Path, typer.Argument(metavar="CONFIG", help="A YAML file.", show_default=False)],
+    overrides: Annotated[
+        list[str] | None,
+        typer.Argument(metavar="[KEY=VALUE]...", help="Dotted overrides, as for train.", show_default=False),
+    ] = None,
+    device: Annotated[
+        list[str] | None,
+        typer.Option(
+            metavar="SIZE",
+            help="A GPU to plan for, such as 24GiB; repeat it for each. By default, the config's workers.",
+            show_default=False,
+        ),
+    ] = None,
+    host_memory: Annotated[
+        str | None,
+        typer.Option(metavar="SIZE", help="Free host memory, for offload. By default, this machine's."),
+    ] = None,
+    as_json: Annotated[bool, typer.Option("--json", help="Print the plan as JSON.")] = False,
+) -> None:
+    """Say whether a job fits in memory, and how. It needs no GPU and no weights. Exits 1 if nothing fits."""
+    from mpt.config import load_config
+
+    gpus = [_size("--device", each) for each in device or []]
+    host_bytes = _size("--host-memory", host_memory) if host_memory else None
+    loaded = load_config(config, overrides or [])
+
+    from mpt.footprint.forecast import forecast
+    from mpt_cli.views.plan import print_json, print_plan
+
+    with contextlib.redirect_stdout(sys.stderr):  # users' code may print as it builds
+        found = forecast(loaded, gpus, host_bytes)
+    (print_json if as_json else print_plan)(found)
+    raise typer.Exit(0 if found.decision.fits else 1)
+
+
+def _size(flag: str, given: str) -> int:
+    from mpt.config.sizes import parse_size
+
+    try:
+        return parse_size(given)
+    except ValueError as error:
+        raise InputError(f"{flag}: {error}") from None

@@ -1,0 +1,59 @@
+"""What `mpt plan` prints."""
+
+import json
+from collections.abc import Iterator
+from dataclasses import asdict
+
+from rich.console import RenderableType
+
+from mpt.footprint.forecast import Forecast
+from mpt.memory.inputs import Device
+from mpt.memory.plan import WorkerMemory
+from mpt.runs import units
+from mpt_cli.views.terminal import facts, make_console, show, table, text
+
+
+def print_plan(forecast: Forecast) -> None:
+    show(make_console(), *_plan(forecast))
+
+
+def print_json(forecast: Forecast) -> None:
+    decision = forecast.decision
+    workers = zip(forecast.devices, decision.plan.workers, strict=True)
+    value = {
+        "fits": decision.fits,
+        **{key: value for key, value in asdict(decision.plan).items() if key != "owners"},
+        "workers": [{"device": device.name, **asdict(worker)} for device, worker in workers],
+        "parameters": forecast.parameters,
+        "trainable_parameters": forecast.trainable_parameters,
+        "summary": decision.summary,
+        "suggestions": decision.suggestions,
+        "caveats": decision.caveats,
+    }
+    print(json.dumps(value, indent=2))
+
+
+def _plan(forecast: Forecast) -> Iterator[RenderableType]:
+    decision, plan = forecast.decision, forecast.decision.plan
+    yield text("It fits.", "bold green") if decision.fits else text("It does not fit.", "bold red")
+    total, trainable = units.count(forecast.parameters), units.count(forecast.trainable_parameters)
+    yield facts(
+        [
+            ("model", f"{total} parameters, {'all' if total == trainable else trainable} trained"),
+            ("sharding", plan.sharding),
+            ("offload", plan.offload),
+        ]
+    )
+    yield ""
+    header = ["device", "precision", "memory", "estimated peak", "state", "micro-batch"]
+    yield table(header, map(_row, forecast.devices, plan.workers), left=2)
+    if words := "\n".join(filter(None, [decision.message, *decision.caveats])):
+        yield text(f"\n{words}")
+
+
+def _row(device: Device, worker: WorkerMemory) -> list[str]:
+    known = [device.name, "half" if device.half else "fp32", units.memory(worker.memory_bytes)]
+    if not worker.used:
+        return [*known, "left out", units.UNKNOWN, units.UNKNOWN]
+    size = str(worker.micro_batch_size or "all")
+    return [*known, units.memory(worker.peak_bytes), units.percent(worker.state_share), size]

@@ -1,0 +1,169 @@
+"""What `mpt plan` does: plan a config in this process, with no worker, GPU or weights."""
+
+import contextlib
+import dataclasses
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import psutil
+import torch
+from torch import nn
+
+from mpt.config import Config, FileSource
+from mpt.data.labels import LabelIndex
+from mpt.data.pretrained import Pretrained, find_pretrained
+from mpt.devices.discovery import discover
+from mpt.devices.local import describe
+from mpt.devices.support import gpu_native_precisions
+from mpt.errors import InputError
+from mpt.footprint import devices as sizes
+from mpt.footprint.planning import plan_job
+from mpt.footprint.samples import batches_of, longest_batches, smallest_pass
+from mpt.launch.placement import choose_devices, place_workers
+from mpt.memory.decision import Decision
+from mpt.memory.inputs import Device
+from mpt.models.meta import build_on_meta
+from mpt.models.spec import ModelSpec
+from mpt.tasks.build import build_data
+from mpt.tasks.table import TASKS, choose_task
+from mpt.tasks.task import DEFAULT_LENGTH, Task
+
+
+@dataclass(frozen=True)
+class Forecast:
+    decision: Decision
+    devices: list[Device]
+    parameters: int
+    trainable_parameters: int
+
+
+@dataclass(frozen=True)
+class _Sketch:
+    """As much of a job as planning needs."""
+
+    model: nn.Module
+    task: Task
+    batches: dict[int, Any]
+    caveats: list[str]
+
+
+def forecast(config: Config, gpus: Sequence[int] = (), host_bytes: int | None = None) -> Forecast:
+    """Plan for GPUs of these sizes, as `workers: auto` would use them, or else for the config's workers."""
+    with contextlib.chdir(config.workdir):
+        pretrained = find_pretrained(config)
+        sketch = (
+            _from_lengths(config, pretrained)
+            if pretrained and _lacks_tokens(config, pretrained)
+            else _from_data(config)
+        )
+        host_bytes = host_bytes or sizes.free_host_memory()
+        devices = _described(config, gpus, host_bytes) if gpus else _configured(config, host_bytes)
+        decision = plan_job(config, sketch.model, sketch.task, sketch.batches, devices)
+    parameters = list(sketch.model.parameters())
+    return Forecast(
+        dataclasses.replace(decision, caveats=[*sketch.caveats, *decision.caveats]),
+        devices,
+        sum(each.numel() for each in parameters),
+        sum(each.numel() for each in parameters if each.requires_grad),
+    )
+
+
+def _from_data(config: Config) -> _Sketch:
+    data = build_data(config)
+    sources = [data.train] if data.val is None else [data.train, data.val]
+    model = build_on_meta(config, data.task.model_spec(sources), data.pretrained)
+    batches = longest_batches(data.train, smallest_pass(config, model), config.train.batch_size)
+    return _Sketch(model, data.task, batches, [])
+
+
+def _lacks_tokens(config: Config, pretrained: Pretrained) -> bool:
+    """Whether this is text that there is no tokenizer for."""
+    if not isinstance(config.data.train, FileSource) or not hasattr(
+        pretrained.config.get_text_config(), "vocab_size"
+    ):
+        return False
+    try:
+        return pretrained.tokenizer is None
+    except InputError:
+        return True
+
+
+def _from_lengths(config: Config, pretrained: Pretrained) -> _Sketch:
+    """Samples of `max_length` tokens that all count."""
+    causal = TASKS["causal-lm"].refusal(pretrained) is None
+    kind = "text" if causal else "completion" if pretrained.config.is_encoder_decoder else "labelled"
+    labels = LabelIndex(config, pretrained.class_names)
+    task = choose_task(config.model, pretrained, kind)(config, pretrained, labels)
+    positions = getattr(pretrained.config, "max_position_embeddings", None) or DEFAULT_LENGTH
+    length = config.data.max_length or min(DEFAULT_LENGTH, positions)
+    classifies = task.name == "classification"
+    model = build_on_meta(
+        config, ModelSpec(task.name, task.head, {"pad_token_id": 0} if classifies else {}), pretrained
+    )
+
+    def batch(count: int) -> dict[str, torch.Tensor]:
+        ones = torch.ones(count, length, dtype=torch.int64)
+        return {"input_ids": ones, "attention_mask": ones, "labels": ones[:, 0] if classifies else ones}
+
+    batches = batches_of(batch, smallest_pass(config, model), config.train.batch_size)
+    caveat = (
+        f"The model has no tokenizer, so the data was not read, and samples count as {length:,} tokens long."
+    )
+    return _Sketch(model, task, batches, [caveat])
+
+
+def _described(config: Config, gpus: Sequence[int], host_bytes: int) -> list[Device]:
+    section = config.distributed.model_copy(update={"workers": "auto"})
+    config = config.model_copy(update={"distributed": section})
+    specs = place_workers(config, devices=[f"cuda:{index}" for index in range(len(gpus))])
+    return [
+        sizes.planned_device(
+            config,
+            spec,
+            name=spec.device,
+            free_bytes=size,
+            overhead_bytes=sizes.CUDA_CONTEXT_BYTES + sizes.CUDA_WORKSPACE_BYTES,
+            native_half=True,
+            host_bytes=host_bytes,
+        )
+        for spec, size in zip(specs, gpus, strict=True)
+    ]
+
+
+def _configured(config: Config, host_bytes: int) -> list[Device]:
+    """A GPU whose `memory` is given need not be here."""
+    workers = config.distributed.workers
+    sized = isinstance(workers, list) and all(each.memory or each.device == "cpu" for each in workers)
+    names = (
+        [each.device for each in workers]
+        if isinstance(workers, list) and sized
+        else choose_devices(config)[0]
+    )
+    inventory = discover() if set(names) != {"cpu"} else None
+    present = {gpu.device: gpu for gpu in inventory.gpus} if inventory else {}
+    devices = []
+    for rank, spec in enumerate(place_workers(config, devices=names)):
+        sharers = names.count(spec.device)
+        if spec.device == "cpu":
+            cpu = describe(torch.device("cpu"))
+            free, half = host_bytes, cpu.native_bf16 or cpu.native_fp16
+            overhead = sizes.cpu_overhead(psutil.Process().memory_info().rss)
+        else:
+            gpu = present.get(spec.device)
+            free = gpu.memory_bytes - sharers * sizes.CUDA_CONTEXT_BYTES if gpu else 0
+            half = gpu is None or bool(gpu_native_precisions(gpu.compute_capability))
+            overhead = sizes.CUDA_WORKSPACE_BYTES
+        devices.append(
+            sizes.planned_device(
+                config,
+                spec,
+                name=spec.device if sharers == 1 else f"rank {rank}",
+                free_bytes=free // sharers,
+                overhead_bytes=overhead,
+                native_half=half,
+                host_bytes=host_bytes,
+                cpu_neighbours=sharers,
+            )
+        )
+    return devices

@@ -1,0 +1,47 @@
+"""The batches that a pass is traced on."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+from torch import Tensor, nn
+
+from mpt.config import Config
+from mpt.data.batches import leaves
+from mpt.data.source import Source
+
+GROWTH = 8  # from one traced size to the next
+MOST_BYTES = 2**23  # no batch is fetched after one this large; a pass is linear in its size by then
+
+
+def longest_batches(source: Source, least: int, batch_size: int) -> dict[int, Any]:
+    """Batches of the longest sample where lengths are known, and of the first samples otherwise."""
+
+    def fetch(count: int) -> Any:
+        if source.lengths is not None:
+            return source.fetch(np.full(count, source.lengths.argmax()), 0)
+        return source.fetch(np.arange(count) % (source.size or count), 0)
+
+    return batches_of(fetch, least, batch_size)
+
+
+def batches_of(fetch: Callable[[int], Any], least: int, batch_size: int) -> dict[int, Any]:
+    """By size, from `least` samples up to a whole batch."""
+    batches = {least: fetch(least)}
+    while (size := max(batches)) < batch_size and (
+        len(batches) < 2 or batch_bytes(batches[size]) < MOST_BYTES
+    ):
+        larger = min(GROWTH * size, batch_size)
+        batches[larger] = fetch(larger)
+    return batches
+
+
+def batch_bytes(batch: Any) -> int:
+    return sum(each.nbytes for each in leaves(batch) if isinstance(each, Tensor))
+
+
+def smallest_pass(config: Config, model: nn.Module) -> int:
+    """The fewest samples in one pass: BatchNorm needs two."""
+    if config.train.min_micro_batch_size != "auto":
+        return config.train.min_micro_batch_size
+    return 2 if any(isinstance(each, nn.modules.batchnorm._BatchNorm) for each in model.modules()) else 1

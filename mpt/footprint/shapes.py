@@ -1,0 +1,172 @@
+"""Running a model on tensors that have shapes and no data, and counting the bytes that it would allocate.
+
+Meta tensors alone would escape autocast and take the wrong attention kernel. torch's `FakeTensorMode` has
+neither fault, but takes seconds over one pass of a language model, and a plan needs a dozen.
+"""
+
+import copy
+import weakref
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils._python_dispatch import return_and_correct_aliasing
+
+from mpt.precision.emulation import EagerMode
+
+# What follows from the batch alone (masks, positions, labels) is really computed, because models branch
+# on it. Floats beyond this many elements are not.
+REAL_ELEMENTS = 2**22
+
+_aten = torch.ops.aten
+_CONVOLUTIONS = (_aten.convolution.default, _aten.convolution_backward.default)
+_INDEXING = (_aten.index.Tensor, _aten.index_put.default, _aten.index_put_.default)
+_NEEDS_DATA = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
+
+
+class ShapeTensor(Tensor):
+    """A meta tensor that claims to be on the CPU. It computes only inside an `AllocationCounter`."""
+
+    meta: Tensor
+    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+
+    @staticmethod
+    def __new__(cls: type, meta: Tensor) -> "ShapeTensor":
+        tensor: Any = Tensor._make_wrapper_subclass(
+            cls, meta.shape, meta.stride(), meta.storage_offset(), dtype=meta.dtype, device="cpu"
+        )
+        tensor.meta = meta
+        return tensor
+
+    def __repr__(self) -> str:  # type: ignore[override]
+        return f"ShapeTensor({tuple(self.shape)}, {self.dtype})"
+
+    @classmethod
+    def __torch_dispatch__(  # type: ignore[override]
+        cls, func: Any, types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        return AllocationCounter().__torch_dispatch__(func, types, args, kwargs)
+
+
+class AllocationCounter(EagerMode):
+    """Follows the bytes of the tensors that are created inside it and are still alive.
+
+    An operation on a `ShapeTensor` gives another. Code that asks for the value of one gets 1, or False,
+    and as a mask it selects everything.
+    """
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.peak = 0
+        self._live = 0
+        self._layouts: dict[Hashable, Any] = {}  # of results; a model's blocks repeat the same few calls
+
+    def __torch_dispatch__(
+        self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        if func.is_view or func is _aten._unsafe_view.default:
+            if not types:
+                return func(*args, **kwargs)
+            return _map(ShapeTensor, func(*_map(_meta, args), **kwargs))
+        if func._schema.is_mutable:
+            return _run_in_place(func, args, kwargs) if types else func(*args, **kwargs)
+        result = self._run_on_shapes(func, args, kwargs) if types else self._run_if_small(func, args, kwargs)
+        _map(self._count, result)
+        # oneDNN and cuDNN copy a convolution's operands into a layout of their own.
+        workspace = _total_bytes([args, result]) if func in _CONVOLUTIONS else 0
+        self.peak = max(self.peak, self._live + workspace)
+        return result
+
+    def _count(self, tensor: Tensor) -> None:
+        storage = (tensor.meta if isinstance(tensor, ShapeTensor) else tensor).untyped_storage()
+        self._live += storage.nbytes()
+        weakref.finalize(storage, self._release, storage.nbytes())
+
+    def _release(self, size: int) -> None:
+        self._live -= size
+
+    def _run_on_shapes(self, func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        if func is _aten._local_scalar_dense.default:
+            dtype = args[0].dtype
+            return False if dtype == torch.bool else 1.0 if dtype.is_floating_point else 1
+        if func is _aten.nonzero.default:
+            return _empty((args[0].numel(), args[0].ndim), torch.int64)
+        if func in _INDEXING:
+            args = (args[0], [part for index in args[1] for part in _positions(index)], *args[2:])
+        key = (func, _signature(args), _signature(list(kwargs.items())))
+        if key not in self._layouts:
+            options = {name: _map(_meta, value) for name, value in kwargs.items()}
+            options |= {"device": "meta"} if "device" in kwargs else {}
+            self._layouts[key] = func(*_map(_meta, args), **options)
+        return _map(_like, self._layouts[key])
+
+    def _run_if_small(self, func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        if not _NEEDS_DATA.intersection(func.tags):
+            shapes = self._run_on_shapes(func, args, kwargs)
+            if isinstance(shapes, Tensor) and shapes.is_floating_point() and shapes.numel() > REAL_ELEMENTS:
+                return shapes
+        return func(*args, **kwargs)
+
+
+def without_data(model: nn.Module, dtype_of: Callable[[str, Tensor], torch.dtype]) -> nn.Module:
+    """A copy of a model, real or on the meta device, whose parameters are `ShapeTensor`s of given types."""
+    replaced: dict[int, Any] = {}
+    for name, parameter in model.named_parameters():
+        shape = _empty(parameter.shape, dtype_of(name, parameter))
+        replaced[id(parameter)] = nn.Parameter(shape, parameter.requires_grad)
+    for buffer in model.buffers():
+        if buffer.is_meta or buffer.numel() > REAL_ELEMENTS:
+            replaced[id(buffer)] = _empty(buffer.shape, buffer.dtype)
+    return copy.deepcopy(model, replaced)
+
+
+def _run_in_place(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    if func.overloadpacket.__name__.endswith("_") and torch.Tag.inplace_view not in func.tags:
+        return args[0] if func._schema.returns else None
+    options = {name: _map(_meta, value) for name, value in kwargs.items()}
+    result = _map(ShapeTensor, func(*_map(_meta, args), **options))
+    return return_and_correct_aliasing(func, tuple(args), kwargs, result)
+
+
+def _positions(index: Tensor | None) -> Sequence[Tensor | None]:
+    """A mask as the positions that it selects, so that the shape of what it indexes is known."""
+    if index is None or index.dtype != torch.bool:
+        return [index]
+    if isinstance(index, ShapeTensor):
+        return [_empty([index.numel()], torch.int64)] * index.ndim
+    return index.nonzero(as_tuple=True)
+
+
+def _empty(shape: Sequence[int], dtype: torch.dtype) -> ShapeTensor:
+    return ShapeTensor(torch.empty(shape, dtype=dtype, device="meta"))
+
+
+def _like(meta: Tensor) -> ShapeTensor:
+    return ShapeTensor(torch.empty_strided(meta.shape, meta.stride(), dtype=meta.dtype, device="meta"))
+
+
+def _meta(tensor: Tensor) -> Tensor:
+    return tensor.meta if isinstance(tensor, ShapeTensor) else tensor.detach().to("meta")
+
+
+def _map(function: Callable[[Tensor], Any], value: Any) -> Any:
+    """torch's `tree_map`, for what an operator takes and gives, at a tenth of the cost."""
+    if isinstance(value, Tensor):
+        return function(value)
+    if isinstance(value, list):
+        return [_map(function, each) for each in value]
+    return tuple(_map(function, each) for each in value) if isinstance(value, tuple) else value
+
+
+def _signature(value: Any) -> Hashable:
+    if isinstance(value, Tensor):
+        return value.shape, value.stride(), value.dtype
+    return tuple(map(_signature, value)) if isinstance(value, list | tuple) else (type(value), value)
+
+
+def _total_bytes(value: Any) -> int:
+    if isinstance(value, list | tuple):
+        return sum(map(_total_bytes, value))
+    return value.nbytes if isinstance(value, Tensor) else 0

@@ -1,0 +1,42 @@
+"""Starting the workers again under another memory plan: without one that is left out, or a step down."""
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+from pydantic import BaseModel
+
+from mpt.errors import MptError
+from mpt.memory.inputs import Role
+
+if TYPE_CHECKING:
+    from mpt.worker.job import WorkerSpec
+
+
+class MemoryRetry(BaseModel):
+    """What the next start of the workers must know. Workers go by `WorkerSpec.id`, as ranks may change."""
+
+    message: str
+    left_out: list[str] = []
+    failed: dict[str, Role] = {}  # the role in which a worker ran out of memory
+
+
+class RetryNeeded(MptError):
+    """Ends a worker, and asks the launcher to start all of them again."""
+
+    def __init__(self, retry: MemoryRetry) -> None:
+        super().__init__(retry.message)
+        self.retry = retry
+
+
+def after_retries(
+    specs: Sequence["WorkerSpec"], retries: Sequence[MemoryRetry], node: int = 0
+) -> list["WorkerSpec"]:
+    """The workers that a host starts, of those that its config gives it."""
+    left_out = {worker for retry in retries for worker in retry.left_out}
+    failed = {worker: role for retry in retries for worker, role in retry.failed.items()}
+    named = {f"{node}.{index}": spec for index, spec in enumerate(specs)}
+    return [
+        spec.model_copy(update={"id": name, "failed_role": failed.get(name)})
+        for name, spec in named.items()
+        if name not in left_out
+    ]

@@ -1,0 +1,92 @@
+import json
+import shlex
+
+import pytest
+import yaml
+from typer.testing import CliRunner
+
+from mpt.errors import InputError
+from mpt_cli.main import app
+
+GIB = 2**30
+# Llama 2 7B's width, in two layers.
+LLAMA = {
+    "model_type": "llama",
+    "hidden_size": 4096,
+    "intermediate_size": 11008,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 32,
+    "vocab_size": 32000,
+    "max_position_embeddings": 4096,
+}
+LINEAR = 2 * (4 * 4096**2 + 3 * 4096 * 11008)
+PARAMETERS = LINEAR + 2 * 32000 * 4096 + 5 * 4096
+
+
+@pytest.fixture
+def plan(tmp_path):
+    """Runs `mpt plan` on a model of which there is only config.json."""
+    (tmp_path / "model").mkdir()
+    (tmp_path / "model/config.json").write_text(json.dumps(LLAMA))
+    (tmp_path / "text.jsonl").write_text('{"text": "hello"}\n')
+    keys = {"data": {"train": "text.jsonl", "max_length": 256}, "train": {"batch_size": 4}}
+    config = tmp_path / "train.yaml"
+    config.write_text(yaml.safe_dump({"model": {"hf": "./model"}, "optimizer": {"lr": 1e-4}, **keys}))
+
+    def run(line, status=0, as_json=True):
+        arguments = ["plan", str(config), "--host-memory", "4GiB", *shlex.split(line), *["--json"] * as_json]
+        result = CliRunner().invoke(app, arguments, catch_exceptions=False)
+        assert result.exit_code == status, result.output
+        return json.loads(result.stdout) if as_json else result.stdout
+
+    return run
+
+
+def test_two_cards_hold_what_neither_can_alone(plan):
+    alone = plan("--device 10GiB", status=1)
+    assert not alone["fits"] and alone["parameters"] == PARAMETERS
+    assert alone["workers"][0]["peak_bytes"] > 16 * PARAMETERS
+    offers = "\n".join(alone["suggestions"])
+    assert "adamw-8bit" in offers and "model.lora" in offers and "for each worker" in offers
+
+    both = plan("--device 10GiB --device 8GiB")
+    assert (both["fits"], both["sharding"], both["offload"], both["host_bytes"]) == (
+        True,
+        "optimizer",
+        "none",
+        0,
+    )
+    assert [worker["memory_bytes"] for worker in both["workers"]] == [10 * GIB, 8 * GIB]
+    assert all(
+        worker["used"] and worker["peak_bytes"] <= worker["memory_bytes"] for worker in both["workers"]
+    )
+    assert both["caveats"] == [
+        "The model has no tokenizer, so the data was not read, and samples count as 256 tokens long."
+    ]
+
+
+def test_the_memory_that_it_asks_for_is_enough(plan):
+    asked = next(each for each in plan("--device 2GiB", status=1)["suggestions"] if "each worker" in each)
+    assert plan(f"--device {asked.split()[2]}GiB")["fits"]
+
+
+def test_activations_count_and_quantizing_saves_what_it_should(plan):
+    def peak(line):
+        return plan(f"--device 80GiB model.lora.rank=8 {line}")["workers"][0]["peak_bytes"]
+
+    plain = peak("")
+    assert peak("data.max_length=4096") > plain + 4 * 3840 * 2 * 2 * 2 * 11008  # two MLPs' gate and up
+    widened = 4 * 4096 * 11008
+    assert plain - peak("model.quantize=nf4") == pytest.approx(LINEAR * (2 - 0.5625) - widened)
+
+
+def test_a_small_card_is_left_out_in_words_and_refused_in_a_list(plan):
+    said = plan("--device 24GiB --device 1GiB", as_json=False)
+    assert "It fits." in said and "cuda:1 is left out: its part would take" in said
+    listed = "'distributed.workers=[{device: cuda:0, memory: 24GiB}, {device: cuda:1, memory: 1GiB}]'"
+    assert "distributed.workers without cuda:1" in plan(listed, status=1)["suggestions"]
+
+
+def test_a_size_without_a_unit_is_bad_usage(plan):
+    with pytest.raises(InputError, match="--device: expected a size"):
+        plan("--device 24")
