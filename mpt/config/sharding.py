@@ -1,5 +1,7 @@
 """Which kinds of sharding and offload a config allows. Its validation and the memory planner both ask."""
 
+import functools
+import importlib.metadata
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Literal
 
@@ -56,6 +58,12 @@ def why_not(config: "Config", sharding: Sharding) -> str | None:
             f"{setting}, whose update needs whole tensors where a worker has only parts; "
             "use adamw, adam or sgd, or sharding: optimizer"
         )
+    if sharding == "full" and config.train.compile:
+        return "train.compile, since compiled blocks cannot wait for their shards; remove one of the two"
+    if sharding == "full" and _torch_release() < (2, 13):
+        return (
+            "a torch before 2.13, whose FSDP2 hangs on parameters that only some workers use; upgrade torch"
+        )
     if sharding == "full" and config.model.quantize:
         return "model.quantize, since quantized weights cannot be cut into shards; remove one of the two"
     if sharding == "full" and config.precision.cast_model:
@@ -64,6 +72,11 @@ def why_not(config: "Config", sharding: Sharding) -> str | None:
             "its own precision; remove precision.cast_model"
         )
     return None
+
+
+@functools.cache
+def _torch_release() -> tuple[int, ...]:
+    return tuple(int(part) for part in importlib.metadata.version("torch").split(".")[:2])
 
 
 def _asked_for(config: "Config") -> list[tuple[Sharding, Offload]]:

@@ -7,8 +7,7 @@ from torch import nn
 from mpt.config import Config
 from mpt.memory.inputs import QUANTIZED_BYTES, ModelSize, Weights
 from mpt.models.quantize import linear_layers
-from mpt.precision.modules import _repeated_blocks as repeated_blocks
-from mpt.precision.modules import fp32_parameters
+from mpt.precision.modules import fp32_parameters, repeated_blocks
 
 
 def measure_size(config: Config, model: nn.Module) -> ModelSize:

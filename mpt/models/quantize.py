@@ -12,8 +12,7 @@ from torch import Tensor, nn
 
 from mpt.errors import InputError
 from mpt.extras import require
-from mpt.precision.modules import _repeated_blocks as repeated_blocks
-from mpt.precision.modules import fp32_members
+from mpt.precision.modules import fp32_members, repeated_blocks
 
 OUTLIER_THRESHOLD = 6.0  # of LLM.int8(), as in transformers
 
