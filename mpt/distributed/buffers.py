@@ -19,14 +19,13 @@ def running_statistics(model: nn.Module) -> set[str]:
 class LiveBuffers:
     """Carries the named buffers to and from a flat fp32 tensor, and undoes a step's changes to them."""
 
-    def __init__(self, model: nn.Module, names: Collection[str]) -> None:
+    def __init__(self, model: nn.Module, names: Collection[str], device: torch.device) -> None:
         # Looked up at each use: a module may replace its buffer rather than update it.
         places = (name.rpartition(".") for name in sorted(names))
         self._places = [(model.get_submodule(owner)._buffers, leaf) for owner, _, leaf in places]
         self._saved = [buffer.detach().clone() for buffer in self._current()]
         self._sizes = [buffer.numel() for buffer in self._saved]
         self.size = sum(self._sizes)
-        device = next(model.parameters()).device
         self._flat = torch.zeros(self.size, dtype=torch.float32, device=device)
         self._views = [
             part.view(b.shape) for part, b in zip(self._flat.split(self._sizes), self._saved, strict=True)

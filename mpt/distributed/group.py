@@ -49,6 +49,15 @@ class Group:
                 dist.all_gather_object(values, value, group=self.handle)
         return values
 
+    def gather_integers(self, value: int) -> list[int]:
+        """Like `gather`, in one collective and without pickling."""
+        values = torch.zeros(self.size, dtype=torch.int64)
+        values[self.rank] = value
+        if self.size > 1:
+            with as_peer_lost():
+                dist.all_reduce(values, group=self.handle)
+        return values.tolist()
+
     def barrier(self) -> None:
         if self.size > 1:
             with as_peer_lost():

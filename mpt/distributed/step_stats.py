@@ -41,8 +41,9 @@ class Column(IntEnum):
     # One step.
     RETRY = 27
     PEAK = 28
-    WEIGHT = 29
-    LOSS = 30  # times the weight
+    SQUARES = 29  # of the summed gradients that this worker owns, where they are sharded
+    WEIGHT = 30
+    LOSS = 31  # times the weight
 
 
 REQUESTS = slice(Column.SIGNAL, Column.EVENTS + 1)

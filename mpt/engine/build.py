@@ -24,6 +24,7 @@ from mpt.engine.local_sgd import LocalSGD
 from mpt.engine.micro_batch import ForwardContext
 from mpt.engine.micro_batching import MicroBatchLoader
 from mpt.engine.profile import WorkerProfile, takes_local_steps
+from mpt.engine.sharding import ShardedModel
 from mpt.engine.state.base import ModelState
 from mpt.engine.state.local import LocalState
 from mpt.engine.state.replicated import ReplicatedState, SharedMemoryState
@@ -57,17 +58,29 @@ class EngineBuilder:
     events: EventQueue
     debugger: OverflowDebugger
     saved_weights: SavedWeights
+    sharded: ShardedModel | None = None
 
     def build(self) -> Engine:
+        if self.sharded:
+            return DataParallel(*self._engine_parts(self._sharded_state(self.sharded), self.profiles))
         if not takes_local_steps(self.config, self.group.size):
-            state = self._shared_state() if self.group.size > 1 else LocalState(*self._parts(self._zeros()))
+            state = (
+                self._replicated_state() if self.group.size > 1 else LocalState(*self._parts(self._zeros()))
+            )
             return DataParallel(*self._engine_parts(state, self.profiles))
         weights = self._zeros()
         parts = self._engine_parts(LocalState(*self._parts(weights)), [self.profiles[self.group.rank]])
         reducer = self.transport.all_reducer(BufferSizes(self._layout.size, self._buffers.size, USED))
         return LocalSGD(*parts, averager=Averager(reducer, weights, self._buffers), clock=self.clock)
 
-    def _shared_state(self) -> ModelState:
+    def _sharded_state(self, sharded: ShardedModel) -> ModelState:
+        trainable = [p for p in self.forward.model.parameters() if p.requires_grad]
+        sizes = BufferSizes(sum(p.ndim == 0 for p in trainable), self._buffers.size, USED + len(trainable))
+        return sharded.build_state(
+            self.loader.filler, self.transport.collective_reducer(sizes), self._buffers
+        )
+
+    def _replicated_state(self) -> ModelState:
         layout, section = self._layout, self.config.optimizer
         sizes = BufferSizes(layout.size, self._buffers.size, USED + len(layout.names))
         if section.name and not self._writes_weights:
@@ -121,7 +134,9 @@ class EngineBuilder:
 
     @cached_property
     def _buffers(self) -> LiveBuffers:
-        return LiveBuffers(self.forward.model, set().union(*(p.live_buffers for p in self.profiles)))
+        return LiveBuffers(
+            self.forward.model, set().union(*(p.live_buffers for p in self.profiles)), self.forward.device
+        )
 
     @property
     def _writes_weights(self) -> bool:

@@ -86,7 +86,7 @@ class Stepper:
             if scaler:
                 peak = float(reduced.table[:, Column.PEAK].max())
                 scaler.record(not finite, peak if scaler.watches_peak and peak else None)
-            with state.no_accumulation():
+            with state.replaying():
                 self.events.send(*self.debugger.after_step(step, scale, finite, micro_batches))
         return StepOutcome(reduced.table, norm, applied, not finite)
 

@@ -41,6 +41,9 @@ class Transport:
     def all_reducer(self, sizes: BufferSizes, buckets: Sequence[Bucket] = ()) -> Reducer:
         if memory := self.shared_memory(sizes):
             return SharedAllReduce(self.group, sizes, memory, self.config.sync_delay)
+        return self.collective_reducer(sizes, buckets)
+
+    def collective_reducer(self, sizes: BufferSizes, buckets: Sequence[Bucket] = ()) -> Reducer:
         return CollectiveReducer(
             self.group,
             sizes,
@@ -52,9 +55,13 @@ class Transport:
 
     def buckets(self, layout: FlatLayout, names_in_model_order: Sequence[str]) -> list[Bucket]:
         """Gradients go in buckets where an accelerator can send them while it computes."""
-        megabytes = self.config.bucket_cap_mb
-        if megabytes is None and all(p.plan.device == "cpu" for p in self.profiles):
+        if self.config.bucket_cap_mb is None and all(p.plan.device == "cpu" for p in self.profiles):
             return []
         places = {name: place for place, name in enumerate(names_in_model_order)}
-        elements = round((megabytes or DDP_BUCKET_MB) * 2**20 / 4)
-        return cut_buckets(layout.offsets, [places[name] for name in layout.names], elements)
+        return cut_buckets(
+            layout.offsets, [places[name] for name in layout.names], bucket_elements(self.config)
+        )
+
+
+def bucket_elements(config: DistributedConfig) -> int:
+    return round((config.bucket_cap_mb or DDP_BUCKET_MB) * 2**20 / 4)

@@ -6,6 +6,8 @@ from torch import Tensor
 
 from mpt.precision.flat import FlatLayout
 
+_SWAPPED_AT_ONCE = 1 << 20
+
 
 class MovingAverage:
     """Averages a flat buffer of weights, starting at their initial values."""
@@ -21,6 +23,14 @@ class MovingAverage:
         self.updates += updates
         if strides:
             self.average.lerp_(self._weights, 1 - self._decay**strides)
+
+    def swap(self) -> None:
+        """Exchange the weights and their average, a piece at a time, so that it takes little memory."""
+        pieces = (each.view(-1).split(_SWAPPED_AT_ONCE) for each in (self._weights, self.average))
+        for weights, average in zip(*pieces, strict=True):
+            kept = weights.clone()
+            weights.copy_(average)
+            average.copy_(kept)
 
     def load(self, updates: int, layout: FlatLayout, weights: Iterable[tuple[str, Tensor]]) -> None:
         self.updates, views = updates, layout.named_views(self.average)

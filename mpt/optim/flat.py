@@ -35,17 +35,23 @@ class FlatOptimizer:
         options: dict[str, Any],
         groups: Sequence[ParameterGroup],
         layout: FlatLayout,
-        weights: Tensor,
+        weights: Tensor | list[Tensor],
         allocate: Callable[[Tensor], Tensor],
     ) -> None:
-        self._name, self._layout, self._device = name, layout, weights.device
+        """Weights given as a list lie outside any flat buffer, and are updated by `step` alone."""
+        flat = weights if isinstance(weights, Tensor) else weights[0].new_empty(()).expand(layout.size)
+        self._name, self._layout, self._device = name, layout, flat.device
         self._options = [{**options, **group.options} for group in groups]
         self._rates = [o["lr"] * group.lr_scale for o, group in zip(self._options, groups, strict=True)]
         self.base_lr = self._rates[0]
-        self._state = {kind: allocate(weights) for kind in state_kinds(name, self._options)}
-        self._flats = [weights, *self._state.values()]
-        self._views = [layout.views(flat) for flat in self._flats]
-        self._group_of = np.repeat(np.arange(len(groups)), [len(group.names) for group in groups])
+        self._state = {kind: allocate(flat) for kind in state_kinds(name, self._options)}
+        self._flats = [flat, *self._state.values()]
+        self._views = [
+            layout.views(flat) if weights is flat else weights,
+            *map(layout.views, self._state.values()),
+        ]
+        numbers = {name: number for number, group in enumerate(groups) for name in group.names}
+        self._group_of = np.array([numbers[name] for name in layout.names], dtype=np.int64)
         self._steps = np.zeros(len(self._group_of), dtype=np.int64)
 
     def step(self, update: Update, gradients: Sequence[Tensor | None]) -> None:
@@ -83,7 +89,7 @@ class FlatOptimizer:
         """The runs of used parameters that have one group and one step count."""
         keys = np.where(update.used, self._steps * len(self._rates) + self._group_of, -1)
         edges = [0, *(np.flatnonzero(keys[1:] != keys[:-1]) + 1).tolist(), len(keys)]
-        return ((first, last) for first, last in pairwise(edges) if keys[first] >= 0)
+        return ((first, last) for first, last in pairwise(edges) if first < last and keys[first] >= 0)
 
     def _apply(self, update: Update, first: int, tensors: list[list[Any]]) -> None:
         """`tensors` are the gradients, the weights, then each kind of state, of the run from `first` on."""

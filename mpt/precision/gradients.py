@@ -9,10 +9,15 @@ from torch import Tensor
 Tensors = Tensor | Iterable[Tensor | None]
 
 
+def local_part(tensor: Tensor) -> Tensor:
+    """This worker's shard of a tensor that FSDP2 has sharded, and any other tensor as it is."""
+    return tensor.to_local() if hasattr(tensor, "to_local") else tensor
+
+
 def _values(tensors: Tensors) -> list[Tensor]:
     """The stored values of each tensor that has any."""
     given = [tensors] if isinstance(tensors, Tensor) else [each for each in tensors if each is not None]
-    dense = [each.coalesce().values() if each.is_sparse else each for each in given]
+    dense = [each.coalesce().values() if each.is_sparse else local_part(each) for each in given]
     return [each.detach() for each in dense if each.numel()]
 
 

@@ -2,17 +2,16 @@
 
 from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
-from functools import partial
 
 import torch
 from torch import Tensor, nn
-from torch.utils.hooks import RemovableHandle
 
 from mpt.precision.flat import FlatLayout, FlatStorage
+from mpt.precision.gradient_hooks import GradientHooks
 from mpt.precision.modules import fp32_parameters
 
 
-class MasterWeights:
+class MasterWeights(GradientHooks):
     """Keeps an fp32 master of each trainable parameter, and turns the model's own into `dtype`.
 
     Give `parameters()` to the optimizer, and call `refresh()` after each step. Every gradient is
@@ -31,12 +30,11 @@ class MasterWeights:
         trainable = {name: p for name, p in model.named_parameters() if p.requires_grad}
         self.storage = storage or _private_storage(trainable)
         layout = self.storage.layout
-        self._working = [trainable[name] for name in layout.names]
+        super().__init__([trainable[name] for name in layout.names])
         self._masters = [nn.Parameter(view) for view in layout.views(self.storage.weights)]
         self._gradients = [] if self.storage.gradients is None else layout.views(self.storage.gradients)
         kept = fp32_parameters(model, list(fp32_modules))
         self._homes: list[Tensor] = []
-        self._hooks: list[RemovableHandle] = []
         self._halves: list[Tensor] = []
         self._sources: list[Tensor] = []
         for index, (name, working) in enumerate(zip(layout.names, self._working, strict=True)):
@@ -49,13 +47,9 @@ class MasterWeights:
             working.data = home
             self._homes.append(home)
         self._hook()
-        self._factor: float | Tensor = 1.0
-        self._discard: Tensor | None = None
         self._adopt = False
         self._adopted: set[int] = set()  # the addresses of their storages
         self._on_fold: Callable[[int], None] | None = None
-        self._paused = False
-        self._extremes: list[Tensor] | None = None
 
     def parameters(self) -> list[nn.Parameter]:
         return list(self._masters)
@@ -67,11 +61,6 @@ class MasterWeights:
         """Round the masters into the half working copies, to nearest even."""
         if self._halves:
             torch._foreach_copy_(self._halves, self._sources)
-
-    def close(self) -> None:
-        """Take the hooks off. They keep the model alive, in a cycle that the garbage collector misses."""
-        while self._hooks:
-            self._hooks.pop().remove()
 
     def zero_grad(self) -> None:
         self._adopted.clear()
@@ -92,42 +81,13 @@ class MasterWeights:
         a copy but leaves the flat buffer stale; call `collect` after such a pass.
         `on_fold` gets the index of each one that arrives.
         """
-        self._factor, self._adopt, self._on_fold = factor, adopt, on_fold
-        self._discard = factor <= 0 if isinstance(factor, Tensor) else None
+        self._set_factor(factor)
+        self._adopt, self._on_fold = adopt, on_fold
         # Where no gradient would be freed, one loop afterwards is cheaper than a hook for each.
         if adopt and not self._halves and self._discard is None and factor == 1 and self._is_clear():
             self.close()
-        elif not self._hooks:
+        else:
             self._hook()
-
-    def collect(self) -> None:
-        """Fold the gradients that the backward pass left for its end."""
-        for index, working in enumerate(self._working):
-            if working.grad is not None:
-                self._fold(index, working)
-
-    def watch_peak(self) -> None:
-        """Have `take_peak` follow the gradients as they arrive, at the cost of one more read of each."""
-        self._extremes = []
-
-    def take_peak(self) -> Tensor | None:
-        """The largest magnitude of any gradient since the last call, before its factor."""
-        if not self._extremes:
-            return None
-        extremes, self._extremes = self._extremes, []
-        return torch.stack(extremes).abs().max()
-
-    @contextmanager
-    def paused(self) -> Iterator[None]:
-        """Leave gradients on the model's own parameters, and drop any that are still there at the end."""
-        self._paused = True
-        try:
-            yield
-        finally:
-            self._paused = False
-            for working in self._working:
-                if working.grad is not None:
-                    working.grad = None
 
     @contextmanager
     def swapped(self, weights: Tensor) -> Iterator[None]:
@@ -140,31 +100,14 @@ class MasterWeights:
             for working, home in zip(self._working, self._homes, strict=True):
                 working.data = home
 
-    def _hook(self) -> None:
-        self._hooks = [
-            working.register_post_accumulate_grad_hook(partial(self._fold, index))
-            for index, working in enumerate(self._working)
-            if working.requires_grad  # a step may freeze a weight for a while, and `collect` covers it later
-        ]
-
     def _is_clear(self) -> bool:
         return all(master.grad is None for master in self._masters)
 
-    def _fold(self, index: int, working: Tensor) -> None:
-        gradient = working.grad
-        if self._paused or gradient is None:
-            return
-        working.grad = None
-        home = self._homes[index]
+    def _add(self, index: int, gradient: Tensor) -> None:
+        working, home = self._working[index], self._homes[index]
         if working.data_ptr() != home.data_ptr():
             # The model moved its weight, as an RNN's flatten_parameters() does, and would miss updates.
             working.data = home.copy_(working.detach())
-        if gradient.is_sparse:
-            gradient = gradient.float().to_dense()
-        if self._extremes is not None and gradient.numel():
-            self._extremes += torch.aminmax(gradient)
-        if self._discard is not None:
-            gradient.masked_fill_(self._discard, 0)
         self._masters[index].grad = self._added(gradient, index)
         if self._on_fold:
             self._on_fold(index)
@@ -172,9 +115,7 @@ class MasterWeights:
     def _added(self, gradient: Tensor, index: int) -> Tensor:
         factor, master = self._factor, self._masters[index]
         if (total := master.grad) is not None:
-            if isinstance(factor, Tensor):
-                return total.addcmul_(gradient, factor)
-            return total.add_(gradient, alpha=factor)
+            return self._add_scaled(total, gradient)
         unscaled = not isinstance(factor, Tensor) and factor == 1
         if (
             self._adopt

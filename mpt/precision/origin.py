@@ -20,7 +20,7 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
 
 from mpt.precision.emulation import EagerMode
-from mpt.precision.gradients import has_non_finite
+from mpt.precision.gradients import has_non_finite, local_part
 from mpt.precision.mode import Precision
 from mpt.precision.replay import Forward, replaying, run_pass
 
@@ -39,7 +39,7 @@ class Origin:
 
 def _address(value: Any) -> int | None:
     if isinstance(value, Tensor) and value.is_floating_point() and value.layout == torch.strided:
-        return value.untyped_storage().data_ptr()
+        return local_part(value).untyped_storage().data_ptr()
     return None
 
 
@@ -127,5 +127,5 @@ def find_origin(model: nn.Module, forward: Forward, precision: Precision, scale:
     tracer = _Tracer()
     with replaying(model, precision), tracer.following(model):
         loss = run_pass(forward, precision, scale, tracer)
-        gradients = [parameter.grad for parameter in model.parameters()]
+        gradients = [local_part(each.grad) for each in model.parameters() if each.grad is not None]
         return tracer.origin_of([loss]) or tracer.origin_of(gradients)

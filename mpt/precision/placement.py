@@ -15,6 +15,10 @@ def place_trainable(model: nn.Module, device: torch.device) -> None:
     for parameter in model.parameters():
         if parameter.requires_grad:
             parameter.data = parameter.data.to(device).float()
+    widen_buffers(model)
+
+
+def widen_buffers(model: nn.Module) -> None:
     for buffer in model.buffers():
         if buffer.dtype in HALVES:
             buffer.data = buffer.data.float()

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
 
+from mpt.precision.gradients import local_part
 from mpt.precision.mode import Precision
 from mpt.precision.replay import Forward, replaying, run_pass
 
@@ -87,8 +88,7 @@ def sample_ranges(
             hooks.enter_context(module.register_forward_hook(partial(see_output, name)))
         run_pass(forward, fp32, scale)
         for name, reading in readings.items():
-            gradients = (each.grad for each in watched[name].parameters(recurse=False))
-            reading.gradients += [
-                _largest(each) for each in gradients if each is not None and not each.is_sparse
-            ]
+            weights = watched[name].parameters(recurse=False)
+            gradients = (local_part(each.grad) for each in weights if each.grad is not None)
+            reading.gradients += [_largest(each) for each in gradients if each.numel() and not each.is_sparse]
     return [reading.as_range(name) for name, reading in readings.items() if reading.sums]

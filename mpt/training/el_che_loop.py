@@ -50,7 +50,7 @@ class ElCheLoop:
             staged = tensor.contiguous()
             torch.distributed.broadcast(staged, src=0)
             tensor.copy_(staged)
-        buffers = LiveBuffers(model, running_statistics(model))
+        buffers = LiveBuffers(model, running_statistics(model), device)
         reducer = CollectiveReducer(self._group, BufferSizes(layout.size, buffers.size, _WIDTH), device)
         self._averager = Averager(reducer, weights, buffers)
         self._least = 2 if buffers.size else 1

@@ -19,6 +19,7 @@ class ModelState(Protocol):
 
     transport: str  # how gradients travel, for the report
     divides_update: bool  # each worker runs the optimizer on only a part of the weights
+    evaluates_in_fp32: bool  # there are fp32 weights to validate on
     parameter_count: int  # of trainable tensors
     base_lr: float  # of the first parameter group
     unit: float  # the step's gradients are held divided by this, which keeps them near a mean's size
@@ -26,11 +27,20 @@ class ModelState(Protocol):
     def begin_step(self, shares: Sequence[int]) -> None:
         """Clear the gradients for a step in which each worker takes this many samples."""
 
+    def agree_on_passes(self, own: int) -> int:
+        """Given the micro-batches that this worker needs in the step, return how many it is to aim at."""
+
     def accumulating(self, weight: Tensor | float, scale: float, last: bool) -> AbstractContextManager[None]:
         """Add the gradients of a backward pass inside, times `weight` and divided by the loss `scale`."""
 
+    def skip_backward(self, loss: Tensor) -> None:
+        """End a pass that adds no gradient."""
+
     def no_accumulation(self) -> AbstractContextManager[None]:
         """Keep the gradients of any backward pass inside out of the step."""
+
+    def replaying(self) -> AbstractContextManager[None]:
+        """Let each worker run any passes, or none, apart from the step. No collective may run inside."""
 
     def reduce(self, stats: StepStats) -> Reduced:
         """Sum the gradients over workers. Returns their sum of squares, and every worker's statistics."""
@@ -48,7 +58,10 @@ class ModelState(Protocol):
         """Give every worker rank 0's weights, where each holds a copy that may have drifted."""
 
     def evaluating(self, ema: bool) -> AbstractContextManager[None]:
-        """Run the model on its fp32 weights, or their moving average. Its buffers are put back after."""
+        """Run the model on its fp32 weights, or their moving average. Its buffers are put back after.
+
+        All workers enter it, and no collective may run inside.
+        """
 
     def trainable_weights(self, ema: bool) -> Tensors:
         """The fp32 weights by name, or their moving average. Rank 0 may load them, one at a time."""

@@ -23,6 +23,7 @@ class LocalState:
 
     transport = "none"
     divides_update = False
+    evaluates_in_fp32 = True
 
     def __init__(
         self,
@@ -44,6 +45,9 @@ class LocalState:
         self._buffers.save()
         self._masters.zero_grad()
 
+    def agree_on_passes(self, own: int) -> int:
+        return own
+
     @contextlib.contextmanager
     def accumulating(self, weight: Tensor | float, scale: float, last: bool) -> Iterator[None]:
         self._expect(weight, scale, last)
@@ -51,8 +55,13 @@ class LocalState:
         yield
         self._masters.collect()
 
+    def skip_backward(self, loss: Tensor) -> None:
+        pass
+
     def no_accumulation(self) -> contextlib.AbstractContextManager[None]:
         return self._masters.paused()
+
+    replaying = no_accumulation
 
     def reduce(self, stats: StepStats) -> Reduced:
         squares = sum_of_squares([each for each in self._describe_gradients(stats) if each is not None])
