@@ -49,7 +49,7 @@ def export(
     run = RunFolder(run_dir)
     if not run.config.is_file():
         raise InputError(f"{run_dir} is not a run folder: it has no {run.config.name}")
-    chosen = choose_format(out, file_format, load_config(run.config).model, merge)
+    chosen = choose_format(out, file_format, load_config(run.config).model, merge, run)
     refuse_overwrite(run, out, chosen, force)
     if checkpoint == "final" and not run.model.is_file():
         raise InputError(f"{run_dir} has no final weights, as it has not finished; try --checkpoint latest")
@@ -68,5 +68,9 @@ def export(
         for remark in remarks:
             print(f"note: {remark.replace(str(draft), str(out))}")
     else:
+        if merge:
+            from mpt.models.restore import merged_weights
+
+            weights = merged_weights(run_dir, weights)
         write_weights(out, cast_weights(weights, DTYPES[dtype]), chosen)
     print(f"Wrote {out}: {'EMA ' if ema else ''}weights ({checkpoint}) in {dtype}.")

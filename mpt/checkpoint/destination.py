@@ -10,19 +10,19 @@ from mpt.runs.folder import RunFolder
 _FORMATS = {".safetensors": "safetensors", ".pt": "state-dict", ".pth": "state-dict", ".bin": "state-dict"}
 
 
-def choose_format(out: Path, requested: str | None, model: ModelConfig, merge: bool) -> str:
+def choose_format(out: Path, requested: str | None, model: ModelConfig, merge: bool, run: RunFolder) -> str:
     """`safetensors`, `state-dict`, or `pretrained`: a folder for `from_pretrained`."""
     by_suffix = _FORMATS.get(out.suffix.lower())
     if requested and by_suffix and requested != by_suffix:
         raise InputError(
             f"{out.name} is named as a {by_suffix} file, but --format is {requested}; change one"
         )
-    chosen = requested or by_suffix or ("pretrained" if model.hf else None)
+    chosen = requested or by_suffix or ("pretrained" if model.hf or run.pretrained.is_dir() else None)
     if chosen is None:
         raise InputError(f"cannot tell the format of {out}; end it in .safetensors or .pt, or give --format")
     if merge and model.lora is None:
         raise InputError("--merge folds in a LoRA adapter, and this run has none")
-    if merge and chosen != "pretrained":
+    if merge and model.hf and chosen != "pretrained":
         raise InputError(f"--merge writes a folder for from_pretrained; name one, such as {out.stem}")
     return chosen
 

@@ -52,6 +52,10 @@ class DataConfig(Section):
     train_on: Annotated[Literal["assistant", "all"], Folded] = Field(
         "assistant", description="Whose tokens count in the loss, in chats and completions."
     )
+    image_size: Count | None = Field(
+        None, description="Images: the side in pixels. By default the model's own, or 64 if it names none."
+    )
+    augment: bool = Field(True, description="Images: crop and mirror training images at random.")
 
     def _conflicts(self) -> Iterator[Conflict]:
         if self.val is not None and self.val_fraction:

@@ -11,7 +11,10 @@ from mpt.config.section import Conflict, Section
 from mpt.config.targets import TargetName, is_target
 from mpt.config.values import BelowOne, Count, Folded, Globs, Positive, Text
 
-HF_ONLY = ("lora", "quantize", "task", "revision", "trust_remote_code")
+TaskName = Literal[
+    "auto", "causal-lm", "classification", "seq2seq", "image-classification", "dpo", "embedding"
+]
+HF_ONLY = ("lora", "dpo", "quantize", "task", "revision", "trust_remote_code")
 
 
 def name_or_target(given: Any) -> Any:
@@ -29,6 +32,13 @@ class Lora(Section):
         default_factory=list,
         description="Module names or globs, or `all-linear`. Empty takes peft's usual ones.",
     )
+    modules_to_save: Globs = Field(
+        default_factory=list, description="Modules that train in full beside the adapter, such as a new head."
+    )
+
+
+class Dpo(Section):
+    beta: Positive = Field(0.1, description="The larger, the closer the model stays to its reference.")
 
 
 class ModelConfig(Section):
@@ -42,14 +52,13 @@ class ModelConfig(Section):
     )
     init_from: Path | None = Field(None, description="A safetensors file or an earlier run to start from.")
     freeze: Globs = Field(default_factory=list, description="Globs over the parameters not to train.")
-    lora: Lora | None = Field(None, description="With `hf`: train low-rank adapters only.")
+    lora: Lora | None = Field(None, description="With `hf` or `target`: train low-rank adapters only.")
     quantize: Annotated[Literal["nf4", "int8"], Folded] | None = Field(
         None,
         description="With `lora`: store the frozen weights in 4 or 8 bits (QLoRA), through bitsandbytes.",
     )
-    task: Annotated[Literal["auto", "causal-lm", "classification"], Folded] = Field(
-        "auto", description="With `hf`: what to train the model for."
-    )
+    task: Annotated[TaskName, Folded] = Field("auto", description="With `hf`: what to train the model for.")
+    dpo: Dpo | None = Field(None, description="With `hf` and records of preferences: the settings of DPO.")
     revision: Text | None = Field(None, description="With `hf`: a branch, tag or commit on the hub.")
     trust_remote_code: bool = Field(False, description="With `hf`: run Python code that the model ships.")
 
@@ -67,6 +76,8 @@ class ModelConfig(Section):
             yield "quantize", "needs model.lora, since quantized weights cannot be trained"
         if self.quantize and "quantization_config" in self.args:
             yield "quantize", "cannot be given with model.args.quantization_config; keep one"
+        if self.lora is not None and self.name is not None:
+            yield "lora", "does nothing for a built-in model, which has no pretrained weights to adapt"
         for key in HF_ONLY:
             if self.hf is None and getattr(self, key) != ModelConfig.model_fields[key].default:
                 yield key, "does nothing without model.hf"

@@ -39,13 +39,13 @@ class SourceOpener:
         val_collate = settings.val_collate or settings.collate
         train = self.open(settings.train, settings.collate, "data.train")
         if settings.val is not None:
-            return train, self.open(settings.val, val_collate, "data.val")
+            return train.for_training(), self.open(settings.val, val_collate, "data.val")
         if not settings.val_fraction:
-            return train, None
+            return train.for_training(), None
         same = val_collate == settings.collate
         whole = train if same else self.open(settings.train, val_collate, "data.train")
         kept, held = _hold_out(train.size, settings.val_fraction)
-        return Subset(train, kept), Subset(whole, held)
+        return Subset(train.for_training(), kept), Subset(whole, held)
 
     def open(self, given: Target | FileSource, collate: Target | None, key: str) -> Source:
         config, pretrained = self.config, self.pretrained

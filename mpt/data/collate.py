@@ -42,7 +42,7 @@ class PadTokens:
     def __call__(self, samples: list[Any]) -> Any:
         first = samples[0]
         if not isinstance(first, Mapping) or "input_ids" not in first:
-            if self.own_step:
+            if self.own_step or (isinstance(first, Mapping) and "pixel_values" in first):
                 return stack(samples)
             raise InputError(
                 f"model.hf needs samples with input_ids, but a sample is {outline(first)}. "

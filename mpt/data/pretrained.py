@@ -2,6 +2,7 @@
 
 import contextlib
 import importlib.util
+import json
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
@@ -72,6 +73,36 @@ class Pretrained:
     @property
     def class_names(self) -> list[str]:
         return [name for _, name in sorted((self.config.id2label or {}).items())]
+
+    @cached_property
+    def image_processor(self) -> Any:
+        require_extra("PIL", "an image model")
+        from transformers import AutoImageProcessor
+
+        with self.loading("image processor"):
+            return AutoImageProcessor.from_pretrained(self.name, **self.options)
+
+    @property
+    def is_encoder_decoder(self) -> bool:
+        return getattr(self.config, "is_encoder_decoder", False)
+
+    def loads_as(self, auto_class: str) -> bool:
+        """Whether transformers, or the model's own code, has such a head for it."""
+        import transformers
+
+        known = getattr(transformers, auto_class)._model_mapping
+        configs = (self.config, self.config.get_text_config())
+        return auto_class in getattr(self.config, "auto_map", {}) or any(type(c) in known for c in configs)
+
+    def read_json(self, name: str) -> Any:
+        """One of the model's files, or None if it has none of that name."""
+        from transformers.utils import cached_file
+
+        with self.loading(name):
+            file = cached_file(
+                self.name, name, revision=self.revision, _raise_exceptions_for_missing_entries=False
+            )
+            return file and json.loads(Path(file).read_bytes())
 
     @contextlib.contextmanager
     def loading(self, part: str) -> Iterator[None]:

@@ -28,6 +28,10 @@ class Source(ABC):
     def digest(self) -> str | None:
         """A cheap mark of the content, or None where the content cannot be had twice."""
 
+    def for_training(self) -> "Source":
+        """The same samples with their augmentation, which validation goes without."""
+        return self
+
     def has_lengths(self) -> bool:
         return self.size is not None and (self.lengths is not None or self.tokens_per_sample is not None)
 

@@ -24,6 +24,8 @@ GROUP_RECORDS = 1024
 TALLY_WORDING = {
     "empty": "left out, being empty",
     "unanswered": "left out, having no assistant's or completion's token to learn",
+    "same-answers": "left out, as the chosen and the rejected answer are the same",
+    "unwritable": "kept, though the tokenizer has no token for some of the completion's characters",
     "truncated": "cut to {limit} tokens",
     "cut-away": "left out, since nothing to learn lies within the first {limit} tokens",
 }
@@ -140,7 +142,9 @@ def _write_group(group: Group, encoding: RecordEncoding, writer: TokenWriter) ->
 def tally_notes(summary: Summary, records: RecordSet, limit: int, sequences: int = 1) -> list[Note]:
     """Say which records were cut or left out, and raise if none is left. Each gave `sequences`."""
     key, kept = records.key, summary.samples // sequences
-    total = kept + sum(tally.count for what, tally in summary.tallies.items() if what != "truncated")
+    total = kept + sum(
+        tally.count for what, tally in summary.tallies.items() if what not in ("truncated", "unwritable")
+    )
     notes = [
         Note(
             severity="warning" if tally.count > 0.05 * total else "info",

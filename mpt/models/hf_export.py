@@ -13,7 +13,7 @@ from mpt.data.pretrained import Pretrained, require_extra
 from mpt.errors import InputError
 from mpt.models.hf import quietly
 from mpt.models.merge import merge_adapter
-from mpt.models.restore import restore_hf
+from mpt.models.restore import restore_model
 from mpt.models.spec import ORIGIN, read_origin
 from mpt.models.stop_tokens import known_stop_ids, stop_ids
 from mpt.runs.folder import RunFolder
@@ -32,15 +32,19 @@ def export_pretrained(
     require_extra("transformers", "exporting a Hugging Face model")
     run = RunFolder(run_dir)
     origin = read_origin(run)
-    if merge and not origin["lora"]:
+    if merge and not origin.get("lora"):
         raise InputError(f"{run_dir} trained no adapter, so there is nothing to merge.")
+    if merge and not (run.pretrained / "config.json").is_file():
+        raise InputError(
+            "this is no transformers model, so --merge writes its state_dict. Name a .safetensors file."
+        )
     with quietly():
-        model = restore_hf(run, weights)
+        model = restore_model(run, weights)
         if merge:
             model = merge_adapter(model)
         if dtype == torch.float16:
             cast_weights(model.state_dict(), dtype)  # refuses values that fp16 cannot hold
-        adapter = origin["lora"] and not merge
+        adapter = origin.get("lora") and not merge
         options = {"save_embedding_layers": False} if adapter else {}
         model.to(dtype or torch.float32).save_pretrained(str(out), **options)
     for file in run.pretrained.iterdir():
@@ -49,7 +53,9 @@ def export_pretrained(
     if not (run.pretrained / "generation_config.json").is_file():
         return []
     added = _save_stop_tokens(
-        model.generation_config, Pretrained(str(run.pretrained), None, origin["trust_remote_code"]), out
+        model.generation_config,
+        Pretrained(str(run.pretrained), None, origin.get("trust_remote_code", False)),
+        out,
     )
     if not (adapter and added):
         return []

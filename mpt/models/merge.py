@@ -7,10 +7,11 @@ from typing import Any
 from torch import nn
 
 from mpt.errors import InputError
+from mpt.models.lora import is_transformers_model
 
 
 def merge_adapter(model: Any) -> Any:
-    """A plain transformers model that computes what the adapted one does.
+    """A plain model that computes what the adapted one does.
 
     An adapter on one use of a tied weight, such as lm_head, must not reach the others. It is untied first.
     """
@@ -22,6 +23,11 @@ def merge_adapter(model: Any) -> Any:
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", ".*tie_word_embeddings")  # peft advises what is done here
         merged = model.merge_and_unload()
+    if shared and not is_transformers_model(merged):
+        raise InputError(
+            "this adapter changes one use of a tied weight, which the model's own state_dict cannot hold. "
+            "Export the adapter, without --merge."
+        )
     if shared:
         _untie(merged)
     return merged

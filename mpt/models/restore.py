@@ -1,5 +1,6 @@
 """A trained model, built again from its run folder."""
 
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -10,17 +11,47 @@ from mpt.config import Config
 from mpt.data.pretrained import Pretrained, require_extra
 from mpt.data.seeding import seed_like_a_script
 from mpt.errors import InputError
-from mpt.models.build import build_own
+from mpt.models.build import build_from_spec, build_own
 from mpt.models.hf import auto_class, quietly
+from mpt.models.lora import restore_lora
+from mpt.models.merge import merge_adapter
 from mpt.models.spec import ModelSpec, read_origin
 from mpt.runs.folder import RunFolder
+from mpt.runs.saved_config import load_saved_config
 
 
-def restore_own(config: Config, spec: ModelSpec, weights: dict[str, Tensor]) -> nn.Module:
+def restore_own(run: RunFolder, config: Config, spec: ModelSpec, weights: dict[str, Tensor]) -> Any:
+    """A built-in model or a target's, in fp32. A LoRA run's comes with its adapter unmerged."""
     seed_like_a_script(config.seed)
     model = build_own(config, spec).float()
+    if config.model.lora is not None:
+        require_extra("peft", "loading an adapter")
+        model, weights = restore_lora(model, run.pretrained), read_tensors(run.frozen) | weights
     _load(model, weights, whole=True, advice="Restore the model's code to what it was in training.")
     return model
+
+
+def restore_model(run: RunFolder, weights: dict[str, Tensor]) -> Any:
+    """The model of any run that has files for `from_pretrained`."""
+    if "hf" in read_origin(run):
+        return restore_hf(run, weights)
+    spec = ModelSpec.read(run)
+    assert spec is not None
+    return restore_own(run, load_saved_config(run), spec, weights)
+
+
+def merged_weights(run_dir: Path, weights: dict[str, Tensor]) -> dict[str, Tensor]:
+    """The `state_dict` of a target's model with its adapter folded in."""
+    with quietly():
+        merged = merge_adapter(restore_model(RunFolder(run_dir), weights))
+    return {name: value for name, value in merged.state_dict().items() if isinstance(value, Tensor)}
+
+
+def rebuild_untrained(run: RunFolder, config: Config, spec: ModelSpec) -> nn.Module:
+    """The model that a run of `model.hf` started from."""
+    origin = read_origin(run)
+    base = Pretrained.find(config.model.hf or origin["hf"], origin["revision"], origin["trust_remote_code"])
+    return build_from_spec(config, spec, base).module
 
 
 def restore_hf(run: RunFolder, weights: dict[str, Tensor]) -> Any:
@@ -45,10 +76,7 @@ def restore_hf(run: RunFolder, weights: dict[str, Tensor]) -> Any:
         model.generation_config = type(model.generation_config).from_pretrained(run.pretrained)
     if origin["lora"]:
         require_extra("peft", "loading an adapter")
-        import peft
-
-        settings = peft.LoraConfig.from_pretrained(str(run.pretrained))
-        model = peft.get_peft_model(model, settings, revision=origin["revision"])
+        model = restore_lora(model, run.pretrained, origin["revision"])
         weights = weights if from_hub else read_tensors(run.frozen) | weights
     _load(model, weights, not from_hub, advice="Use the versions of transformers and peft that trained it.")
     return model

@@ -19,7 +19,7 @@ class Head(NamedTuple):
     """How transformers and peft name a kind of model."""
 
     auto_class: str
-    peft_type: str
+    peft_type: str | None
     new: bool = False  # a pretrained model is expected to lack its weights
 
 
@@ -75,5 +75,7 @@ class BuiltModel:
 
 def read_origin(run: RunFolder) -> dict[str, Any]:
     if not (run.pretrained / ORIGIN).is_file():
-        raise InputError(f"{run.path} is not a run of model.hf: it has no {run.pretrained.name}/{ORIGIN}.")
+        raise InputError(
+            f"{run.path} has no model for from_pretrained: it has no {run.pretrained.name}/{ORIGIN}."
+        )
     return json.loads((run.pretrained / ORIGIN).read_bytes())

@@ -17,8 +17,10 @@ from mpt.models.build import build_from_spec
 from mpt.models.spec import BuiltModel
 from mpt.runs.events import Note
 from mpt.tasks.classification import labels_of
+from mpt.tasks.dpo import DPO
+from mpt.tasks.image_classification import ImageClassification
 from mpt.tasks.objective import Objective
-from mpt.tasks.table import choose_task, kinds_for
+from mpt.tasks.table import choose_task, kinds_for, tasks_for
 from mpt.tasks.task import Task
 
 __all__ = ["BuiltModel", "Data", "build_data", "build_model", "build_objective"]
@@ -57,7 +59,9 @@ def build_data(config: Config) -> Data:
     if train.size is None and config.train.steps is None:
         raise InputError("data.train is a stream, which has no epochs. Set train.steps.")
     marks = fingerprint(train, val)
-    task = task or task_for(_kind_of_samples(train) if pretrained and config.model.task == "auto" else None)
+    task = task or task_for(
+        _kind_of_samples(train, pretrained) if pretrained and config.model.task == "auto" else None
+    )
     guessed = config.model.task == "auto" and config.model.name != "gpt"
     accounts = [
         records.account(task.name, task.kinds, guessed, labels.names or ())
@@ -72,16 +76,20 @@ def build_data(config: Config) -> Data:
 
 def build_model(config: Config, data: Data) -> BuiltModel:
     spec = data.task.model_spec([data.train] if data.val is None else [data.train, data.val])
-    return build_from_spec(config, spec, data.pretrained)
+    built = build_from_spec(config, spec, data.pretrained)
+    data.task.adapt(built)
+    return built
 
 
 def build_objective(config: Config, built: BuiltModel, data: Data) -> Objective:
     return Objective(config, data.task)
 
 
-def _kind_of_samples(train: Source) -> Kind:
+def _kind_of_samples(train: Source, pretrained: Pretrained) -> Kind:
+    if tasks_for(pretrained)[0] is ImageClassification:
+        return "image"
     labels = next(labels_of(train, 1))
-    return "labelled" if labels is not None and labels.ndim == 1 else "text"
+    return "labelled" if labels is not None and labels.ndim == 1 else "completion"
 
 
 def _idle_keys(config: Config, task: Task, val: Source | None, kinds: set[Kind]) -> list[Note]:
@@ -94,7 +102,17 @@ def _idle_keys(config: Config, task: Task, val: Source | None, kinds: set[Kind])
     if task.max_length is None and (settings.max_length is not None or settings.train_on != "assistant"):
         key = "max_length" if settings.max_length is not None else "train_on"
         raise InputError(f"data.{key} does nothing here: it applies to files of text or records only.")
-    if settings.chat_template is None or "messages" in kinds:
+    idle = {
+        "loss": task.own_loss and config.loss is not None,
+        "model.dpo": config.model.dpo is not None and not isinstance(task, DPO),
+        "data.image_size": settings.image_size is not None and not isinstance(task, ImageClassification),
+        "data.augment": not settings.augment and "image" not in kinds,
+    }
+    if any(idle.values()):
+        raise InputError(
+            f"{max(idle, key=idle.__getitem__)} does nothing for the task {task.name}. Remove it."
+        )
+    if settings.chat_template is None or "messages" in (*kinds, task.trained_on):
         return []
     message = "data.chat_template is exported, but does nothing to training: no file has records of messages."
     return [Note(severity="warning", code="idle-chat-template", message=message)]

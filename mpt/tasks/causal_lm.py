@@ -1,6 +1,5 @@
 """Next-token prediction, on text, on prompts with completions and on conversations."""
 
-import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -27,7 +26,7 @@ from mpt.tasks.continuation import continue_records, continue_tokens, split_last
 from mpt.tasks.criterion import ACCURACY
 from mpt.tasks.output import LossOutput
 from mpt.tasks.prediction import Prediction, Sampling
-from mpt.tasks.task import Task, split_labels
+from mpt.tasks.task import Task, perplexity, split_labels
 
 OPENING_TOKENS = 24
 
@@ -77,6 +76,7 @@ class CausalEncoding(RecordEncoding):
 class CausalLM(Task):
     name = "causal-lm"
     kinds = ("text", "completion", "messages")
+    takes = "text, or records of text, of prompt and completion, or of messages"
     head = CAUSAL_LM
 
     @classmethod
@@ -88,12 +88,8 @@ class CausalLM(Task):
 
         config = pretrained.config
         masked = config.model_type in MASKED and not getattr(config, "is_decoder", False)
-        if not masked and not getattr(config, "is_encoder_decoder", False):
-            return None
-        return (
-            f"{pretrained.name} is a {config.model_type} model, not a causal language model. "
-            "To train it as a classifier, give records of text and label."
-        )
+        suits = not masked and not pretrained.is_encoder_decoder and pretrained.loads_as(CAUSAL_LM.auto_class)
+        return None if suits else "a causal language model"
 
     def encode(self, records: RecordSet) -> Source:
         model, length = self.config.model, self.length_limit(records.pack)
@@ -182,6 +178,4 @@ class CausalLM(Task):
         return pairs
 
     def metrics(self, means: dict[str, float], sums: dict[str, Tensor]) -> dict[str, float]:
-        if self.criterion.loss != "cross_entropy":
-            return {}
-        return {"perplexity": math.inf if means["loss"] > 700 else math.exp(means["loss"])}
+        return perplexity(self.criterion, means)

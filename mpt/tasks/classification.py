@@ -4,12 +4,13 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
 
 from mpt.data.batches import outline, to_device
 from mpt.data.encoders import Encoded
 from mpt.data.labels import given_names
+from mpt.data.pretrained import Pretrained
 from mpt.data.readers import TextReader
 from mpt.data.record_set import RecordSet
 from mpt.data.records import BadRecord, Example
@@ -18,7 +19,9 @@ from mpt.data.token_source import TokenSource
 from mpt.data.tokenizing import RecordEncoding, Sample
 from mpt.errors import InputError
 from mpt.models.spec import SEQUENCE_CLASSIFIER
-from mpt.tasks.prediction import REMARK, Prediction, Sampling, class_predictions, device_of
+from mpt.tasks.confusion import BY_CLASS, count_classes, macro_f1
+from mpt.tasks.losses import are_classes
+from mpt.tasks.prediction import Prediction, Sampling, class_predictions, device_of, encode_inputs
 from mpt.tasks.task import Task, split_labels
 
 LABELS_SCANNED = 2048
@@ -38,7 +41,13 @@ class LabelledEncoding(RecordEncoding):
 class Classification(Task):
     name = "classification"
     kinds = ("labelled",)
+    takes = "records of text and label"
     head = SEQUENCE_CLASSIFIER
+    input_name = "input_ids"
+
+    @classmethod
+    def refusal(cls, pretrained: Pretrained | None) -> str | None:
+        return None if pretrained is None or pretrained.loads_as(cls.head.auto_class) else "a text classifier"
 
     def encode(self, records: RecordSet) -> Source:
         if isinstance(records.reader, TextReader):
@@ -64,9 +73,9 @@ class Classification(Task):
     def head_args(self, train: Source) -> dict[str, Any]:
         assert self.pretrained is not None
         head = {"ignore_mismatched_sizes": True, "pad_token_id": self.pretrained.pad_id}
-        return head | self._class_args(train)
+        return head | self.class_args(train)
 
-    def _class_args(self, train: Source) -> dict[str, Any]:
+    def class_args(self, train: Source) -> dict[str, Any]:
         config, args = self.config, self.config.model.args
         names = given_names(args["id2label"]) if "id2label" in args else self.labels.names
         if "num_labels" in args and args["num_labels"] != len(names or ()):
@@ -92,37 +101,37 @@ class Classification(Task):
     def forward(self, model: nn.Module, batch: Any) -> tuple[Any, Any]:
         if self.pretrained is None:
             return super().forward(model, batch)
-        inputs, labels = split_labels(batch)
+        inputs, labels = split_labels(batch, self.input_name)
         if labels is None:
             raise InputError(f"a classifier needs `labels` in each batch, but a batch is {outline(batch)}.")
         return model(**inputs).logits, labels
+
+    def scores(self, output: Any, target: Any) -> dict[str, Tensor]:
+        logits = getattr(output, "logits", output)
+        if self.config.loss in ("mse", "l1", "bce") or not are_classes(logits, target) or logits.ndim != 2:
+            return {}
+        return count_classes(logits, target.reshape(-1))
+
+    def metrics(self, means: dict[str, float], sums: dict[str, Tensor]) -> dict[str, float]:
+        return {"macro_f1": macro_f1(sums[BY_CLASS])} if BY_CLASS in sums else {}
 
     def predict(
         self, model: nn.Module, records: Sequence[Mapping[str, Any]], sampling: Sampling
     ) -> list[Prediction]:
         if not all("text" in record for record in records):
             raise BadRecord("a text classifier needs a text. Name its field, as in --field text=body")
-        examples, limit = [Example(record["text"]) for record in records], self.length_limit()
-        encoding = LabelledEncoding(self.encoder, "labelled", limit)
-        samples = [
-            encoding.sample([e], [whole])
-            for e, whole in zip(examples, encoding.encode(examples), strict=True)
-        ]
-        if not all(sample.sequences for sample in samples):
-            raise BadRecord("the text is empty")
-        rows = [torch.tensor(sample.sequences[0].tokens, dtype=torch.int64) for sample in samples]
+        rows, cuts = encode_inputs(self.encoder, [record["text"] for record in records], self.length_limit())
         batch: Any = pad_sequence(rows, True, self.encoder.pad_id)
         if self.pretrained is not None:
             mask = pad_sequence([torch.ones_like(row) for row in rows], True)
             batch = {"input_ids": batch, "attention_mask": mask}
         predictions = self.predict_batch(model, to_device(batch, device_of(model)), sampling)
-        cut = {REMARK: f"were cut to {limit} tokens, as in training"}
-        return [p | (cut if sample.tally else {}) for p, sample in zip(predictions, samples, strict=True)]
+        return [prediction | cut for prediction, cut in zip(predictions, cuts, strict=True)]
 
     def predict_batch(self, model: Any, batch: Any, sampling: Sampling) -> list[Prediction]:
         if self.pretrained is None:
             return super().predict_batch(model, batch, sampling)
-        logits = model(**split_labels(batch)[0]).logits
+        logits = model(**split_labels(batch, self.input_name)[0]).logits
         if self.config.loss in ("mse", "l1", "bce") or logits.shape[1] == 1:
             return [{"prediction": row} for row in logits.float().tolist()]
         names = [model.config.id2label[index] for index in range(logits.shape[1])]

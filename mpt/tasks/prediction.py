@@ -7,6 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from mpt.data.encoders import Encoder
+from mpt.data.records import BadRecord, Example
+
 # "prediction", and "score" for a class. A row of `mpt predict` is the record's own fields and these.
 Prediction = dict[str, Any]
 # Under this key, a prediction says how its record was cut. It goes on from "3 of 10 records ...".
@@ -25,6 +28,16 @@ class Sampling:
 
 def device_of(model: nn.Module) -> torch.device:
     return next(model.parameters()).device
+
+
+def encode_inputs(encoder: Encoder, texts: list[Any], limit: int) -> tuple[list[Tensor], list[Prediction]]:
+    """Each text's tokens as an encoder gets them in training, and the remark on each that was cut."""
+    examples = [Example(text) for text in texts]
+    rows = [torch.tensor(part.tokens, dtype=torch.int64) for part in encoder.encode(examples, True, limit)]
+    if not all(map(len, rows)):
+        raise BadRecord("the text is empty")
+    cut = {REMARK: f"were cut to {limit} tokens, as in training"}
+    return rows, [cut if len(whole.tokens) > limit else {} for whole in encoder.encode(examples, True)]
 
 
 def class_predictions(logits: Tensor, names: list[str] | None) -> list[Prediction]:

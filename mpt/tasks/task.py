@@ -1,11 +1,13 @@
 """The base of every task. A subclass says which records and models it takes, and how to score a batch."""
 
+import math
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property
 from typing import Any, ClassVar
 
 import numpy as np
+import torch
 from torch import Tensor, nn
 
 from mpt.config import Config
@@ -22,7 +24,7 @@ from mpt.errors import InputError
 from mpt.fastpath.check import assume_optimizations, choose_optimizations, describe_fallbacks
 from mpt.fastpath.path import FastPath
 from mpt.models.builtin import sizes_from_data
-from mpt.models.spec import Head, ModelSpec
+from mpt.models.spec import BuiltModel, Head, ModelSpec
 from mpt.runs.events import Note
 from mpt.tasks.criterion import Criterion
 from mpt.tasks.output import LossOutput
@@ -36,7 +38,10 @@ DEFAULT_BYTE_WINDOW = 128
 class Task(ABC):
     name: ClassVar[str]  # the value of model.task
     kinds: ClassVar[tuple[Kind, ...]] = ()  # of the records that it learns from
+    takes: ClassVar[str] = ""  # those records, in words
     head: ClassVar[Head | None] = None  # what it loads for model.hf
+    own_loss: ClassVar[bool] = False  # the config's `loss` has no place in it
+    whole_batch: ClassVar[bool] = False  # `features` and `batch_loss` take the place of `loss`
 
     def __init__(
         self, config: Config, pretrained: Pretrained | None, labels: LabelIndex, max_length: int | None = None
@@ -53,12 +58,20 @@ class Task(ABC):
 
     @classmethod
     def refusal(cls, pretrained: Pretrained | None) -> str | None:
-        """Why this task cannot train the model, or None if it can."""
+        """What a model must be for this task, such as "an image model", or None if this one is."""
         return None
 
     @abstractmethod
     def encode(self, records: RecordSet) -> Source:
         """The samples of a file source. The training data comes first."""
+
+    def require(self, records: RecordSet) -> None:
+        """Refuse records of another kind, and the keys that only a language model's text has a use for."""
+        if records.kind not in self.kinds:
+            raise records.refuse(f"the task {self.name} needs {self.takes}. Map other names with `fields`")
+        if records.pack or self.config.data.train_on != "assistant":
+            key = f"{records.key}.pack" if records.pack else "data.train_on"
+            raise InputError(f"{key} does nothing for the task {self.name}. Remove it.")
 
     def head_args(self, train: Source) -> dict[str, Any]:
         """Arguments for `from_pretrained` that follow from the data."""
@@ -86,6 +99,12 @@ class Task(ABC):
         assert source.lengths is not None
         return source.lengths[indices].astype(np.float64)
 
+    def adapt(self, built: BuiltModel) -> None:  # noqa: B027
+        """Change the model that training starts from, or add to the files that are saved with it."""
+
+    def precompute(self, start: Callable[[], nn.Module], device: torch.device) -> None:  # noqa: B027
+        """Compute what the sources encoded so far need from the model as it was before any training."""
+
     def forward(self, model: nn.Module, batch: Any) -> tuple[Any, Any]:
         """The model's output for a batch, and the target to compare it with."""
         inputs, target = input_and_target(batch)
@@ -93,7 +112,22 @@ class Task(ABC):
 
     def loss(self, model: nn.Module, batch: Any, samples: int, score: bool) -> LossOutput:
         """The mean loss of a batch. With `score`, also the sums that `metrics` needs, named `mpt.*`."""
-        return self.criterion(*self.forward(model, batch), samples, score, len(self.labels.names or ()))
+        output, target = self.forward(model, batch)
+        result = self.criterion(output, target, samples, score, len(self.labels.names or ()))
+        result.sums |= self.scores(output, target) if score else {}
+        return result
+
+    def scores(self, output: Any, target: Any) -> dict[str, Tensor]:
+        """What `metrics` needs from a batch beside its accuracy."""
+        return {}
+
+    def features(self, model: nn.Module, batch: Any) -> tuple[Tensor, ...]:
+        """With `whole_batch`: tensors that have a row for each sample."""
+        raise NotImplementedError
+
+    def batch_loss(self, model: nn.Module, *features: Tensor) -> LossOutput:
+        """With `whole_batch`: the mean loss, from all workers' rows of the features."""
+        raise NotImplementedError
 
     def metrics(self, means: dict[str, float], sums: dict[str, Tensor]) -> dict[str, float]:
         """What a validation reports beside its loss and accuracy."""
@@ -111,6 +145,10 @@ class Task(ABC):
         if self.pretrained is not None:
             raise InputError(f"to predict for the task {self.name}, give a file of records, not a Dataset.")
         return predict_own(model, batch, self.config, self.labels.names)
+
+    def prompts_of(self, batch: Mapping[str, Tensor]) -> list[tuple[list[int], list[int]]]:
+        """For a task that `generates`: the tokens of each sample's prompt, and those of its own answer."""
+        return []
 
     @property
     def generates(self) -> bool:
@@ -147,6 +185,12 @@ class Task(ABC):
         store = tokenize(records, encoding)
         self.notes += tally_notes(store.summary, records, self.length_limit(), sequences)
         return store
+
+
+def perplexity(criterion: Criterion, means: dict[str, float]) -> dict[str, float]:
+    if criterion.loss != "cross_entropy":
+        return {}
+    return {"perplexity": math.inf if means["loss"] > 700 else math.exp(means["loss"])}
 
 
 def split_labels(batch: Any, needed: str = "input_ids") -> tuple[dict[str, Tensor], Tensor | None]:

@@ -1,6 +1,7 @@
 """A run's model and task, ready to evaluate: no training data, gradient buffers or optimizer."""
 
 import json
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -15,12 +16,13 @@ from mpt.data.pretrained import Pretrained
 from mpt.data.source import Source
 from mpt.errors import InputError
 from mpt.models.builtin import sizes_from_data, sizes_from_weights
-from mpt.models.restore import restore_hf, restore_own
+from mpt.models.restore import rebuild_untrained, restore_hf, restore_own
 from mpt.models.spec import ModelSpec, read_origin
 from mpt.runs.folder import RunFolder
 from mpt.runs.saved_config import load_saved_config
 from mpt.tasks.objective import Objective
 from mpt.tasks.own_model import OwnModel
+from mpt.tasks.prediction import device_of
 from mpt.tasks.table import TASKS
 from mpt.tasks.task import Task
 
@@ -30,6 +32,7 @@ class Trained:
     config: Config
     model: nn.Module  # on the CPU, in fp32 and in eval mode
     task: Task
+    untrained: Callable[[], nn.Module]  # builds the model that training started from
 
     @property
     def tokenizer(self) -> Any:
@@ -42,9 +45,13 @@ class Trained:
     def open(self, data: Target | FileSource | None = None, key: str = "data.val") -> Source | None:
         """`data`, encoded as the run's validation data was; by default that data itself, if there is any."""
         settings = self.config.data
+        source = None
         if (data := data or settings.val) is not None:
-            return _opener(self.task).open(data, settings.val_collate or settings.collate, key)
-        return _opener(self.task).train_and_val()[1] if settings.val_fraction else None
+            source = _opener(self.task).open(data, settings.val_collate or settings.collate, key)
+        elif settings.val_fraction:
+            source = _opener(self.task).train_and_val()[1]
+        self.task.precompute(self.untrained, device_of(self.model))
+        return source
 
 
 def load_trained(
@@ -67,11 +74,11 @@ def load_trained(
     pretrained = None
     if config.model.hf is not None:
         pretrained = Pretrained.find(str(run.pretrained), None, read_origin(run)["trust_remote_code"])
-    model = restore_hf(run, weights) if pretrained else restore_own(config, spec, weights)
+    model = restore_hf(run, weights) if pretrained else restore_own(run, config, spec, weights)
     labels, length = LabelIndex(config, names=spec.class_names), config.data.max_length or spec.max_length
     task = TASKS[spec.task](config, pretrained, labels, length)
     task.trained_on = spec.trained_on
-    return Trained(config, model.eval(), task)
+    return Trained(config, model.eval(), task, lambda: rebuild_untrained(run, config, spec))
 
 
 def _opener(task: Task) -> SourceOpener:

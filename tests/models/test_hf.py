@@ -103,7 +103,9 @@ def test_an_exported_classifier_gives_the_reported_loss_without_its_base(pool, t
     labels = torch.tensor([model.config.label2id[record(text)["label"]] for text in HELD_OUT])
     output = model(**batch, labels=labels)
     accuracy = (output.logits.argmax(1) == labels).double().mean().item()
-    assert run.metrics == pytest.approx({"val_loss": output.loss.item(), "val_accuracy": accuracy}, abs=1e-5)
+    f1 = pytest.importorskip("sklearn.metrics").f1_score(labels, output.logits.argmax(1), average="macro")
+    expected = {"val_loss": output.loss.item(), "val_accuracy": accuracy, "val_macro_f1": f1}
+    assert run.metrics == pytest.approx(expected, abs=1e-5)
 
 
 def test_an_adapter_resumes_exactly_and_exports_in_half(pool, tmp_path, gpt):
@@ -130,6 +132,12 @@ def test_lora_targets_are_names_or_globs(tmp_path, gpt):
 def test_an_encoder_is_not_trained_as_a_causal_model(tmp_path, bert):
     with pytest.raises(InputError, match="not a causal language model"):
         everything_of(write_records(tmp_path / "a.jsonl", [{"text": "a cat"}]), model={"hf": bert})
+
+
+def test_a_model_of_another_kind_is_told_the_way_by_a_target(tmp_path):
+    transformers.Wav2Vec2Config().save_pretrained(tmp_path)
+    with pytest.raises(InputError, match=r"(?s)wav2vec2 model, and mpt has no task.*model: net\.py:load"):
+        everything_of(tmp_path / "sounds", model={"hf": str(tmp_path)})
 
 
 def test_a_models_own_code_runs_only_with_the_key(tmp_path, gpt, monkeypatch):

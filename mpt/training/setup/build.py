@@ -91,6 +91,8 @@ def build_setup(
     hardware = describe(device)
     fitting = fitting_precisions(config, model, group.rank, spec, hardware)
     place_trainable(model, device)  # the dry run places the frozen weights, in the precision that it picks
+    if not job.check:
+        data.task.precompute(lambda: model, device)
     return Setup(
         config=job.config,
         rank=group.rank,

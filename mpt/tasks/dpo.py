@@ -1,0 +1,227 @@
+"""Direct preference optimization (Rafailov et al., 2023), on prompts with a chosen and a rejected answer."""
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from mpt.config.model import Dpo
+from mpt.data.batches import outline, to_device
+from mpt.data.column_source import ColumnSource
+from mpt.data.conversations import read_conversation
+from mpt.data.encoders import Encoded, TokenizerEncoder
+from mpt.data.pretrained import Pretrained
+from mpt.data.record_set import RecordSet
+from mpt.data.records import BadRecord, Example
+from mpt.data.source import Source
+from mpt.data.tokenizing import RecordEncoding, Sample
+from mpt.errors import InputError
+from mpt.fastpath.path import FastPath
+from mpt.models.spec import CAUSAL_LM, BuiltModel
+from mpt.tasks.causal_lm import CausalLM
+from mpt.tasks.continuation import continue_records, split_last_answers
+from mpt.tasks.output import LossOutput
+from mpt.tasks.prediction import Prediction, Sampling
+from mpt.tasks.reference_cache import cached_rows, weights_digest
+from mpt.tasks.task import Task
+
+ANSWERS = ("chosen", "rejected")
+PASS_TOKENS = 2048  # in one pass of the reference model
+
+
+@dataclass(frozen=True)
+class PreferenceEncoding(RecordEncoding):
+    encoder: TokenizerEncoder
+    chats: bool
+
+    def examples(self, fields: dict[str, Any]) -> list[Example]:
+        prompt = fields["prompt"]
+        if isinstance(prompt, list) != self.chats:
+            raise BadRecord("one record holds messages and another plain text. Give all of them in one form")
+        if not self.chats:
+            end = self.encoder.tokenizer.eos_token or ""
+            return [Example(prompt), *(Example(prompt + fields[a].removesuffix(end) + end) for a in ANSWERS)]
+        chat = self.encoder.chat
+        wholes = (read_conversation(prompt + fields[answer], fields) for answer in ANSWERS)
+        texts = [chat.render(whole, answers_only=False).text for whole in wholes]
+        return [Example(chat.prompt(read_conversation(prompt, fields))), *map(Example, texts)]
+
+    def encode(self, examples: list[Example]) -> list[Encoded]:
+        return self.encoder.encode(examples, special=not self.chats)
+
+    def sample(self, examples: list[Example], encoded: list[Encoded]) -> Sample:
+        """An answer is all that follows the tokens that the prompt alone has in common with both."""
+        prompt, *wholes = (part.tokens for part in encoded)
+        start = max(1, min(_shared_length(prompt, whole) for whole in wholes))
+        truncated = self.limit is not None and max(map(len, wholes)) > self.limit
+        wholes = [whole[: self.limit] for whole in wholes]
+        if np.array_equal(*wholes):
+            return Sample([], "cut-away" if truncated else "same-answers")
+        sequences = [Encoded(whole, np.arange(len(whole)) >= start) for whole in wholes]
+        return Sample(sequences, "truncated" if truncated else None)
+
+
+def _shared_length(first: np.ndarray, second: np.ndarray) -> int:
+    length = min(len(first), len(second))
+    return int(np.append(first[:length] != second[:length], True).argmax())
+
+
+class PreferenceSource(ColumnSource):
+    """Tensors of (pairs, 2, tokens), and the reference's log-probabilities where they are cached."""
+
+    reference: np.ndarray | None = None
+
+    def fetch(self, indices: np.ndarray, epoch: int) -> dict[str, Any]:
+        batch = self.fetch_stacked(indices)
+        if self.reference is not None:
+            batch["reference"] = torch.from_numpy(self.reference[indices])
+        return batch
+
+
+class DPO(Task):
+    name = "dpo"
+    kinds = ("preference",)
+    takes = "records of prompt, chosen and rejected"
+    head = CAUSAL_LM
+    own_loss = True
+
+    @classmethod
+    def refusal(cls, pretrained: Pretrained | None) -> str | None:
+        return "a causal language model" if pretrained is None else CausalLM.refusal(pretrained)
+
+    @functools.cached_property
+    def _sources(self) -> list[PreferenceSource]:
+        return []
+
+    @property
+    def takes_fast_path(self) -> bool:
+        return self.config.step is None
+
+    @property
+    def _base_is_reference(self) -> bool:
+        """An adapter that starts from zero leaves the starting model at hand."""
+        return self.config.model.lora is not None and self.config.model.init_from is None
+
+    def encode(self, records: RecordSet) -> Source:
+        self.require(records)
+        chats = isinstance(next(records.read(records.kind))[0]["prompt"], list)
+        self.trained_on = self.trained_on or ("messages" if chats else "completion")
+        assert isinstance(self.encoder, TokenizerEncoder)
+        encoding = PreferenceEncoding(self.encoder, records.kind, self.length_limit(), chats)
+        source = PreferenceSource(self.tokenize(records, encoding, sequences=2), ANSWERS, self.encoder.pad_id)
+        self._sources.append(source)
+        return source
+
+    def adapt(self, built: BuiltModel) -> None:
+        """Turn the base model's dropout off, since its noise would count as reward."""
+        for name, module in built.module.named_modules():
+            if isinstance(module, nn.Dropout) and "lora_dropout" not in name:
+                module.p = 0.0
+            for rate in ("dropout", "attention_dropout", "activation_dropout", "hidden_dropout", "layerdrop"):
+                if isinstance(getattr(module, rate, None), float):
+                    setattr(module, rate, 0.0)
+
+    def precompute(self, start: Callable[[], nn.Module], device: torch.device) -> None:
+        waiting = [source for source in self._sources if source.reference is None]
+        if self._base_is_reference or not waiting:
+            return
+        model: Any = start()
+        settings = {k: v for k, v in model.config.to_dict().items() if k not in ("_name_or_path", "dtype")}
+        marks = [weights_digest(model), settings]
+        with _evaluating_on(model, device) as place:
+            for source in waiting:
+                compute = functools.partial(_reference_rows, model, place, source)
+                key = [marks, source.digest()]
+                source.reference = cached_rows(key, source.size or 0, compute, "Scoring with the reference")
+
+    def loss(self, model: Any, batch: Any, samples: int, score: bool) -> LossOutput:
+        if not isinstance(batch, Mapping) or getattr(batch.get("labels"), "ndim", 0) != 3:
+            raise InputError(f"dpo reads a file of {self.takes}, but a batch is {outline(batch)}.")
+        path, reference = self.fast_path or FastPath(model), batch.get("reference")
+        if self._base_is_reference:
+            with torch.no_grad(), _without_adapter(path.model):
+                reference = _log_probabilities(path, batch)
+        policy = _log_probabilities(path, batch)
+        # Only a model that is not being trained, as in `mpt check`, goes without `precompute`.
+        reference = policy.detach() if reference is None else reference
+        rewards = (self.config.model.dpo or Dpo()).beta * (policy - reference)
+        margins = rewards[:, 0] - rewards[:, 1]
+        scalars: dict[str, Tensor | float] = {
+            "reward_accuracy": (margins > 0).float().mean(),
+            "reward_margin": margins.detach().mean(),
+        }
+        return LossOutput(-F.logsigmoid(margins).mean(), samples, scalars)
+
+    def prompts_of(self, batch: Mapping[str, Tensor]) -> list[tuple[list[int], list[int]]]:
+        chosen = {name: batch[name][:, 0] for name in ("input_ids", "attention_mask")}
+        return split_last_answers(chosen, batch["labels"][:, 0])
+
+    def predict(
+        self, model: nn.Module, records: Sequence[Mapping[str, Any]], sampling: Sampling
+    ) -> list[Prediction]:
+        return continue_records(self, model, records, sampling)
+
+
+def _log_probabilities(path: FastPath, batch: Mapping[str, Tensor]) -> Tensor:
+    """Of each pair's chosen and rejected answer, in fp32."""
+    rows = {name: batch[name].flatten(0, 1) for name in ("input_ids", "attention_mask", "labels")}
+    return -path.token_losses(rows).per_sample().view(-1, 2)
+
+
+def _reference_rows(
+    model: nn.Module, place: Callable[[], torch.device], source: PreferenceSource, indices: np.ndarray
+) -> np.ndarray:
+    assert source.lengths is not None
+    pairs = max(1, PASS_TOKENS // int(source.lengths[indices].max()))
+    parts = (source.fetch(indices[at : at + pairs], 0) for at in range(0, len(indices), pairs))
+    return (
+        torch.cat([_log_probabilities(FastPath(model), to_device(part, place())) for part in parts])
+        .cpu()
+        .numpy()
+    )
+
+
+@contextlib.contextmanager
+def _evaluating_on(model: nn.Module, device: torch.device) -> Iterator[Callable[[], torch.device]]:
+    """Yields a function that gives the model's device. Its first call moves the model, if that fits."""
+    tensors = [(tensor, tensor.data) for tensor in model.parameters()]
+    modes = {module: module.training for module in model.modules()}
+    adapted = hasattr(model, "peft_config")
+
+    @functools.cache
+    def place() -> torch.device:
+        dtype = None if adapted else torch.float32
+        try:
+            model.to(device, dtype)
+        except torch.OutOfMemoryError:
+            model.to("cpu", dtype)
+        return next(model.parameters()).device
+
+    try:
+        with torch.no_grad():
+            model.eval()
+            yield place
+    finally:
+        for tensor, data in tensors:
+            tensor.data = data
+        model.cpu()
+        for module, training in modes.items():
+            module.training = training
+
+
+@contextlib.contextmanager
+def _without_adapter(model: Any) -> Iterator[None]:
+    """peft makes every adapter trainable on the way out, those in model.freeze too."""
+    frozen = [parameter for parameter in model.parameters() if not parameter.requires_grad]
+    try:
+        with model.disable_adapter():
+            yield
+    finally:
+        for parameter in frozen:
+            parameter.requires_grad = False
