@@ -22,7 +22,7 @@ def print_json(forecast: Forecast) -> None:
     workers = zip(forecast.devices, decision.plan.workers, strict=True)
     value = {
         "fits": decision.fits,
-        **{key: value for key, value in asdict(decision.plan).items() if key != "owners"},
+        **{key: value for key, value in asdict(decision.plan).items() if key not in ("owners", "traced")},
         "workers": [{"device": device.name, **asdict(worker)} for device, worker in workers],
         "parameters": forecast.parameters,
         "trainable_parameters": forecast.trainable_parameters,
@@ -55,5 +55,6 @@ def _row(device: Device, worker: WorkerMemory) -> list[str]:
     known = [device.name, "half" if device.half else "fp32", units.memory(worker.memory_bytes)]
     if not worker.used:
         return [*known, "left out", units.UNKNOWN, units.UNKNOWN]
-    size = str(worker.micro_batch_size or "all")
+    tokens = worker.micro_batch_tokens
+    size = units.plural(tokens, "token") if tokens else str(worker.micro_batch_size or "all")
     return [*known, units.memory(worker.peak_bytes), units.percent(worker.state_share), size]

@@ -19,10 +19,10 @@ from mpt.devices.support import gpu_native_precisions
 from mpt.errors import InputError
 from mpt.footprint import devices as sizes
 from mpt.footprint.planning import plan_job
-from mpt.footprint.samples import batches_of, longest_batches, smallest_pass
+from mpt.footprint.samples import batches_of, lengths_of, longest_batches, smallest_pass, token_lengths
 from mpt.launch.placement import choose_devices, place_workers
 from mpt.memory.decision import Decision
-from mpt.memory.inputs import Device
+from mpt.memory.inputs import Device, TokenLengths
 from mpt.models.meta import build_on_meta
 from mpt.models.spec import ModelSpec
 from mpt.tasks.build import build_data
@@ -45,6 +45,7 @@ class _Sketch:
     model: nn.Module
     task: Task
     batches: dict[int, Any]
+    lengths: TokenLengths | None
     caveats: list[str]
 
 
@@ -59,7 +60,7 @@ def forecast(config: Config, gpus: Sequence[int] = (), host_bytes: int | None = 
         )
         host_bytes = host_bytes or sizes.free_host_memory()
         devices = _described(config, gpus, host_bytes) if gpus else _configured(config, host_bytes)
-        decision = plan_job(config, sketch.model, sketch.task, sketch.batches, devices)
+        decision = plan_job(config, sketch.model, sketch.task, sketch.batches, sketch.lengths, devices)
     parameters = list(sketch.model.parameters())
     return Forecast(
         dataclasses.replace(decision, caveats=[*sketch.caveats, *decision.caveats]),
@@ -74,7 +75,7 @@ def _from_data(config: Config) -> _Sketch:
     sources = [data.train] if data.val is None else [data.train, data.val]
     model = build_on_meta(config, data.task.model_spec(sources), data.pretrained)
     batches = longest_batches(data.train, smallest_pass(config, model), config.train.batch_size)
-    return _Sketch(model, data.task, batches, [])
+    return _Sketch(model, data.task, batches, token_lengths(config, data.train), [])
 
 
 def _lacks_tokens(config: Config, pretrained: Pretrained) -> bool:
@@ -110,7 +111,7 @@ def _from_lengths(config: Config, pretrained: Pretrained) -> _Sketch:
     caveat = (
         f"The model has no tokenizer, so the data was not read, and samples count as {length:,} tokens long."
     )
-    return _Sketch(model, task, batches, [caveat])
+    return _Sketch(model, task, batches, lengths_of(config, length, length), [caveat])
 
 
 def _described(config: Config, gpus: Sequence[int], host_bytes: int) -> list[Device]:

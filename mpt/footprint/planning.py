@@ -12,7 +12,7 @@ from mpt.fastpath.path import Optimization
 from mpt.footprint.activations import UNKNOWN, Loss, PassTracer
 from mpt.footprint.model_size import measure_size
 from mpt.memory.decision import Decision, decide
-from mpt.memory.inputs import Device, Workload
+from mpt.memory.inputs import Device, TokenLengths, Workload
 from mpt.memory.plan import Plan
 from mpt.memory.planner import roomy_plan
 from mpt.memory.workload import workload_of
@@ -25,6 +25,7 @@ def plan_job(
     model: nn.Module,
     task: Task,
     batches: Mapping[int, Any],
+    lengths: TokenLengths | None,
     devices: Sequence[Device],
 ) -> Decision:
     """`batches` are those of `mpt.footprint.samples`, from the smallest pass that the model takes.
@@ -40,7 +41,8 @@ def plan_job(
         ceiling=max(device.memory_bytes for device in devices),
     )
     workload = workload_of(config, measure_size(config, model), tracer.pass_bytes, min(batches))
-    return _with_caveats(decide(config, workload, devices), config, tracer.failure)
+    decision = decide(config, dataclasses.replace(workload, lengths=lengths), devices)
+    return _with_caveats(decision, config, tracer.failure)
 
 
 def plan_without_tracing(

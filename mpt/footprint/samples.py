@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from mpt.config import Config
 from mpt.data.batches import leaves
 from mpt.data.source import Source
+from mpt.memory.inputs import TokenLengths
 
 GROWTH = 8  # from one traced size to the next
 MOST_BYTES = 2**23  # no batch is fetched after one this large; a pass is linear in its size by then
@@ -34,6 +35,21 @@ def batches_of(fetch: Callable[[int], Any], least: int, batch_size: int) -> dict
         larger = min(GROWTH * size, batch_size)
         batches[larger] = fetch(larger)
     return batches
+
+
+def token_lengths(config: Config, source: Source) -> TokenLengths | None:
+    """None unless passes are cut by tokens, and every sample's are known without loading it."""
+    if source.lengths is not None:
+        return lengths_of(config, int(source.lengths.max()), float(source.lengths.mean()))
+    window = source.tokens_per_sample
+    return lengths_of(config, window, window) if window else None
+
+
+def lengths_of(config: Config, longest: int, mean: float) -> TokenLengths | None:
+    given = config.train.micro_batch_tokens
+    if config.model.hf is None or config.step is not None or given is None:
+        return None
+    return TokenLengths(longest=longest, mean=mean, per_pass=None if given == "auto" else given)
 
 
 def batch_bytes(batch: Any) -> int:

@@ -54,6 +54,9 @@ def _keeping_the_result(config: Config, workload: Workload, devices: Sequence[De
     if any(device.micro_batch_size for device in devices):
         free = [replace(device, micro_batch_size=None) for device in devices]
         yield _Change("micro_batch_size left at auto, in train and for each worker", workload, free)
+    if workload.lengths and workload.lengths.per_pass:
+        unset = replace(workload, lengths=replace(workload.lengths, per_pass=None))
+        yield _Change("train.micro_batch_tokens=auto", unset, devices)
     if section.policy == "el-che":
         yield _Change("distributed.policy=balanced", replace(workload, modes=MODES, local_sgd=False), devices)
     optional = [replace(device, optional=True) for device in devices]

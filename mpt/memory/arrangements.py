@@ -118,7 +118,7 @@ def _roomiest_fast(budget: Budget, empty: Role) -> Role | None:
 
 def _deal(members: Budgets, roles: Roles) -> Arrangement | None:
     """Keep room for each worker's whole share of the batch in one pass, or for as much of it as can be."""
-    passes = samples_by_speed(members, members)
+    passes = {i: math.ceil(members[i].in_one_pass(n)) for i, n in samples_by_speed(members, members).items()}
     while True:
         passes = {index: max(size, members[index].smallest_pass) for index, size in passes.items()}
         room = {i: max(0.0, members[i].capacity(roles[i], size)) for i, size in passes.items()}

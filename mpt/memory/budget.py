@@ -1,6 +1,7 @@
 """One device's memory, and what fits in it."""
 
 import bisect
+import math
 from dataclasses import dataclass, replace
 
 from mpt.memory.estimate import pass_bytes, state_bytes, tensor_bytes
@@ -8,6 +9,7 @@ from mpt.memory.inputs import Device, Role, Workload
 
 HEADROOM = 0.04  # of a device's memory, left for fragmentation and the estimate's own error
 HOST_HEADROOM = 0.1
+CPU_PASS_TOKENS = 512  # about where a CPU stops gaining from larger passes
 CHECKPOINTING_SPEED = 0.75  # it adds a forward pass to a forward and a backward one, which counts double
 
 
@@ -29,8 +31,14 @@ class Budget:
     @property
     def smallest_pass(self) -> int:
         """A micro-batch size that the user set is not the planner's to lower."""
-        least = self.device.micro_batch_size or self.workload.min_micro_batch_size
+        least = max(math.ceil(self._users_limit or 0), self.workload.min_micro_batch_size)
         return min(least, self.workload.batch_size)
+
+    @property
+    def _users_limit(self) -> float | None:
+        lengths = self.workload.lengths
+        by_tokens = lengths and lengths.per_pass and lengths.per_pass / lengths.longest
+        return min(filter(None, (self.device.micro_batch_size, by_tokens)), default=None)
 
     @property
     def host_bytes(self) -> int:
@@ -63,6 +71,15 @@ class Budget:
         """The most samples that fit in one pass, up to the whole batch. `role` must fit."""
         sizes = range(self.smallest_pass, self.workload.batch_size + 1)
         return sizes[bisect.bisect_left(sizes, True, key=lambda size: self.spare(role, size) < 0) - 1]
+
+    def in_one_pass(self, samples: int) -> float:
+        """The largest pass that a share of `samples` is expected to make, if memory sets no limit."""
+        size: float = samples
+        if lengths := self.workload.lengths:
+            size = samples * lengths.mean / lengths.longest
+            if self.device.is_cpu and not lengths.per_pass:
+                size = min(size, CPU_PASS_TOKENS / lengths.longest)
+        return max(min(size, self._users_limit or size), self.workload.min_micro_batch_size)
 
     def capacity(self, role: Role, samples: int) -> float:
         """The share of the optimizer's state that there is room for. It may be above 1, or negative."""

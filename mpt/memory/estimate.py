@@ -28,13 +28,13 @@ def state_bytes(workload: Workload, device: Device, role: Role) -> State:
     return State(round(kept), round(owned))
 
 
-def pass_bytes(workload: Workload, device: Device, role: Role, samples: int) -> int:
+def pass_bytes(workload: Workload, device: Device, role: Role, samples: float) -> int:
     """The activations and passing gradients of one micro-batch."""
     compute: Compute = "fp32" if not device.half else "cast" if role.cast_model else "autocast"
     return workload.pass_bytes(compute, role.gradient_checkpointing).at(samples)
 
 
-def tensor_bytes(workload: Workload, device: Device, role: Role, samples: int) -> int:
+def tensor_bytes(workload: Workload, device: Device, role: Role, samples: float) -> int:
     """Everything on the device but its overhead."""
     return state_bytes(workload, device, role).device + pass_bytes(workload, device, role, samples)
 

@@ -17,7 +17,9 @@ def describe_plan(plan: Plan, workload: Workload, devices: Sequence[Device]) -> 
             continue
         measures = []
         if worker.micro_batch_size and not device.micro_batch_size:
-            measures.append(f"takes at most {plural(worker.micro_batch_size, 'sample')} a pass")
+            tokens = worker.micro_batch_tokens
+            most = plural(tokens, "token") if tokens else plural(worker.micro_batch_size, "sample")
+            measures.append(f"takes at most {most} a pass")
         if worker.gradient_checkpointing and len(workload.gradient_checkpointing) > 1:
             measures.append("recomputes activations, which costs about a third more compute")
         if worker.cast_model and len(workload.cast_model) > 1:

@@ -42,13 +42,22 @@ class PassBytes:
 
     points: tuple[tuple[int, int], ...]  # (samples, bytes)
 
-    def at(self, samples: int) -> int:
+    def at(self, samples: float) -> int:
         """Interpolate. The true curve is convex, so between two points this errs on the high side."""
         for (few, low), (many, high) in pairwise(self.points):
             if samples <= many or many == self.points[-1][0]:
-                return low + max(0, high - low) * max(0, samples - few) // (many - few)
+                return low + round(max(0, high - low) * max(0, samples - few) / (many - few))
         size, peak = self.points[0]
-        return peak * max(samples, size) // size
+        return round(peak * max(samples, size) / size)
+
+
+@dataclass(frozen=True, kw_only=True)
+class TokenLengths:
+    """Of the samples, where passes are cut by their tokens. Sizes of passes count the longest sample."""
+
+    longest: int
+    mean: float
+    per_pass: int | None = None  # as the user set it
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -59,6 +68,7 @@ class Workload:
     pass_bytes: Callable[[Compute, bool], PassBytes]  # by how it computes, and whether it checkpoints
     batch_size: int
     min_micro_batch_size: int = 1
+    lengths: TokenLengths | None = None
     state_bytes: float = 8  # of optimizer state, for each trainable parameter
     ema: bool = False
     local_sgd: bool = False  # el-che, which keeps further copies of the weights to average them

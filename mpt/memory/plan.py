@@ -15,6 +15,7 @@ class WorkerMemory:
     used: bool = True
     state_share: float = 1.0  # its fraction of the master weights and optimizer state
     micro_batch_size: int | None = None  # of the longest samples; None where memory sets no limit
+    micro_batch_tokens: int | None = None  # the same limit, where passes are cut by their tokens
     gradient_checkpointing: bool = False
     cast_model: bool = False
     needs_half: bool = False  # it would not fit in fp32
@@ -31,6 +32,7 @@ class Plan:
     keeps_gradients: bool = True  # every worker has room to add up whole gradients over its micro-batches
     # Under sharding: optimizer, the rank that owns each trainable tensor, in the model's own order.
     owners: tuple[int, ...] = ()
+    traced: bool = True  # false where there is so much room that the peaks leave activations out
     host_bytes: int = 0  # what `offload` keeps in host memory, on all hosts together
 
     def role(self, rank: int) -> Role:

@@ -64,7 +64,7 @@ def roomy_plan(workload: Workload, devices: Sequence[Device]) -> Plan | None:
                 cast_model=role.cast_model,
             )
         )
-    return Plan(workers=tuple(workers))
+    return Plan(workers=tuple(workers), traced=False)
 
 
 def leanest_plan(workload: Workload, devices: Sequence[Device]) -> Plan:
@@ -117,7 +117,9 @@ def _bases(workload: Workload) -> Iterator[Role]:
 def _speed(budgets: Budgets, base: Role, roles: Roles) -> float:
     """The expected samples a second, in units of a device of speed 1 training alone."""
     samples = samples_by_speed(budgets, roles)
-    accumulating = {i for i, role in roles.items() if _pass_size(budgets[i], role, samples[i]) < samples[i]}
+    lengths = next(iter(budgets.values())).workload.lengths
+    usual = lengths.mean / lengths.longest if lengths else 1
+    accumulating = {i for i in roles if _pass_size(budgets[i], roles[i], samples[i]) < samples[i] * usual - 1e-6}
     speed = sum(
         budgets[index].device.speed
         * (CHECKPOINTING_SPEED if role.gradient_checkpointing else 1)
@@ -129,8 +131,8 @@ def _speed(budgets: Budgets, base: Role, roles: Roles) -> float:
     return speed * SPEEDS[base.sharding, base.offload]
 
 
-def _pass_size(budget: Budget, role: Role, samples: int) -> int:
-    return min(samples, budget.device.micro_batch_size or budget.largest_pass(role))
+def _pass_size(budget: Budget, role: Role, samples: int) -> float:
+    return min(budget.in_one_pass(samples), budget.largest_pass(role))
 
 
 def _as_plan(budgets: Budgets, chosen: _Candidate) -> Plan:
@@ -156,6 +158,7 @@ def _as_plan(budgets: Budgets, chosen: _Candidate) -> Plan:
 def _used(budget: Budget, role: Role, samples: int) -> WorkerMemory:
     workload, device = budget.workload, budget.device
     size, largest = _pass_size(budget, role, samples), budget.largest_pass(role)
+    limit = largest if largest < workload.batch_size else None
     # fp32 at most doubles a pass, which spares a trace of its own.
     in_fp32 = state_bytes(workload, replace(device, half=False), role).device
     in_fp32 += 2 * pass_bytes(workload, device, role, budget.smallest_pass)
@@ -163,7 +166,8 @@ def _used(budget: Budget, role: Role, samples: int) -> WorkerMemory:
         memory_bytes=device.memory_bytes,
         peak_bytes=device.overhead_bytes + tensor_bytes(workload, device, role, size),
         state_share=role.state_share,
-        micro_batch_size=device.micro_batch_size or (largest if largest < workload.batch_size else None),
+        micro_batch_size=device.micro_batch_size or limit,
+        micro_batch_tokens=limit * workload.lengths.longest if limit and workload.lengths else None,
         gradient_checkpointing=role.gradient_checkpointing,
         cast_model=role.cast_model,
         needs_half=device.half and in_fp32 > budget.tensors,

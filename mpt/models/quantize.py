@@ -50,6 +50,12 @@ def round_layers(model: nn.Module, kind: str, fp32_modules: Sequence[str]) -> No
         layer.weight.data = (rounded.T if _is_transposed(layer) else rounded).contiguous().to(layer.weight)
 
 
+def element_count(parameter: nn.Parameter) -> int:
+    """The weights that a parameter stands for. nf4 packs two into each element."""
+    packed = getattr(parameter, "quant_state", None)
+    return packed.shape.numel() if packed is not None else parameter.numel()
+
+
 def _bitsandbytes() -> Any:
     return require("bitsandbytes", "bitsandbytes", "model.quantize")
 
