@@ -60,4 +60,8 @@ def smallest_pass(config: Config, model: nn.Module) -> int:
     """The fewest samples in one pass: BatchNorm needs two."""
     if config.train.min_micro_batch_size != "auto":
         return config.train.min_micro_batch_size
-    return 2 if any(isinstance(each, nn.modules.batchnorm._BatchNorm) for each in model.modules()) else 1
+    return 2 if has_batch_norm(model) else 1
+
+
+def has_batch_norm(model: nn.Module) -> bool:
+    return any(isinstance(module, nn.modules.batchnorm._BatchNorm) for module in model.modules())

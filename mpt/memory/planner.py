@@ -119,7 +119,9 @@ def _speed(budgets: Budgets, base: Role, roles: Roles) -> float:
     samples = samples_by_speed(budgets, roles)
     lengths = next(iter(budgets.values())).workload.lengths
     usual = lengths.mean / lengths.longest if lengths else 1
-    accumulating = {i for i in roles if _pass_size(budgets[i], roles[i], samples[i]) < samples[i] * usual - 1e-6}
+    accumulating = {
+        i for i in roles if _pass_size(budgets[i], roles[i], samples[i]) < samples[i] * usual - 1e-6
+    }
     speed = sum(
         budgets[index].device.speed
         * (CHECKPOINTING_SPEED if role.gradient_checkpointing else 1)

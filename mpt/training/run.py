@@ -21,6 +21,7 @@ from mpt.training.planning.build import build_planner
 from mpt.training.setup.build import Setup, build_setup
 from mpt.training.setup.dry_run import DryRun, choose_memory_format
 from mpt.training.setup.engine import build_engine
+from mpt.training.setup.memory import stepping_down
 from mpt.training.state import TrainingState
 from mpt.training.triggers import Triggers
 from mpt.training.validation import Validator
@@ -35,14 +36,16 @@ def train(job: Job, group: Group, context: WorkerContext) -> Outcome:
     with contextlib.closing(EventQueue(group)) as events:
         checkpoint = CheckpointReader.open(group, job.checkpoint)
         setup = build_setup(job, group, context, checkpoint, events)
-        trainer = start_trainer(job, setup, group, context, checkpoint, events)
-        if job.check:
-            trainer.try_one_round()
-            outcome = Outcome(reason="completed")
-        else:
-            trace = RunFolder(job.run_dir).trace(group.rank) if job.profile else None
-            with profiling(trace, setup.device, setup.total_steps - trainer.step) as after_round:
-                outcome = trainer.run(bool(setup.saved and not setup.saved["validated"]), after_round)
+        job = job.model_copy(update={"config": setup.config})
+        with stepping_down(setup.plan, setup.spec, group.rank):
+            trainer = start_trainer(job, setup, group, context, checkpoint, events)
+            if job.check:
+                trainer.try_one_round()
+                outcome = Outcome(reason="completed")
+            else:
+                trace = RunFolder(job.run_dir).trace(group.rank) if job.profile else None
+                with profiling(trace, setup.device, setup.total_steps - trainer.step) as after_round:
+                    outcome = trainer.run(bool(setup.saved and not setup.saved["validated"]), after_round)
         # Not on an error: peers would see the connection close, and complain, before this worker says why.
         trainer.close()
         setup.backend.close()
@@ -60,7 +63,8 @@ def start_trainer(
     """Measure the workers, build the trainer's parts, resume any checkpoint, and announce the start."""
     config, folder = job.config, RunFolder(job.run_dir)
     context.beat(Phase.EXEMPT)
-    precision, own_profile = DryRun(job, setup, group.size, events).run()
+    with setup.memory_limit():
+        precision, own_profile = DryRun(job, setup, group.size, events).run()
     context.beat(Phase.LOADING)
     profiles = group.gather(own_profile)
     events.register_scalars(own_profile.scalars)

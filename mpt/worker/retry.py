@@ -24,8 +24,11 @@ class RetryNeeded(MptError):
     """Ends a worker, and asks the launcher to start all of them again."""
 
     def __init__(self, retry: MemoryRetry) -> None:
-        super().__init__(retry.message)
+        super().__init__(retry)
         self.retry = retry
+
+    def __str__(self) -> str:
+        return self.retry.message
 
 
 def after_retries(

@@ -105,7 +105,7 @@ def test_auto_never_puts_a_frozen_base_on_the_card_in_fp32(train, stored, hardwa
 
 
 def test_fp32_by_name_is_refused_where_only_a_half_precision_fits(train):
-    with pytest.raises(InputError, match="Take a half precision"):
+    with pytest.raises(InputError, match="mode=bf16"):
         train(ONE, {"memory": gpu_toys.ROOM_IN_HALF}, model=gpu_toy("frozen_base", dtype="bfloat16"))
 
 

@@ -5,10 +5,13 @@ import time
 import torch
 from torch import nn
 
+from mpt.footprint.devices import CUDA_WORKSPACE_BYTES
+from mpt.memory.budget import HEADROOM
 from tests.support.toys import mlp
 
 WIDTH = 520
-ROOM_IN_HALF = 3 * WIDTH**2  # bytes: enough for `frozen_base` in a half type, and not in fp32
+# Bytes of a card, three quarters of it free, that holds `frozen_base` in a half type and not in fp32.
+ROOM_IN_HALF = round((3 * WIDTH**2 + CUDA_WORKSPACE_BYTES) / (1 - HEADROOM) / 0.75)
 
 
 def wide():

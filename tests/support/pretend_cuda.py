@@ -195,7 +195,12 @@ class PretendGpu:
         def properties(device):
             major, minor = self.capability
             return SimpleNamespace(
-                name="pretend", uuid=device.index, major=major, minor=minor, total_memory=self.memory
+                name="pretend",
+                uuid=device.index,
+                major=major,
+                minor=minor,
+                total_memory=self.memory,
+                multi_processor_count=40,
             )
 
         same_state = SimpleNamespace(manual_seed=lambda seed: None)

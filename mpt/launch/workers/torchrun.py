@@ -29,6 +29,8 @@ ALLOCATOR = {
     "MALLOC_TOP_PAD_": str(2**26),
     "GLIBC_TUNABLES": "glibc.malloc.hugetlb=1",  # transparent huge pages, where the kernel offers them
 }
+# Under a cap it is the other way round: a freed tensor must stop counting at once.
+CAPPED_ALLOCATOR = {"MALLOC_MMAP_THRESHOLD_": str(2**17), "GLIBC_TUNABLES": ALLOCATOR["GLIBC_TUNABLES"]}
 
 # Schedulers signal every process of a job, and torchrun would answer by killing workers in mid-checkpoint.
 _IGNORING_SIGNALS = ["/bin/sh", "-c", "trap '' INT TERM HUP USR1; exec \"$@\"", "sh"]
@@ -109,7 +111,9 @@ def entry_script(inherited: Mapping[str, str], job: Job, command: Sequence[str])
 
 def allocator_for(spec: WorkerSpec) -> dict[str, str]:
     """A GPU worker's steps allocate little on the host, and it should give back what loading took."""
-    return ALLOCATOR if spec.device == "cpu" else {}
+    if spec.device != "cpu":
+        return {}
+    return CAPPED_ALLOCATOR if spec.memory_bytes else ALLOCATOR
 
 
 def worker_environment(

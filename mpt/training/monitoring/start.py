@@ -5,8 +5,10 @@ from collections.abc import Sequence
 from torch import nn
 
 from mpt.engine.profile import WorkerProfile, policy_in_force, takes_local_steps
+from mpt.footprint.samples import has_batch_norm
+from mpt.models.quantize import element_count
 from mpt.runs.events import Note, Started
-from mpt.training.setup.build import Setup, has_batch_norm
+from mpt.training.setup.build import Setup
 from mpt.worker.job import Job
 
 
@@ -23,6 +25,10 @@ def started_event(
     batches = max(1, round(sum(samples) / config.train.batch_size))
     for plan, count in zip(plans, samples, strict=True):
         plan.share = round(count / batches)
+        memory = setup.plan.workers[plan.rank]
+        plan.memory_limit_bytes, plan.state_share = memory.memory_bytes, memory.state_share
+        plan.planned_peak_bytes = memory.peak_bytes if setup.plan.traced else None
+        plan.gradient_checkpointing, plan.cast_model = memory.gradient_checkpointing, memory.cast_model
     parameters = list(setup.model.parameters())
     scaled = any(plan.precision == "fp16" for plan in plans) and config.precision.scaler.strategy != "fixed"
     return Started(
@@ -32,10 +38,12 @@ def started_event(
         batch_size=config.train.batch_size,
         train_samples=setup.train_data.size,
         val_samples=setup.val_data.size if setup.val_data else None,
-        parameters=sum(p.numel() for p in parameters),
+        parameters=sum(map(element_count, parameters)),
         trainable_parameters=sum(p.numel() for p in parameters if p.requires_grad),
         policy=policy_in_force(config, len(plans)),
         link=transport,
+        sharding=setup.plan.sharding,
+        offload=setup.plan.offload,
         channels_last=channels_last,
         sync_delay=config.distributed.sync_delay,
         growth_interval=config.precision.scaler.growth_interval if scaled else None,

@@ -1,5 +1,6 @@
 """What a worker builds before anything is measured: its data, its model and the order of the samples."""
 
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,18 +10,22 @@ from torch import nn
 from mpt.config import Config
 from mpt.data.order import SampleOrder
 from mpt.data.source import Source
-from mpt.devices.local import DeviceInfo, activate, describe
+from mpt.devices.local import DTYPES, DeviceInfo, activate, describe
 from mpt.distributed.backend import Backend, start_backend
 from mpt.distributed.checkpoint_reader import CheckpointReader
 from mpt.distributed.event_queue import EventQueue
 from mpt.distributed.group import Group
 from mpt.engine.micro_batch import ForwardContext, seed_generators
 from mpt.errors import InputError
+from mpt.footprint.caps import resident_limit
+from mpt.footprint.samples import smallest_pass
+from mpt.memory.plan import Plan
+from mpt.models.quantize import quantize_layers
 from mpt.precision.placement import place_trainable
 from mpt.tasks.build import build_data, build_model, build_objective
 from mpt.tasks.objective import Objective
-from mpt.training.setup.fit import fitting_precisions
 from mpt.training.setup.identity import check_hosts, check_resume, identify
+from mpt.training.setup.memory import as_planned, plan_memory, stepping_down
 from mpt.training.setup.weights import check_dtypes, load_initial_weights, unsaved_state, with_stored_dtype
 from mpt.worker.context import WorkerContext
 from mpt.worker.job import Job, WorkerSpec
@@ -35,7 +40,7 @@ class Setup:
     device: torch.device
     hardware: DeviceInfo
     backend: Backend
-    fitting_precisions: list[str]  # those in which the model's weights and state fit the device
+    plan: Plan  # of memory, for all ranks. `config` and `spec` hold this worker's part of it
     train_data: Source
     val_data: Source | None
     model: nn.Module
@@ -53,6 +58,14 @@ class Setup:
         return ForwardContext(
             self.model, self.objective, self.train_data, self.device, self.config.seed, self.rank
         )
+
+    @property
+    def fitting_precisions(self) -> list[str]:
+        return [name for name in DTYPES if name != "fp32" or not self.plan.workers[self.rank].needs_half]
+
+    def memory_limit(self) -> AbstractContextManager[None]:
+        """Hold a CPU worker to its cap, around its passes. A GPU's allocator is capped once and for all."""
+        return resident_limit(self.spec.memory_bytes if self.device.type == "cpu" else None)
 
     def state_dict(self) -> dict[str, Any]:
         return {
@@ -80,7 +93,7 @@ def build_setup(
     events.announce(*backend.notes, *data.notes, *built.notes)
     model = built.module
     model.train()
-    least = _min_batch_size(config, model)
+    least = smallest_pass(config, model)
     order = _sample_order(config, data.train.size, least)
     events.announce(*check_dtypes(model), *unsaved_state(model))
     identity = identify(job.config, data, model, order.steps_per_epoch)
@@ -88,20 +101,25 @@ def build_setup(
     total_steps = config.train.steps or (config.train.epochs or 1) * (order.steps_per_epoch or 0)
     if saved:
         events.announce(*check_resume(saved, identity, total_steps))
-    hardware = describe(device)
-    fitting = fitting_precisions(config, model, group.rank, spec, hardware)
-    place_trainable(model, device)  # the dry run places the frozen weights, in the precision that it picks
+    plan = plan_memory(job, spec, model, data, group, events)
+    config, spec = as_planned(job.config, spec, plan.workers[group.rank])
+    with stepping_down(plan, spec, group.rank):
+        # The dry run places the other frozen weights, in the precision that it picks.
+        place_trainable(model, device)
+        frozen_sha256 = load_initial_weights(job, group, built, checkpoint)
+        if config.model.quantize:
+            quantize_layers(model, config.model.quantize, device, config.precision.fp32_modules)
     if not job.check:
         data.task.precompute(lambda: model, device)
     return Setup(
-        config=job.config,
+        config=config,
         rank=group.rank,
         spec=spec,
         precision_key=_precision_key(config, context.local_rank),
         device=device,
-        hardware=hardware,
+        hardware=describe(device),
         backend=backend,
-        fitting_precisions=fitting,
+        plan=plan,
         train_data=data.train,
         val_data=data.val,
         model=model,
@@ -112,7 +130,7 @@ def build_setup(
         min_batch_size=least,
         identity=identity,
         saved=saved,
-        frozen_sha256=load_initial_weights(job, group, built, checkpoint),
+        frozen_sha256=frozen_sha256,
     )
 
 
@@ -122,20 +140,11 @@ def _precision_key(config: Config, local_rank: int) -> str:
     return f"distributed.workers.{local_rank}.precision" if own else "precision.mode"
 
 
-def has_batch_norm(model: nn.Module) -> bool:
-    return any(isinstance(module, nn.modules.batchnorm._BatchNorm) for module in model.modules())
-
-
 def _pin_revision(config: Config, saved: dict[str, Any] | None) -> Config:
     revision = saved and config.model.hf and saved["model_origin"].get("revision")
     if not revision:
         return config
     return config.model_copy(update={"model": config.model.model_copy(update={"revision": revision})})
-
-
-def _min_batch_size(config: Config, model: nn.Module) -> int:
-    given = config.train.min_micro_batch_size
-    return (2 if has_batch_norm(model) else 1) if given == "auto" else given
 
 
 def _sample_order(config: Config, size: int | None, least: int) -> SampleOrder:

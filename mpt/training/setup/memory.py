@@ -81,14 +81,18 @@ def stepping_down(plan: Plan, spec: WorkerSpec, rank: int) -> Iterator[None]:
         raise RetryNeeded(MemoryRetry(message=message, failed={spec.id: plan.role(rank)})) from error
 
 
-def _decide(config: Config, model: nn.Module, data: Data, devices: Sequence[Device], capped: bool) -> Decision:
+def _decide(
+    config: Config, model: nn.Module, data: Data, devices: Sequence[Device], capped: bool
+) -> Decision:
     if not capped and (plan := roomy_job(config, model, devices)):
         return Decision(True, plan)
     least, lengths = smallest_pass(config, model), token_lengths(config, data.train)
     batches = longest_batches(data.train, least, config.train.batch_size)
     try:
         # A traced pass runs the user's code, on tensors that must not end up in any cache of theirs.
-        return in_child(lambda: plan_job(config, model, data.task, batches, lengths, devices), TRACING_SECONDS)
+        return in_child(
+            lambda: plan_job(config, model, data.task, batches, lengths, devices), TRACING_SECONDS
+        )
     except ChildProcessError as error:
         return plan_without_tracing(config, model, least, devices, str(error))
 

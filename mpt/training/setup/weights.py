@@ -42,6 +42,7 @@ def with_stored_dtype(config: Config, spec: WorkerSpec, group: Group) -> Config:
     has_half = any(is_native(device, dtype) for dtype in HALVES)
     may_be_half = has_half if spec.precision == "auto" else spec.precision != "fp32"
     gains = device.type != "cpu" or (may_be_half and bool(section.lora or section.freeze))
+    gains |= section.quantize is not None
     # Weights from init_from are copied into the loaded ones, and a half type would round them.
     if not section.hf or section.init_from or not any(group.gather(gains)):
         return config
