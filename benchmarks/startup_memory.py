@@ -63,7 +63,8 @@ def main() -> None:
             "checkpoint": {"every": 2, "keep": 1},
         }
         config.write_text(json.dumps(job))
-        plain = peak_mib([sys.executable, str(here), "--plain", str(options.depth), f"{folder}/plain.pt"])
+        loop = [sys.executable, str(here), "--plain", str(options.depth), f"{folder}/plain.pt"]
+        plain = peak_mib(["sh", "-c", '"$@"; exit $?', "sh", *loop])  # a command's children are measured
         rows = [["plain loop", f"{plain:.0f} MiB", ""]]
         for number, (name, overrides) in enumerate(ARRANGEMENTS.items()):
             if options.only in name:

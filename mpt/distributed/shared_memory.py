@@ -22,6 +22,7 @@ SPIN_SECONDS = 0.02
 
 class SharedMemory:
     def __init__(self, memory: mmap.mmap, incoming: list[int], outgoing: list[int]) -> None:
+        self._mapping = memory
         self._bytes = torch.frombuffer(memory, dtype=torch.uint8)
         self._used = 0
         self._incoming, self._outgoing = incoming, outgoing
@@ -37,6 +38,10 @@ class SharedMemory:
         start = self._used
         self._used += self.room_for(count, dtype)
         return self._bytes[start : start + count * dtype.itemsize].view(dtype)
+
+    def unmap(self) -> None:
+        """Stop counting as this process's the pages that it has touched so far. Their content stays."""
+        self._mapping.madvise(mmap.MADV_DONTNEED)
 
     def barrier(self) -> None:
         """Pipes order memory on any processor, sleep while they wait, and close when a peer dies."""

@@ -74,6 +74,9 @@ class SharedReduceScatter(Reducer):
     def barrier(self) -> None:
         self._memory.barrier()
 
+    def unmap(self) -> None:
+        self._memory.unmap()
+
     def close(self) -> None:
         self._memory.close()
 

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from mpt.config import Config
+from mpt.devices.heap import release_free_memory
 from mpt.distributed.averaging import Averager
 from mpt.distributed.buffers import LiveBuffers
 from mpt.distributed.event_queue import EventQueue
@@ -109,6 +110,7 @@ class EngineBuilder:
         )
         if self.precision.name == "fp16" and section.scaler.strategy == "auto":
             masters.watch_peak()
+        release_free_memory()  # the model's first copy, before the optimizer's state is made
         optimizer = build_optimizer(config, self.groups, self._layout, weights, allocate)
         ema = MovingAverage(weights, config.ema.decay, config.ema.every) if config.ema else None
         return self.group, masters, optimizer, ema, self._buffers, self.clock

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from mpt.checkpoint.tensors import Tensors
 from mpt.distributed.reducer import Reduced, Reducer
 from mpt.distributed.shared_reducer import SharedReduceScatter
 from mpt.distributed.step_stats import Column, StepStats
@@ -64,6 +65,22 @@ class SharedMemoryState(ReplicatedState):
     divides_update = True
     _reducer: SharedReduceScatter
     _optimizer: FlatOptimizer
+    _saved = False
+
+    def optimizer_state(self) -> tuple[dict[str, Any], Tensors]:
+        """A step touches the gradients and a span of the state, and a checkpoint all state but no gradient.
+
+        Unmapping between them keeps the resident size, by which the kernel picks what to kill, to one.
+        """
+        self._reducer.unmap()
+        self._saved = True
+        return super().optimizer_state()
+
+    def begin_step(self, shares: Sequence[int]) -> None:
+        if self._saved:
+            self._reducer.unmap()
+            self._saved = False
+        super().begin_step(shares)
 
     def _step_optimizer(self, update: Update, limit: float | None) -> None:
         gradients, span = self._reducer.payload, self._reducer.span
