@@ -9,6 +9,7 @@ import torch
 from mpt.config import ModelConfig
 from mpt.data.pretrained import Pretrained, require_extra
 from mpt.errors import InputError
+from mpt.extras import require
 from mpt.models.lora import add_lora
 from mpt.models.spec import BuiltModel, Head, ModelSpec
 from mpt.runs.events import Note
@@ -42,6 +43,8 @@ def load_hf(settings: ModelConfig, spec: ModelSpec, pretrained: Pretrained) -> B
     adapted = settings.lora is not None
     if adapted:
         require_extra("peft", "model.lora")
+    if settings.quantize:
+        require("bitsandbytes", "bitsandbytes", "model.quantize")
     if "trust_remote_code" in settings.args or "revision" in settings.args:
         raise InputError(
             "model.args: revision and trust_remote_code are keys of `model` itself. Move them up."
@@ -63,6 +66,7 @@ def load_hf(settings: ModelConfig, spec: ModelSpec, pretrained: Pretrained) -> B
         "revision": pretrained.revision,
         "task": spec.task,
         "lora": settings.lora and settings.lora.model_dump(mode="json"),
+        "quantize": settings.quantize,
         "adapter_only": adapted,
         "trust_remote_code": pretrained.trust_remote_code,
     }

@@ -20,6 +20,14 @@ from mpt.runs.folder import RunFolder
 
 MODEL_FILES = ("config.json", "generation_config.json")
 ADAPTER_CONFIG = "adapter_config.json"
+_QUANTIZED_BASES = {
+    kind: f"The adapter was trained on a base in {kind}. For the same outputs, load that base with "
+    f"quantization_config=BitsAndBytesConfig({arguments}), or export with --merge."
+    for kind, arguments in (
+        ("nf4", 'load_in_4bit=True, bnb_4bit_quant_type="nf4"'),
+        ("int8", "load_in_8bit=True"),
+    )
+}
 
 
 def export_pretrained(
@@ -50,18 +58,20 @@ def export_pretrained(
     for file in run.pretrained.iterdir():
         if file.name not in (*MODEL_FILES, ADAPTER_CONFIG, ORIGIN):
             (shutil.copytree if file.is_dir() else shutil.copyfile)(file, out / file.name)
+    remarks = [_QUANTIZED_BASES[origin["quantize"]]] if adapter and origin.get("quantize") else []
     if not (run.pretrained / "generation_config.json").is_file():
-        return []
+        return remarks
     added = _save_stop_tokens(
         model.generation_config,
         Pretrained(str(run.pretrained), None, origin.get("trust_remote_code", False)),
         out,
     )
     if not (adapter and added):
-        return []
+        return remarks
     return [
+        *remarks,
         f"The adapter was taught to stop at {' and '.join(added)}, where its base model goes on. Pass "
-        f"generate() eos_token_id={model.generation_config.eos_token_id}, or export with --merge."
+        f"generate() eos_token_id={model.generation_config.eos_token_id}, or export with --merge.",
     ]
 
 

@@ -15,6 +15,7 @@ from mpt.models.build import build_from_spec, build_own
 from mpt.models.hf import auto_class, quietly
 from mpt.models.lora import restore_lora
 from mpt.models.merge import merge_adapter
+from mpt.models.quantize import round_layers
 from mpt.models.spec import ModelSpec, read_origin
 from mpt.runs.folder import RunFolder
 from mpt.runs.saved_config import load_saved_config
@@ -51,7 +52,7 @@ def rebuild_untrained(run: RunFolder, config: Config, spec: ModelSpec) -> nn.Mod
     """The model that a run of `model.hf` started from."""
     origin = read_origin(run)
     base = Pretrained.find(config.model.hf or origin["hf"], origin["revision"], origin["trust_remote_code"])
-    return build_from_spec(config, spec, base).module
+    return _as_trained_on(build_from_spec(config, spec, base).module, config)
 
 
 def restore_hf(run: RunFolder, weights: dict[str, Tensor]) -> Any:
@@ -79,6 +80,13 @@ def restore_hf(run: RunFolder, weights: dict[str, Tensor]) -> Any:
         model = restore_lora(model, run.pretrained, origin["revision"])
         weights = weights if from_hub else read_tensors(run.frozen) | weights
     _load(model, weights, not from_hub, advice="Use the versions of transformers and peft that trained it.")
+    return _as_trained_on(model, load_saved_config(run)) if origin.get("quantize") else model
+
+
+def _as_trained_on(model: nn.Module, config: Config) -> nn.Module:
+    """An adapter that was trained on a quantized base has learnt to suit its rounding."""
+    if config.model.quantize:
+        round_layers(model, config.model.quantize, config.precision.fp32_modules)
     return model
 
 
