@@ -41,10 +41,13 @@ class Rotation:
         newest_of_step = {step: path for path, step in whole.items()}
         distinct = [path for path in whole if path == newest_of_step[whole[path]]]
         for path in whole.keys() - {*distinct[-self._keep :], self.best()}:
-            del self._verdicts[path]
-            with contextlib.suppress(OSError):  # one checkpoint too many is no reason to stop training
-                path.rename(path.with_name(SCRAP + path.name))
+            self.remove(path)
         self.clear_scrap()
+
+    def remove(self, path: Path) -> None:
+        self._verdicts.pop(path, None)
+        with contextlib.suppress(OSError):  # one checkpoint too many is no reason to stop training
+            shutil.rmtree(path.rename(path.with_name(SCRAP + path.name)))
 
     def clear_scrap(self) -> None:
         for path in self._checkpoints.glob(f"{SCRAP}*"):

@@ -4,6 +4,8 @@ import contextlib
 import hashlib
 import json
 import math
+import os
+import shutil
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
@@ -35,6 +37,9 @@ class Saver:
     Training waits only until the system has the bytes. A thread then waits for the disk, reads the
     checkpoint back, publishes it and calls `on_saved`.
 
+    A *provisional* checkpoint guards the work done against what comes next, such as a validation. It does
+    not count towards `keep`, and the next checkpoint replaces it, unless `amend` has made it an ordinary one.
+
     Scores compete only with those of the same `metric` and `mode`, which a resume may change.
     """
 
@@ -55,6 +60,7 @@ class Saver:
         self._best_score = self._earlier_best_score()
         self._thread = ThreadPoolExecutor(1, thread_name_prefix="checkpoint")
         self._writing: Future[None] | None = None
+        self._provisional: Path | None = None
 
     def is_best(self, score: float | None) -> bool:
         """Whether `score` beats that of every checkpoint saved so far, before a resume too."""
@@ -64,17 +70,37 @@ class Saver:
             return True
         return score < self._best_score if self._mode == "min" else score > self._best_score
 
-    def save(self, snapshot: Snapshot) -> None:
+    def save(self, snapshot: Snapshot, provisional: bool = False) -> None:
         """Write the files. The snapshot may change as soon as this returns."""
         self.wait()
-        is_best = self.is_best(snapshot.score)
-        if is_best:
-            self._best_score = snapshot.score
-        path = self._checkpoints / store.next_name(self._checkpoints, snapshot.step)
-        draft = path.with_name(SCRAP + path.name)
+        is_best = self._take_score(snapshot.score)
+        path, draft = self._next_folders(snapshot.step)
         with self._explaining_failure(snapshot.step):
             self._write(draft, snapshot)
-        self._writing = self._thread.submit(self._publish, draft, path, snapshot.step, is_best)
+            if provisional:
+                # The process may be killed at once. If the power fails too, the checksums tell.
+                draft = draft.rename(path)
+        replaced, self._provisional = self._provisional, path if provisional else None
+        self._writing = self._thread.submit(self._publish, draft, path, snapshot.step, is_best, replaced)
+
+    def amend(self, step: int, state: dict[str, Any], score: float | None, keep: bool) -> None:
+        """Give the provisional checkpoint of `step` a later state and a score, with no second write."""
+        assert self._provisional
+        path, is_best = self._provisional, self._take_score(score)
+        self._provisional = None if keep else path
+        earlier, text = self._writing, json.dumps(state).encode()
+
+        def amend_when_published() -> None:
+            if earlier:
+                earlier.result()
+            with self._explaining_failure(step):
+                self._replace_state(path, step, text, score)
+            if is_best:
+                self._on_saved(Saved(step=step, name=path.name, best=True))
+            if keep:
+                self._rotation.rotate()
+
+        self._writing = self._thread.submit(amend_when_published)
 
     def wait(self) -> None:
         """Return once the last save is on the disk. Raises MptError if it failed."""
@@ -87,6 +113,16 @@ class Saver:
         if self._writing is not None and self._writing.done():
             self.wait()
 
+    def _take_score(self, score: float | None) -> bool:
+        if is_best := self.is_best(score):
+            self._best_score = score
+        return is_best
+
+    def _next_folders(self, step: int) -> tuple[Path, Path]:
+        """Where the next checkpoint will be, and where it is written first."""
+        path = self._checkpoints / store.next_name(self._checkpoints, step)
+        return path, path.with_name(SCRAP + path.name)
+
     def _earlier_best_score(self) -> float | None:
         if (path := self._rotation.best()) is None:
             return None
@@ -97,11 +133,34 @@ class Saver:
         draft.mkdir(parents=True, exist_ok=True)
         contents = {f"{key}.safetensors": encode(tensors) for key, tensors in snapshot.files.items()}
         files = {name: self._write_file(draft / name, pieces) for name, pieces in contents.items()}
-        files[STATE] = self._write_file(draft / STATE, [json.dumps(snapshot.state).encode()])
-        score = snapshot.score if snapshot.score is not None and math.isfinite(snapshot.score) else None
-        (draft / MANIFEST).write_bytes(
-            Manifest(snapshot.step, score, self._metric, self._mode, files).encode()
-        )
+        self._write_state(draft, snapshot.step, json.dumps(snapshot.state).encode(), snapshot.score, files)
+
+    def _write_state(
+        self, draft: Path, step: int, state: bytes, score: float | None, files: dict[str, dict[str, Any]]
+    ) -> None:
+        (draft / STATE).write_bytes(state)
+        files = {**files, STATE: {"bytes": len(state), "sha256": hashlib.sha256(state).hexdigest()}}
+        score = score if score is not None and math.isfinite(score) else None
+        (draft / MANIFEST).write_bytes(Manifest(step, score, self._metric, self._mode, files).encode())
+
+    def _replace_state(self, path: Path, step: int, state: bytes, score: float | None) -> None:
+        """Two files change, so a second folder links to the tensors. At each instant one is whole."""
+        successor, draft = self._next_folders(step)
+        files = read_manifest(path).files
+        draft.mkdir()
+        for name in files.keys() - {STATE}:
+            try:
+                os.link(path / name, draft / name)
+            except OSError:  # a file system without hard links
+                shutil.copyfile(path / name, draft / name)
+        self._write_state(draft, step, state, score, files)
+        for each in (*draft.iterdir(), draft):
+            sync_path(each)
+        draft.rename(successor)
+        sync_path(self._checkpoints)
+        self._rotation.remove(path)
+        successor.rename(path)
+        self._rotation.trust(path)
 
     def _write_file(self, path: Path, pieces: Iterable[bytes | memoryview]) -> dict[str, Any]:
         digest, size = hashlib.sha256(), 0
@@ -112,7 +171,7 @@ class Saver:
                 hashing.result()
         return {"bytes": size, "sha256": digest.hexdigest()}
 
-    def _publish(self, draft: Path, path: Path, step: int, is_best: bool) -> None:
+    def _publish(self, draft: Path, path: Path, step: int, is_best: bool, replaced: Path | None) -> None:
         with self._explaining_failure(step):
             for each in (*draft.iterdir(), draft):
                 sync_path(each)
@@ -122,7 +181,10 @@ class Saver:
             sync_path(self._checkpoints.parent)
         self._rotation.trust(path)
         self._on_saved(Saved(step=step, name=path.name, best=is_best))
-        self._rotation.rotate()
+        if replaced:
+            self._rotation.remove(replaced)
+        if draft != path:  # a provisional checkpoint, which had its name already, pushes no other out
+            self._rotation.rotate()
 
     @contextlib.contextmanager
     def _explaining_failure(self, step: int) -> Iterator[None]:

@@ -2,10 +2,12 @@
 
 import contextlib
 import math
+import time
 from collections import deque
 from collections.abc import Iterable, Mapping
 from typing import Any
 
+from mpt.checkpoint.manifest import read_manifest
 from mpt.checkpoint.saver import Saver, Snapshot
 from mpt.checkpoint.tensors import Tensors, load_each, widened, write_tensors
 from mpt.checkpoint.weights import read_frozen
@@ -16,6 +18,16 @@ from mpt.runs.events import Note
 from mpt.runs.folder import RunFolder
 from mpt.worker.context import Phase, WorkerContext
 from mpt.worker.job import Job
+
+# A checkpoint before a validation is passed over only if it would take this long to write,
+SLOW_SAVE_SECONDS = 1.0
+# and the work that it would guard took less than this many times as long.
+WORK_PER_SAVE = 10
+
+
+def is_worth_saving(unsaved_seconds: float, save_seconds: float) -> bool:
+    """Whether work should be saved before a validation, where no checkpoint is due."""
+    return save_seconds < SLOW_SAVE_SECONDS or unsaved_seconds >= WORK_PER_SAVE * save_seconds
 
 
 class CheckpointManager:
@@ -29,9 +41,15 @@ class CheckpointManager:
             events,
         )
         self.enabled = job.keep and not job.check
+        data = job.config.data
+        self.guards_validation = self.enabled and bool(data.val or data.val_fraction or job.config.preview)
         best = self._best = job.config.checkpoint.best
         self._saver: Saver | None = None
         self._warned_of_metric = False
+        self._saved_step = read_manifest(job.checkpoint).step if job.checkpoint and group.rank == 0 else 0
+        self._provisional_step: int | None = None
+        self._final_step: int | None = None
+        self._saved_at, self._save_seconds = time.monotonic(), 0.0
         if self.enabled and group.rank == 0:
             keep, mode, metric = (
                 job.config.checkpoint.keep,
@@ -57,16 +75,45 @@ class CheckpointManager:
     def is_best(self, score: float | None) -> bool:
         return score is not None and self._group.broadcast(bool(self._saver and self._saver.is_best(score)))
 
-    def save(self, step: int, files: dict[str, Tensors], state: dict[str, Any], score: float | None) -> None:
+    def should_guard(self, step: int, due: bool) -> bool:
+        """Whether to save the work up to `step` before users' code runs that is not training."""
+        worth = due or is_worth_saving(time.monotonic() - self._saved_at, self._save_seconds)
+        return self._group.broadcast(worth and step != self._saved_step)
+
+    def is_provisional(self, step: int) -> bool:
+        return step == self._provisional_step
+
+    def save(
+        self,
+        step: int,
+        files: dict[str, Tensors],
+        state: dict[str, Any],
+        score: float | None = None,
+        provisional: bool = False,
+    ) -> None:
         self._context.beat(Phase.EXEMPT)  # a slow disk is not a hang
+        start = time.monotonic()
         if self._saver:
-            self._saver.save(Snapshot(step, files, state, score))
+            self._saver.save(Snapshot(step, files, state, score), provisional)
         else:
             _send_to_writer(files.values())
+        self._saved_step, self._provisional_step = step, step if provisional else None
+        self._saved_at = time.monotonic()
+        self._save_seconds = self._saved_at - start
         self._context.beat(Phase.WAITING)
 
-    def write_final(self, files: dict[str, Tensors], frozen_sha256: str | None) -> None:
+    def amend(self, step: int, state: dict[str, Any], score: float | None, keep: bool) -> None:
+        """Bring the provisional checkpoint up to date. With `keep` it becomes an ordinary one."""
+        self._provisional_step = None
+        if self._saver:
+            self._saver.amend(step, state, score, keep)
+
+    def has_final(self, step: int) -> bool:
+        return step == self._final_step
+
+    def write_final(self, step: int, files: dict[str, Tensors], frozen_sha256: str | None) -> None:
         """Write the "model" and "ema" weights, with the run's frozen weights if a checksum is given."""
+        self._final_step = step
         self.wait()
         if not self._saver:
             _send_to_writer(files.values())

@@ -103,6 +103,8 @@ class Trainer:
         """Validate and save as far as that is due. Returns how the run ends, if it does."""
         self.context.beat(Phase.WAITING)
         self._catch_up()
+        if due.validate and self.checkpoints.guards_validation and not (due.signal or due.diverged):
+            self._save_before_validation(due)
         metrics = self._validate(due) if due.validate else {}
         outcome = self.triggers.outcome(self.step, due)
         with self.metrics.timing("checkpoint_seconds"):
@@ -112,6 +114,15 @@ class Trainer:
         self.context.beat(Phase.WORKING)
         self._flush()
         return outcome
+
+    def _save_before_validation(self, due: Due) -> None:
+        """Validation, `metrics` and `preview` may fail, and must not take the training with them."""
+        with self.metrics.timing("checkpoint_seconds"):
+            if self.checkpoints.should_guard(self.step, due.save or due.out_of_time):
+                self.checkpoints.save(self.step, *self.state.capture(self.step, False), provisional=True)
+            if self.step == self.triggers.total_steps:
+                self._write_final()
+            self.group.barrier()  # no worker may fail before rank 0 has written
 
     def _validate(self, due: Due) -> dict[str, float] | None:
         """Returns None if the run is stopping, and then owes this validation to its resume."""
@@ -132,13 +143,22 @@ class Trainer:
 
     def _save(self, due: Due, metrics: dict[str, float] | None, outcome: Outcome | None) -> None:
         score = self.checkpoints.score(metrics or {})
-        if due.save or outcome or self.checkpoints.is_best(score):
+        keep = bool(due.save or outcome or self.checkpoints.is_best(score))
+        if self.checkpoints.is_provisional(self.step):
+            _, state = self.state.capture(self.step, metrics is not None)
+            self.checkpoints.amend(self.step, state, score, keep)
+        elif keep:
             self.checkpoints.save(self.step, *self.state.capture(self.step, metrics is not None), score)
+        if keep:
             self.triggers.saved()
         if outcome and outcome.reason in ("completed", "diverged"):
-            self.checkpoints.write_final(self.engine.weight_files(), self.state.frozen_to_export)
-        elif outcome:
+            self._write_final()
+        if outcome:
             self.checkpoints.wait()
+
+    def _write_final(self) -> None:
+        if not self.checkpoints.has_final(self.step):
+            self.checkpoints.write_final(self.step, self.engine.weight_files(), self.state.frozen_to_export)
 
     def _catch_up(self) -> None:
         """Bring rank 0 the seconds and events that no sync has carried yet, and all workers one model."""
