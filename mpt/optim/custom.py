@@ -8,9 +8,10 @@ from torch import Tensor, nn
 
 from mpt.config import Config, Target
 from mpt.config.targets import call_target
-from mpt.errors import InputError, MptError
+from mpt.errors import InputError
 from mpt.optim.base import OptimizerState, Update
 from mpt.optim.groups import ParameterGroup
+from mpt.optim.sparse import give_sparse_gradients
 from mpt.precision.flat import FlatLayout
 
 
@@ -24,6 +25,10 @@ class CustomOptimizer:
         assert section.target
         self._layout = layout
         self._masters = {name: nn.Parameter(view) for name, view in layout.named_views(weights).items()}
+        for group in groups:
+            for name, attributes in group.attributes.items():
+                if name in self._masters:
+                    vars(self._masters[name]).update(attributes)
         rate = {} if section.lr is None else {"lr": section.lr}
         given = [{"params": [self._masters[n] for n in g.names], **rate, **g.options} for g in groups]
         self._inner = call_target(Target(target=section.target, args=section.args), "optimizer", given)
@@ -32,6 +37,8 @@ class CustomOptimizer:
                 f"optimizer: {section.target} returned {type(self._inner).__name__}; "
                 "it must return one torch.optim.Optimizer"
             )
+        sparse = [self._masters[name] for group in groups for name in group.names if name in group.sparse]
+        give_sparse_gradients(self._inner, sparse)
         scales = {id(self._masters[name]): group.lr_scale for group in groups for name in group.names}
         self._rates = [
             None
@@ -66,9 +73,9 @@ class CustomOptimizer:
         tensors: dict[str, Tensor] = {}
         state = {name: self._inner.state[p] for name, p in self._masters.items() if p in self._inner.state}
         values = {
-            "state": {name: _pack(entry, name, tensors) for name, entry in state.items()},
+            "state": {name: _pack_whole(entry, name, tensors) for name, entry in state.items()},
             "groups": [
-                _pack(_changed_entries(group, settings), f"group{number}", tensors)
+                _pack_whole(_changed_entries(group, settings), f"group{number}", tensors)
                 for number, (group, settings) in enumerate(
                     zip(self._inner.param_groups, self._settings, strict=False)
                 )
@@ -101,6 +108,17 @@ def _changed_entries(group: dict[str, Any], settings: dict[str, str]) -> dict[st
     }
 
 
+def _pack_whole(entry: dict[str, Any], path: str, tensors: dict[str, Tensor]) -> Any:
+    """An entry with a value that no checkpoint can hold starts afresh at a resume, as the run has warned."""
+    own: dict[str, Tensor] = {}
+    try:
+        packed = _pack(entry, path, own)
+    except TypeError:
+        return {"dict": []}
+    tensors |= own
+    return packed
+
+
 def _pack(value: Any, path: str, tensors: dict[str, Tensor]) -> Any:
     """Nested state as JSON, with each tensor moved to `tensors` and named by its path."""
     if isinstance(value, Tensor):
@@ -115,10 +133,7 @@ def _pack(value: Any, path: str, tensors: dict[str, Tensor]) -> Any:
         return {"float": repr(float(value))}  # JSON has no inf
     if value is None or isinstance(value, bool | int | str):
         return value
-    raise MptError(
-        f"optimizer: its state {path} is a {type(value).__name__}, which a checkpoint cannot hold; "
-        "keep only tensors, numbers, strings, lists and dicts there"
-    )
+    raise TypeError(f"{path} is a {type(value).__name__}")
 
 
 def _unpack(packed: Any, tensors: dict[str, Tensor], master: Tensor | None) -> Any:

@@ -14,6 +14,8 @@ class ParameterGroup:
     names: list[str]
     options: dict[str, Any] = field(default_factory=dict)  # those that differ from the optimizer's
     lr_scale: float = 1.0
+    attributes: dict[str, dict[str, Any]] = field(default_factory=dict)  # that the user set on each parameter
+    sparse: frozenset[str] = frozenset()  # those whose gradients are sparse
 
 
 def group_parameters(config: Config, model: nn.Module) -> list[ParameterGroup]:
@@ -36,4 +38,10 @@ def group_parameters(config: Config, model: nn.Module) -> list[ParameterGroup]:
         for name in names:
             del left[name]
         groups.append(ParameterGroup(names, rule.options(), rule.lr_scale))
-    return [group for group in [ParameterGroup(list(left)), *groups] if group.names]
+    groups = [group for group in [ParameterGroup(list(left)), *groups] if group.names]
+    tables = (m for m in model.modules() if isinstance(m, nn.Embedding | nn.EmbeddingBag) and m.sparse)
+    sparse = {id(table.weight) for table in tables}
+    for group in groups:
+        group.attributes = {name: dict(vars(aliases[name])) for name in group.names}
+        group.sparse = frozenset(name for name in group.names if id(aliases[name]) in sparse)
+    return groups
