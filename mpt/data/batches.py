@@ -59,6 +59,25 @@ def input_and_target(batch: Any) -> tuple[Any, Any]:
     )
 
 
+def count_samples(batch: Any, asked: int) -> int:
+    """How many of the `asked` samples are in the batch, where a collate function may have left some out."""
+    if batch is None:
+        return 0
+    mapping = isinstance(batch, Mapping)
+    fields = (
+        list(batch.values() if mapping else batch) if mapping or isinstance(batch, tuple | list) else [batch]
+    )
+    shapes = {field.shape for field in fields if isinstance(field, Tensor) and field.ndim}
+    lengths = {shape[0] for shape in shapes} | {len(f) for f in fields if isinstance(f, tuple | list)}
+    if len(lengths) != 1 or not shapes or (rows := lengths.pop()) >= asked:
+        return asked
+    if any(len(shape) == 1 for shape in shapes):
+        return rows
+    time_first = all(shape[1] == asked for shape in shapes)
+    uncollated = isinstance(batch, list) and len(batch) == asked and len(shapes) == 1
+    return asked if time_first or uncollated or rows == 1 else rows  # one row may be samples packed together
+
+
 def to_device(batch: Any, device: torch.device) -> Any:
     if device.type == "cpu":
         return batch

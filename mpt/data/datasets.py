@@ -1,15 +1,18 @@
 """Users' map-style datasets."""
 
+import contextlib
 from collections.abc import Mapping
 from functools import cached_property
 from typing import Any
 
 import numpy as np
+from torch import nn
 
 from mpt.data.batches import map_tensors
 from mpt.data.collate import Collate, stack
 from mpt.data.seeding import RandomState, borrowed_generators, seed_from
 from mpt.data.source import Source, rough_digest, spread
+from mpt.object_state import ObjectState, restored
 
 
 class DatasetSource(Source):
@@ -30,8 +33,32 @@ class DatasetSource(Source):
         if isinstance(self.dataset, Rows):
             return self.dataset.source.digest()
         wanted = spread(len(self.dataset), 4).tolist()
-        first, second = (rough_digest(self._samples(wanted, 0)) for _ in range(2))
+        with self.preserved():
+            first, second = (rough_digest(self._samples(wanted, 0)) for _ in range(2))
         return first if first == second else None
+
+    def preserved(self, model: nn.Module | None = None) -> contextlib.AbstractContextManager[ObjectState]:
+        first, later = self._marks
+        return restored(self._objects if first or later else {}, apart_from=model)
+
+    def moving_state(self) -> list[str]:
+        return self._marks[1]
+
+    @property
+    def _objects(self) -> dict[str, object]:
+        return {"dataset": self.dataset, "collate": self.collate}
+
+    @cached_property
+    def _marks(self) -> tuple[list[str], list[str]]:
+        """What a first fetch changes in the data set, such as a cache, and what its repetition changes."""
+        with restored(self._objects) as before:
+            states = [before]
+            for _ in range(2):
+                samples = self._samples(spread(len(self.dataset), 2).tolist(), 0)
+                with contextlib.suppress(Exception):  # it may want more samples; a real fetch will tell
+                    collate_seeded(self.collate, samples, self.seed)
+                states.append(ObjectState(self._objects))
+        return states[1].changes_since(states[0]), states[2].changes_since(states[1])
 
     def has_lengths(self) -> bool:
         return super().has_lengths() or self._seen_lengths is not None
@@ -47,7 +74,10 @@ class DatasetSource(Source):
     @cached_property
     def _seen_lengths(self) -> np.ndarray | None:
         """0 for a sample that has not been loaded; None unless the samples are tokenized."""
-        first = self._samples([0], 0)[0]
+        if self.moving_state():  # a look at a sample's length would change the data
+            return None
+        with self.preserved():
+            first = self._samples([0], 0)[0]
         tokenized = isinstance(first, Mapping) and np.ndim(first.get("input_ids")) == 1
         return np.zeros(len(self.dataset), np.int32) if tokenized else None
 
@@ -69,8 +99,11 @@ class DatasetSource(Source):
 
 
 def collate_seeded(collate: Collate, samples: list[Any], *key: int) -> Any:
+    """None stands for a batch with no samples. A pass may hold only unreadable ones, which are None."""
     if collate is stack:
         return stack(samples)
+    if all(sample is None for sample in samples):
+        return None
     with borrowed_generators():
         seed_from("collate", *key)
         return collate(samples)

@@ -18,6 +18,7 @@ import torch
 import torch.multiprocessing
 
 from mpt.data.batches import map_tensors, pinned
+from mpt.data.open_files import OpenFile, files_being_read
 from mpt.data.source import Source
 from mpt.errors import MptError
 
@@ -27,7 +28,9 @@ class Loader:
         # Forking shares the dataset's memory and needs no pickling, but is safe only on Linux.
         context: Any = torch.multiprocessing.get_context("fork" if sys.platform == "linux" else "spawn")
         self._connection, theirs = context.Pipe()
-        self.process = context.Process(target=_serve, args=(source, theirs, os.getpid()), daemon=True)
+        inherited = files_being_read() if sys.platform == "linux" else []
+        arguments = source, theirs, os.getpid(), inherited
+        self.process = context.Process(target=_serve, args=arguments, daemon=True)
         self.process.start()
         theirs.close()
         self._pin_for = pin_for
@@ -62,8 +65,10 @@ class Loader:
             return map_tensors(pinned, batch)
 
 
-def _serve(source: Source, connection: Connection, parent: int) -> None:
+def _serve(source: Source, connection: Connection, parent: int, inherited: list[OpenFile]) -> None:
     gc.freeze()  # the worker's garbage may hold CUDA tensors and events, which a fork must not free
+    for file in inherited:
+        file.reopen()
     # These reach the whole process group, and the worker still needs batches on its way to a checkpoint.
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1):
         signal.signal(number, signal.SIG_IGN)

@@ -13,6 +13,7 @@ from mpt.data.datasets import collate_seeded
 from mpt.data.seeding import RandomState, borrowed_generators, seed_from
 from mpt.data.source import Source, rough_digest
 from mpt.errors import InputError
+from mpt.object_state import restored
 
 
 class Reader:
@@ -63,7 +64,9 @@ class StreamSource(Source):
 
     def digest(self) -> str:
         reader = Reader(self._endless(), 4)
-        reader.advance(4)
+        with restored({"dataset": self.dataset}):
+            reader.advance(4)
+            reader.samples = iter(())  # closes the user's iterator
         return rough_digest(list(reader.recent))
 
     def one_pass(

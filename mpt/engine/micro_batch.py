@@ -1,7 +1,9 @@
 """A micro-batch: the samples of one forward pass, which is seeded so that it can be replayed."""
 
+import contextlib
 import copy
 import random
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,6 +14,9 @@ from torch import Tensor, nn
 from mpt.data.batches import to_device
 from mpt.data.source import Source
 from mpt.devices.local import seed_device
+from mpt.distributed.collective_guard import forbidding_collectives
+from mpt.object_state import restored
+from mpt.tasks.features import Features
 from mpt.tasks.objective import LossOutput, Objective
 
 
@@ -39,24 +44,41 @@ class ForwardContext:
     seed: int
     rank: int
 
+    @contextlib.contextmanager
+    def code_preserved(self) -> Iterator[None]:
+        """Put back the state of the user's functions and of the data set, after any passes inside."""
+        with restored(self.objective.functions, apart_from=self.model), self.source.preserved(self.model):
+            yield
+
 
 class MicroBatch:
     def __init__(
         self, context: ForwardContext, step: int, epoch: int, number: int, indices: np.ndarray
     ) -> None:
         self.indices = indices
-        self._context, self._step, self._epoch, self._number = context, step, epoch, number
+        self._context, self.step, self._epoch, self._number = context, step, epoch, number
         self._batch: Any = None
 
     def fetch(self) -> Any:
         return to_device(self._context.source.fetch(self.indices, self._epoch), self._context.device)
 
     def run(self, batch: Any) -> LossOutput:
+        with self._running(batch) as context:
+            return context.objective.train(context.model, batch, len(self.indices))
+
+    def features(self, batch: Any) -> Features | None:
+        """In place of `run`, for a loss over the whole batch."""
+        with self._running(batch) as context:
+            return context.objective.features(context.model, batch, len(self.indices))
+
+    @contextlib.contextmanager
+    def _running(self, batch: Any) -> Iterator[ForwardContext]:
         context = self._context
         if context.source.size is None and self._batch is None:
             self._batch = batch  # a stream cannot go back for it
-        seed_generators(context.device, context.seed, self._step, context.rank, self._number)
-        return context.objective.train(context.model, batch, len(self.indices))
+        seed_generators(context.device, context.seed, self.step, context.rank, self._number)
+        with forbidding_collectives():
+            yield context
 
     def loaded(self) -> "MicroBatch":
         if self._batch is None:

@@ -60,7 +60,7 @@ class _SameDraws(EagerMode):
 
 
 @contextmanager
-def _without_dropout(model: nn.Module) -> Iterator[None]:
+def without_dropout(model: nn.Module) -> Iterator[None]:
     """Fused dropout and attention kernels draw masks that depend on the dtype and the layout."""
     with ExitStack() as undo:
         for module in model.modules():
@@ -73,14 +73,16 @@ def _without_dropout(model: nn.Module) -> Iterator[None]:
 
 
 def pass_result(model: nn.Module, forward: Forward, precision: Precision, scale: float = 1.0) -> PassResult:
-    with replaying(model, precision), _without_dropout(model):
+    with replaying(model, precision), without_dropout(model):
         loss = run_pass(forward, precision, scale, _SameDraws()).item()
         whole = {name: p.grad.to_dense() for name, p in model.named_parameters() if p.grad is not None}
         finite = math.isfinite(loss) and not has_non_finite(whole.values())
-        return PassResult(loss, {name: _sample(each).div_(scale) for name, each in whole.items()}, finite)
+        return PassResult(
+            loss, {name: sample_gradient(each).div_(scale) for name, each in whole.items()}, finite
+        )
 
 
-def _sample(gradient: Tensor) -> Tensor:
+def sample_gradient(gradient: Tensor) -> Tensor:
     """Its sum of squares is about the whole gradient's, so that each tensor keeps its weight in a cosine."""
     stride = _SAMPLE_STRIDE if gradient.numel() > _LARGEST_WHOLE else 1
     return gradient.flatten()[::stride].to("cpu", torch.float32, copy=True).mul_(math.sqrt(stride))

@@ -2,7 +2,7 @@
 
 import random
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from typing import Any, Protocol
 
@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from mpt.object_state import ObjectState, restored
 from mpt.precision.emulation import HALVES
 from mpt.precision.gradients import has_non_finite
 from mpt.precision.mode import Precision
@@ -30,36 +31,25 @@ class ReplayablePass(Protocol):
 
 
 @contextmanager
-def preserved(model: nn.Module, device: torch.device) -> Iterator[None]:
-    """Put back random streams, buffers and `.grad` on exit. Inside, every `.grad` starts as None."""
-    gradients = [(parameter, parameter.grad) for parameter in model.parameters()]
-    buffers = [
-        (module, name, buffer, None if buffer is None else buffer.detach().clone())
-        for module in model.modules()
-        for name, buffer in module._buffers.items()
-    ]
+def preserved(
+    model: nn.Module, device: torch.device, others: Mapping[str, object] | None = None
+) -> Iterator[ObjectState]:
+    """Put back the random streams and all of the model's state on exit. Inside, each `.grad` starts as None.
+
+    That covers its buffers, attributes, modes and hooks, and the state of any `others`, such as the step.
+    """
     python_stream, numpy_stream = random.getstate(), np.random.get_state()
-    model.zero_grad()
     try:
-        with torch.random.fork_rng([device] if device.type == "cuda" else []):
-            yield
+        with (
+            restored({"model": model, **(others or {})}) as before,
+            torch.random.fork_rng([device] if device.type == "cuda" else []),
+        ):
+            for parameter in model.parameters():  # the model may have a zero_grad of its own
+                parameter.grad = None
+            yield before
     finally:
         random.setstate(python_stream)
         np.random.set_state(numpy_stream)
-        for parameter, gradient in gradients:
-            parameter.grad = gradient
-        for module, name, buffer, values in buffers:
-            module._buffers[name] = buffer
-            if buffer is not None and values is not None:
-                _refill(buffer, values)
-
-
-def _refill(buffer: Tensor, values: Tensor) -> None:
-    # Others may hold views of the buffer, so it keeps its memory wherever it can be written to.
-    if buffer.layout == torch.strided and buffer.shape == values.shape and 0 not in buffer.stride():
-        buffer.data.copy_(values)
-    else:
-        buffer.data = values
 
 
 @contextmanager

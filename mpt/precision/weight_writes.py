@@ -8,23 +8,21 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
 
+from mpt.object_state import has_own_memory, mark_written
 from mpt.precision.emulation import EagerMode
 
 
 class WeightWrites(EagerMode):
-    """Copies a trainable weight just before an operator writes to it, as `nn.Embedding(max_norm=...)` does.
+    """Copies a weight just before an operator writes to it, as `nn.Embedding(max_norm=...)` does.
 
     Writes through `.data` leave a tensor's version counter alone, so the operators themselves are watched.
     """
 
     def __init__(self, model: nn.Module) -> None:
         super().__init__()
-        self._before = {
-            parameter: parameter.data for parameter in model.parameters() if parameter.requires_grad
-        }
+        self._model = model
+        self._before: dict[nn.Parameter, Tensor] = {}
         self._unwritten: dict[int, list[nn.Parameter]] = {}  # by the address of their storage
-        for parameter in self._before:
-            self._unwritten.setdefault(_address(parameter), []).append(parameter)
         self._watched = False
 
     @contextmanager
@@ -33,19 +31,25 @@ class WeightWrites(EagerMode):
         if self._watched:
             yield
             return
+        homes = {p: p.data for p in self._model.parameters() if has_own_memory(p) and p not in self._before}
+        self._unwritten = {}
+        for parameter in homes:
+            self._unwritten.setdefault(_address(parameter), []).append(parameter)
         with self:
             yield
+        for parameter, home in homes.items():
+            moved = _address(parameter) != _address(home) and parameter.shape == home.shape
+            if moved and not torch.equal(parameter.data.to(home), home):  # by `weight.data = ...`
+                self._before.setdefault(parameter, home.clone())
         self._watched = True
 
     def undo(self) -> bool:
-        """Put back every weight that has changed, and say whether there was one."""
-        changed = False
-        while self._before:
-            parameter, before = self._before.popitem()
-            if _address(parameter) != _address(before) and not torch.equal(parameter.data, before):
-                parameter.data.copy_(before)
-                changed = True
-        return changed
+        """Put back every weight that was written, and have later replays do so. True if one is trainable."""
+        for parameter, before in self._before.items():
+            parameter.data.copy_(before)
+            mark_written(parameter)
+        written, self._before = list(self._before), {}
+        return any(parameter.requires_grad for parameter in written)
 
     def __torch_dispatch__(
         self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
@@ -60,7 +64,7 @@ class WeightWrites(EagerMode):
             for tensor in tree_leaves(written):
                 if isinstance(tensor, Tensor) and tensor.layout == torch.strided:
                     for parameter in self._unwritten.pop(_address(tensor), ()):
-                        self._before[parameter] = self._before[parameter].clone()
+                        self._before[parameter] = parameter.data.clone()
         return func(*args, **kwargs)
 
 

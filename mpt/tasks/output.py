@@ -28,8 +28,9 @@ def read_output(result: Any, samples: int, key: str) -> LossOutput:
     loss = result.get("loss")
     if not isinstance(loss, Tensor) or loss.numel() != 1:
         shown = outline(loss if "loss" in result else result)
+        hint = ' "features" need `batch_loss` in the config.' if "features" in result else ""
         raise InputError(
-            f'`{key}` must return the mean loss as one tensor value, or {{"loss": ...}}; got {shown}.'
+            f'`{key}` must return the mean loss as one tensor value, or {{"loss": ...}}; got {shown}.{hint}'
         )
     scalars = {str(name): _scalar(v, name, key) for name, v in result.items() if name not in ("loss", "sums")}
     sums = result.get("sums", {})

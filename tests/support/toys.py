@@ -1,5 +1,6 @@
 """Small models and data sets, as a user would write them. Configs name them as targets."""
 
+import ctypes
 import os
 import time
 from pathlib import Path
@@ -73,19 +74,26 @@ class Branching(nn.Module):
         return outputs + self.rare(inputs) * chosen if chosen.any() else outputs
 
 
+def pass_counter():
+    """It stands for the machine, so it lies where mpt neither sees it nor puts it back after a trial."""
+    return ctypes.c_long()
+
+
 class Sleeper(nn.Module):
     """Sleeps in place of computing, so its speed holds on a busy machine. `pace` is seconds a sample."""
 
     def __init__(self, pace, later=None, after=0, stall=None):
         super().__init__()
-        self.inner, self.calls = mlp(), 0
+        self.inner, self.calls = mlp(), pass_counter()
         self.pace, self.later, self.after, self.stall = pace, later, after, stall
 
     def forward(self, inputs):
-        self.calls += 1
-        pace = self.later if self.later and self.calls > self.after else self.pace
+        self.calls.value += 1
+        pace = self.later if self.later and self.calls.value > self.after else self.pace
         if self.training:
-            time.sleep(pace[rank()] * len(inputs) + (0.3 if self.calls == self.stall and rank() == 0 else 0))
+            time.sleep(
+                pace[rank()] * len(inputs) + (0.3 if self.calls.value == self.stall and rank() == 0 else 0)
+            )
         return self.inner(inputs)
 
 
@@ -94,11 +102,11 @@ class Cramped(nn.Module):
 
     def __init__(self, room, after=0):
         super().__init__()
-        self.inner, self.room, self.after, self.calls = mlp(), room, after, 0
+        self.inner, self.room, self.after, self.calls = mlp(), room, after, pass_counter()
 
     def forward(self, inputs):
-        self.calls += 1
-        if rank() == 1 and self.calls > self.after and len(inputs) > self.room:
+        self.calls.value += 1
+        if rank() == 1 and self.calls.value > self.after and len(inputs) > self.room:
             torch.empty(2**60, dtype=torch.uint8)
         return self.inner(inputs)
 
