@@ -7,13 +7,16 @@ import typer
 
 from mpt.errors import MptError, describe_full_disk
 from mpt_cli.commands.bench import bench
+from mpt_cli.commands.chat import chat
 from mpt_cli.commands.check import check
 from mpt_cli.commands.devices import devices
+from mpt_cli.commands.evaluate import evaluate
 from mpt_cli.commands.export import export
 from mpt_cli.commands.init import init
 from mpt_cli.commands.inspect_run import inspect_run
 from mpt_cli.commands.parity import parity
 from mpt_cli.commands.plan import plan
+from mpt_cli.commands.predict import predict
 from mpt_cli.commands.schema import schema
 from mpt_cli.commands.train import train
 
@@ -30,6 +33,9 @@ app.command("bench")(bench)
 app.command("inspect-run")(inspect_run)
 app.command("devices")(devices)
 app.command("parity")(parity)
+app.command("eval")(evaluate)
+app.command("predict")(predict)
+app.command("chat")(chat)
 app.command("export")(export)
 app.command("init")(init)
 app.command("schema")(schema)

@@ -1,0 +1,1 @@
+"""Using a trained model: `mpt eval`, `mpt predict` and `mpt chat`."""

@@ -1,0 +1,63 @@
+"""`mpt chat`: a conversation with a trained language model."""
+
+from mpt.data.layouts import PLAIN_ALPACA
+from mpt.data.records import BadRecord, Message
+from mpt.engine.micro_batch import seed_generators
+from mpt.errors import InputError
+from mpt.inference.loading import LoadedModel
+from mpt.tasks.generation import SHORTENED, UNFINISHED
+from mpt.tasks.prediction import REMARK, Sampling
+from mpt.worker.job import WorkerSpec
+
+_WORDING = {
+    UNFINISHED: "The answer was cut short. --max-new-tokens sets how long one may be.",
+    SHORTENED: "This is too long for the model, which saw only its end.",
+}
+
+
+def lone_worker(workers: list[WorkerSpec]) -> WorkerSpec:
+    """The first GPU, or else the CPU with the threads of all its workers."""
+    on_gpu = [worker for worker in workers if worker.device != "cpu"]
+    return on_gpu[0] if on_gpu else workers[0].model_copy(update={"threads": sum(w.threads for w in workers)})
+
+
+class ChatSession:
+    def __init__(self, loaded: LoadedModel, sampling: Sampling, system: str | None, seed: int) -> None:
+        self._loaded, self._sampling = loaded, sampling
+        self._model, self._task = loaded.trained.model, loaded.trained.task
+        if not self._task.generates:
+            raise InputError(
+                f"mpt chat needs a model that writes text, and this run's task is {self._task.name}. "
+                "mpt predict runs any model on a file."
+            )
+        if system is not None and not self.has_history:
+            raise InputError("--system needs a model that was trained on conversations.")
+        self._opening: list[Message] = [] if system is None else [{"role": "system", "content": system}]
+        self._turns: list[Message] = []
+        seed_generators(loaded.device, seed)
+
+    @property
+    def has_history(self) -> bool:
+        """Whether the model sees earlier turns. One that knows no chat template takes each line alone."""
+        templated = getattr(self._loaded.trained.tokenizer, "chat_template", None) is not None
+        return templated and self._task.trained_on not in ("completion", "instructions")
+
+    def reset(self) -> None:
+        self._turns = []
+
+    def reply(self, line: str) -> str | None:
+        """Answer `line`, through the sampling's `on_text`. Says so if the prompt or the answer was cut."""
+        turns = [*self._turns, {"role": "user", "content": line}]
+        record = {"messages": self._opening + turns} if self.has_history else self._alone(line)
+        try:
+            with self._loaded.running():
+                [prediction] = self._task.predict(self._model, [record], self._sampling)
+        except BadRecord as fault:
+            raise InputError(f"{fault}.") from None
+        self._turns = [*turns, {"role": "assistant", "content": prediction["prediction"]}]
+        return _WORDING.get(prediction.get(REMARK, ""))
+
+    def _alone(self, line: str) -> dict[str, str]:
+        if self._task.trained_on == "instructions":
+            return PLAIN_ALPACA.convert({"instruction": line})
+        return {"prompt": line}

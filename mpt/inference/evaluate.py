@@ -1,0 +1,153 @@
+"""`mpt eval`: a model's validation metrics, on its own validation data or on other data."""
+
+import dataclasses
+import functools
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from mpt.config import FileSource, Target
+from mpt.data.batches import to_device
+from mpt.data.progress import ProgressBar
+from mpt.data.source import Source
+from mpt.engine.micro_batch import seed_generators
+from mpt.errors import InputError
+from mpt.inference.loading import in_parts, load_model, readable
+from mpt.inference.pool import InferencePool
+from mpt.inference.request import ModelRequest, say
+from mpt.runs.events import Note
+from mpt.training.evaluation import VALIDATION, MetricSums
+from mpt.worker.job import WorkerSpec
+
+KEY = "--data"
+
+
+class Batch(NamedTuple):
+    """Named as in training's validation, whose random draws follow from the rank and the number."""
+
+    rank: int
+    number: int
+    indices: np.ndarray | None  # None: all of this rank's part of a stream
+
+
+def evaluate_model(
+    request: ModelRequest, data: FileSource | Target | None, workers: list[WorkerSpec]
+) -> dict[str, float]:
+    """The `val_*` metrics, the `val_ema_*` ones of a run that keeps an average, and `samples`."""
+    data = readable(data, KEY, answers=True) if isinstance(data, FileSource) else data
+    metrics, samples, notes = _score(request, data, workers)
+    for note in notes:
+        say(f"{'note' if note.severity == 'info' else note.severity}: {note.message}")
+    if request.config.ema and request.run_dir is not None:
+        averaged = _score(dataclasses.replace(request, ema=True), data, workers)[0]
+        metrics |= {f"val_ema_{name.removeprefix('val_')}": value for name, value in averaged.items()}
+    return metrics | {"samples": samples}
+
+
+def _score(
+    request: ModelRequest, data: FileSource | Target | None, workers: list[WorkerSpec]
+) -> tuple[dict[str, float], int, list[Note]]:
+    settings = request.config.data
+    own_code = isinstance(data or settings.val or settings.train, Target)
+    load = functools.partial(Scorer, request, data, workers)
+    total, samples = MetricSums(), 0
+    with InferencePool(load, workers, first_alone=own_code) as pool:
+        batches, notes = pool.call(Scorer.plan, None)
+        bar = ProgressBar("Evaluating", len(batches))
+        for sums, count in pool.map(Scorer.score, batches):
+            total.merge(sums)
+            samples += count
+            bar.advance(1)
+        bar.finish()
+        return pool.call(Scorer.metrics, total), samples, notes
+
+
+class Scorer:
+    """One worker's part. It cuts the data into the batches of the run's own validation."""
+
+    def __init__(
+        self,
+        request: ModelRequest,
+        data: FileSource | Target | None,
+        workers: list[WorkerSpec],
+        spec: WorkerSpec,
+    ) -> None:
+        self._batch_size, self._most_tokens = request.batch_size(workers), request.batch_tokens()
+        self._ranks, self._seed = request.ranks(workers), request.config.seed
+        self._loaded = load_model(request, spec, data)
+        trained = self._loaded.trained
+        self._model, self._objective, self._notes = trained.model, trained.objective, trained.task.notes
+        self._source = self._loaded.val or self._open(data)
+        trained.task.prepare(self._model)
+
+    def plan(self, _: None) -> tuple[list[Batch], list[Note]]:
+        if self._source.size is None:
+            return [Batch(rank, 0, None) for rank in range(self._ranks)], self._notes
+        order = _Indices(self._source)
+        batches = [
+            Batch(rank, number, indices)
+            for rank in range(self._ranks)
+            for number, (indices, _) in enumerate(
+                order.one_pass(self._batch_size, rank, self._ranks, self._most_tokens)
+            )
+        ]
+        # The longest come first, so that no worker is left alone with one at the end.
+        return sorted(batches, key=lambda batch: batch.number), self._notes
+
+    def score(self, batch: Batch) -> tuple[MetricSums, int]:
+        total, samples = MetricSums(), 0
+        for sums, count in self._parts(batch):
+            total.merge(sums)
+            samples += count
+        return total.cpu(), samples
+
+    def metrics(self, total: MetricSums) -> dict[str, float]:
+        return total.metrics(self._objective)
+
+    def _open(self, data: FileSource | Target | None) -> Source:
+        trained = self._loaded.trained
+        try:
+            source = trained.open(data, KEY if data else "data.val")
+        except InputError as error:
+            if data is not None or trained.config.data.val is not None:
+                raise
+            raise InputError(
+                f"{error}\nThis run's validation data is a part of its training data. "
+                "--data PATH names other data."
+            ) from None
+        assert source is not None
+        return source
+
+    def _parts(self, batch: Batch) -> Iterator[tuple[MetricSums, int]]:
+        if batch.indices is None:
+            for number, fetched in enumerate(
+                self._source.one_pass(self._batch_size, batch.rank, self._ranks)
+            ):
+                yield self._sums(batch.rank, number, *fetched)
+            return
+
+        def score(indices: Any) -> list[tuple[MetricSums, int]]:
+            return [self._sums(batch.rank, batch.number, self._source.fetch(indices, 0), len(indices))]
+
+        yield from in_parts(score, batch.indices)
+
+    def _sums(self, rank: int, number: int, samples: Any, count: int) -> tuple[MetricSums, int]:
+        device, sums = self._loaded.device, MetricSums()
+        seed_generators(device, self._seed, VALIDATION, rank, number)
+        with self._loaded.running():
+            sums.add(self._objective.evaluate(self._model, to_device(samples, device), count), device)
+        return sums, count
+
+
+class _Indices(Source):
+    """Cuts a pass as `whole` does, but gives each batch's indices in place of its samples."""
+
+    def __init__(self, whole: Source) -> None:
+        self.size, self.lengths, self.tokens_per_sample = whole.size, whole.lengths, whole.tokens_per_sample
+
+    def fetch(self, indices: np.ndarray, epoch: int) -> np.ndarray:
+        return indices
+
+    def digest(self) -> None:
+        return None

@@ -1,0 +1,163 @@
+"""Workers that each hold a copy of the model, and take the next batch as they come free."""
+
+import contextlib
+import multiprocessing
+import os
+import signal
+import time
+import traceback
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+from multiprocessing.connection import Connection, wait
+from multiprocessing.process import BaseProcess
+from typing import Any, Generic, Self, TypeVar
+
+from mpt.errors import InputError, MptError
+from mpt.worker.job import WorkerSpec
+
+State = TypeVar("State")
+Item = TypeVar("Item")
+Result = TypeVar("Result")
+
+MOST_AHEAD = 64  # results that wait in memory for an earlier one
+
+
+@dataclass
+class _Worker:
+    spec: WorkerSpec
+    process: BaseProcess
+    pipe: Connection
+    loading: bool = False
+    idle: bool = False
+    ticket: tuple[int, int] | None = None  # the call to `map` and the item that it works on
+
+
+class InferencePool(Generic[State]):
+    """Each worker keeps the state that `load(spec)` returns. A single worker is this process itself.
+
+    With `first_alone`, the others load once the first has, so that downloads in users' code don't race.
+    """
+
+    def __init__(
+        self, load: Callable[[WorkerSpec], State], specs: list[WorkerSpec], first_alone: bool = False
+    ) -> None:
+        self._load, self._specs, self._first_alone = load, specs, first_alone
+        self._workers: list[_Worker] = []
+        self._state: State | None = None
+        self._calls = 0
+
+    def __enter__(self) -> Self:
+        if len(self._specs) > 1:
+            context = multiprocessing.get_context("spawn")
+            for spec in self._specs:
+                ours, theirs = context.Pipe()
+                process = context.Process(target=_serve, args=(theirs, spec))
+                process.start()
+                theirs.close()
+                self._workers.append(_Worker(spec, process, ours))
+            self._start_loading(self._workers[:1] if self._first_alone else self._workers)
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        for worker in self._workers:
+            worker.process.kill()
+        for worker in self._workers:
+            worker.process.join()
+            worker.pipe.close()
+
+    def call(self, function: Callable[[State, Item], Result], item: Item) -> Result:
+        """`function(state, item)`, on whichever worker is free first."""
+        return next(self.map(function, [item]))
+
+    def map(self, function: Callable[[State, Item], Result], items: Iterable[Item]) -> Iterator[Result]:
+        """`function(state, item)` for each item, in the items' order."""
+        if self._workers:
+            yield from self._map_on_workers(function, items)
+            return
+        if self._state is None:
+            self._state = self._load(self._specs[0])
+        for item in items:
+            yield _run(function, self._state, item, self._specs[0])
+
+    def _map_on_workers(
+        self, function: Callable[[State, Item], Result], items: Iterable[Item]
+    ) -> Iterator[Result]:
+        self._calls += 1
+        queue = enumerate(items)
+        upcoming = next(queue, None)
+        results: dict[tuple[int, int], Result] = {}
+        sent = delivered = 0
+        while upcoming is not None or delivered < sent:
+            for worker in self._workers:
+                if worker.idle and upcoming is not None and sent - delivered < MOST_AHEAD:
+                    worker.idle, worker.ticket = False, (self._calls, upcoming[0])
+                    _send(worker, (function, upcoming[1]))
+                    sent, upcoming = sent + 1, next(queue, None)
+            results |= self._receive()
+            while (self._calls, delivered) in results:
+                yield results.pop((self._calls, delivered))
+                delivered += 1
+
+    def _receive(self) -> dict[tuple[int, int], Any]:
+        """Wait for some worker to finish loading or to return a result."""
+        ready = wait([worker.pipe for worker in self._workers])
+        results = {}
+        for worker in (worker for worker in self._workers if worker.pipe in ready):
+            try:
+                result = worker.pipe.recv()
+            except (EOFError, OSError):
+                raise _lost(worker) from None
+            if isinstance(result, MptError):
+                raise result
+            if worker.ticket is not None:
+                results[worker.ticket] = result
+            worker.idle, worker.ticket = True, None
+        self._start_loading([worker for worker in self._workers if not worker.loading])
+        return results
+
+    def _start_loading(self, workers: list[_Worker]) -> None:
+        for worker in workers:
+            worker.loading = True
+            _send(worker, self._load)
+
+
+def _send(worker: _Worker, message: object) -> None:
+    try:
+        worker.pipe.send(message)
+    except OSError:
+        raise _lost(worker) from None
+
+
+def _lost(worker: _Worker) -> MptError:
+    worker.process.join(5)
+    code = worker.process.exitcode
+    cause = (
+        "was killed, probably for lack of memory" if code == -signal.SIGKILL else f"ended with status {code}"
+    )
+    return MptError(
+        f"the worker on {worker.spec.device} {cause}. distributed.workers=1 holds one copy of the model."
+    )
+
+
+def _run(function: Callable[[Any, Any], Result], state: Any, item: Any, spec: WorkerSpec) -> Result:
+    started = time.perf_counter()
+    result = function(state, item)
+    time.sleep((spec.slowdown - 1) * (time.perf_counter() - started))
+    return result
+
+
+def _serve(pipe: Connection, spec: WorkerSpec) -> None:
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent hears it too, and ends its workers
+    os.dup2(2, 1)  # standard output is for results, not for what users' code prints
+    with contextlib.suppress(EOFError, BrokenPipeError, ConnectionResetError):
+        load = pipe.recv()
+        try:
+            state = load(spec)
+            pipe.send(None)
+            while True:
+                function, item = pipe.recv()
+                pipe.send(_run(function, state, item, spec))
+        except MptError as error:
+            pipe.send((InputError if isinstance(error, InputError) else MptError)(str(error)))
+        except Exception:
+            pipe.send(MptError(f"the worker on {spec.device} failed\n{traceback.format_exc().rstrip()}"))

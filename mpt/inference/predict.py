@@ -1,0 +1,189 @@
+"""`mpt predict`: one row for each record, in the records' order."""
+
+import collections
+import functools
+import itertools
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from mpt.config import FileSource, Target
+from mpt.data.batches import to_device
+from mpt.data.progress import ProgressBar
+from mpt.data.readers import ArrayReader, Record, find_reader
+from mpt.data.readers.base import PREDICTION_KEY as KEY
+from mpt.data.record_set import RecordSet, errors_at
+from mpt.data.records import BadRecord
+from mpt.engine.micro_batch import seed_generators
+from mpt.errors import InputError
+from mpt.inference.loading import in_parts, load_model, readable
+from mpt.inference.pool import InferencePool
+from mpt.inference.request import ModelRequest, say
+from mpt.inference.writers import Row
+from mpt.tasks.prediction import REMARK, Prediction, Sampling
+from mpt.worker.job import WorkerSpec
+
+BATCHES_SORTED = 32  # records are ordered by length within this many batches, so that they need less padding
+
+
+@dataclass(frozen=True)
+class PredictJob:
+    model: ModelRequest
+    source: FileSource | Target
+    sampling: Sampling
+    seed: int
+
+    def files(self) -> list[Path]:
+        return [] if isinstance(self.source, Target) else find_reader(self.source, KEY)[1]
+
+
+def predict_rows(job: PredictJob, workers: list[WorkerSpec]) -> Generator[Row, None, None]:
+    """The rows as they become known. What was cut or renamed is said on standard error at the end."""
+    batch_size = job.model.batch_size(workers)
+    if isinstance(job.source, FileSource):
+        job = replace(job, source=readable(job.source, KEY, answers=False))
+    own_code = isinstance(job.source, Target)
+    remarks: collections.Counter[str] = collections.Counter()
+    firsts: dict[str, str] = {}
+    with InferencePool(functools.partial(Predictor, job), workers, first_alone=own_code) as pool:
+        if isinstance(job.source, Target):
+            total = pool.call(Predictor.size, None)
+            answered = _samples(pool, total, batch_size)
+        else:
+            reader, files = find_reader(job.source, KEY)
+            # Reading is quick beside the model, and a broken line is better found now than in an hour.
+            if not (total := sum(1 for _ in reader.records(files))):
+                raise InputError(f"{job.source.path} holds no records.")
+            answered = _records(pool, reader.records(files), batch_size)
+        bar = ProgressBar("Predicting", total)
+        for index, (record, prediction) in enumerate(answered):
+            row, said = _row(index, record, prediction)
+            remarks.update(said)
+            firsts = dict.fromkeys(said, record.place) | firsts
+            bar.advance(1)
+            yield row
+        bar.finish()
+    for remark, count in remarks.items():
+        say(f"note: {count:,} of {total:,} records {remark}. The first is {firsts[remark]}.")
+
+
+class Predictor:
+    """One worker's part: the model, and the means to read the input as the model's task takes it."""
+
+    def __init__(self, job: PredictJob, spec: WorkerSpec) -> None:
+        self._job = job
+        self._loaded = load_model(job.model, spec, job.source)
+        trained = self._loaded.trained
+        self._model, self._task = trained.model, trained.task
+        if isinstance(job.source, Target):
+            self._samples = trained.open(job.source, KEY)
+        else:
+            self._read = self._reading(job.source)
+
+    def size(self, _: None) -> int:
+        if self._samples is None or self._samples.size is None:
+            raise InputError(f"{KEY} is a stream. mpt predict needs a Dataset with a length, or a file.")
+        return self._samples.size
+
+    def on_records(self, batch: tuple[int, list[Record]]) -> list[Prediction]:
+        number, records = batch
+        seed_generators(self._loaded.device, self._job.seed, number)
+        return in_parts(self._predict_records, records)
+
+    def on_samples(self, indices: np.ndarray) -> list[Prediction]:
+        seed_generators(self._loaded.device, self._job.seed, int(indices[0]))
+        return in_parts(self._predict_samples, indices.tolist())
+
+    def _reading(self, source: FileSource) -> Callable[[Record], dict[str, Any]]:
+        task = self._task
+        if not task.kinds or isinstance(find_reader(source, KEY)[0], ArrayReader):
+            names = source.fields
+            return lambda record: (
+                record.fields
+                | ({"input": record.fields[names.input]} if names.input in record.fields else {})
+            )
+        shape = RecordSet.find(source, KEY, task.pretrained, task.kinds, answers=False).shape
+        return lambda record: shape.read(record.fields, record.folder)
+
+    def _predict_records(self, records: Sequence[Record]) -> list[Prediction]:
+        try:
+            with self._loaded.running():
+                return self._task.predict(self._model, list(map(self._read, records)), self._job.sampling)
+        except BadRecord:
+            if len(records) > 1:  # one at a time, to find which it is
+                return [prediction for record in records for prediction in self._predict_records([record])]
+            with errors_at(records[0].place):
+                raise
+
+    def _predict_samples(self, indices: Sequence[int]) -> list[Prediction]:
+        assert self._samples is not None
+        batch = to_device(self._samples.fetch(np.array(indices), 0), self._loaded.device)
+        with self._loaded.running(), errors_at(f"{KEY}, from sample {indices[0]}"):
+            predictions = self._task.predict_batch(self._model, batch, self._job.sampling)
+        if len(predictions) != len(indices):
+            raise InputError(f"the model gave {len(predictions)} rows of output for {len(indices)} samples.")
+        return predictions
+
+
+def _samples(
+    pool: InferencePool[Predictor], total: int, batch_size: int
+) -> Iterator[tuple[Record, Prediction]]:
+    batches = (np.arange(start, min(start + batch_size, total)) for start in range(0, total, batch_size))
+    for index, prediction in enumerate(
+        itertools.chain.from_iterable(pool.map(Predictor.on_samples, batches))
+    ):
+        yield Record({"index": index}, f"sample {index}"), prediction
+
+
+def _records(
+    pool: InferencePool[Predictor], records: Iterable[Record], batch_size: int
+) -> Iterator[tuple[Record, Prediction]]:
+    sent: collections.deque[list[tuple[int, Record]]] = collections.deque()
+
+    def batches() -> Iterator[list[Record]]:
+        numbered = enumerate(records)
+        while window := list(itertools.islice(numbered, BATCHES_SORTED * batch_size)):
+            window.sort(key=lambda entry: -_length(entry[1].fields))
+            for start in range(0, len(window), batch_size):
+                sent.append(window[start : start + batch_size])
+                yield [record for _, record in sent[-1]]
+
+    waiting: dict[int, tuple[Record, Prediction]] = {}
+    position = 0
+    for predictions in pool.map(Predictor.on_records, enumerate(batches())):
+        for (index, record), prediction in zip(sent.popleft(), predictions, strict=True):
+            waiting[index] = record, prediction
+        while position in waiting:
+            yield waiting.pop(position)
+            position += 1
+
+
+def _length(value: Any) -> int:
+    if isinstance(value, dict | list):
+        return sum(map(_length, value.values() if isinstance(value, dict) else value))
+    return len(value) if isinstance(value, str) else 0
+
+
+def _row(index: int, record: Record, prediction: Prediction) -> tuple[Row, list[str]]:
+    """The record's own fields and the prediction, with what the user should know of them."""
+    remarks = [prediction.pop(REMARK)] if REMARK in prediction else []
+    row: Row = {}
+    for name, value in record.fields.items():
+        if name == "input" and isinstance(value, np.ndarray | np.generic):
+            name, value = "index", index
+        elif isinstance(value, Path) and "path" not in record.fields:
+            name = "path"
+        elif isinstance(value, dict) and isinstance(
+            value.get("bytes"), bytes
+        ):  # an image, as `datasets` has it
+            name, value = (name if "path" in record.fields else "path"), value.get("path")
+        elif isinstance(value, bytes):
+            continue
+        if name in prediction:
+            remarks.append(f'have a field "{name}" of their own, which is written as "input_{name}"')
+            name = f"input_{name}"
+        row[name] = value
+    return row | prediction, remarks

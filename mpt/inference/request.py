@@ -1,0 +1,156 @@
+"""Which model to use, on which data and on which workers. None of this needs torch."""
+
+import contextlib
+import json
+import sys
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from pydantic import ValidationError
+
+from mpt.config import Config, FileSource, Target, with_overrides
+from mpt.config.sources import FieldNames
+from mpt.errors import InputError, MptError
+from mpt.launch.placement import place_workers
+from mpt.runs.folder import RunFolder
+from mpt.runs.saved_config import load_saved_config
+from mpt.worker.job import WorkerSpec
+
+
+@dataclass(frozen=True)
+class ModelRequest:
+    config: Config
+    run_dir: Path | None  # None for the untrained model of a config
+    checkpoint: str = "final"
+    ema: bool = False
+
+    @classmethod
+    def of_run(
+        cls, run_dir: Path, overrides: Sequence[str], checkpoint: str | None, ema: bool = False
+    ) -> "ModelRequest":
+        """Without a `checkpoint`, the final weights, or the latest of a run that has not finished."""
+        run = RunFolder(run_dir.absolute())
+        if not run.config.is_file():
+            raise InputError(f"{run_dir} is not a run folder: it has no {run.config.name}")
+        if checkpoint is None:
+            checkpoint = "final" if run.model.is_file() else "latest"
+            if checkpoint == "latest":
+                say(f"{run_dir} has not finished, so its latest checkpoint is used.")
+        for override in overrides:
+            if not override.startswith(_USEFUL_KEYS):
+                raise InputError(
+                    f"{override} does nothing to a trained model. These keys do: {', '.join(_USEFUL_KEYS)}."
+                )
+        return cls(with_overrides(load_saved_config(run), overrides), run.path, checkpoint, ema)
+
+    def workers(self, precision: str, as_validated: bool) -> list[WorkerSpec]:
+        """The config's workers, each with its precision decided. A run that has moved takes this machine's.
+
+        `auto` is fp32, but for a worker that validated in half: on a GPU, or anywhere with `as_validated`.
+        """
+        try:
+            specs = place_workers(self.config)
+        except MptError:
+            if self.run_dir is None:
+                raise
+            specs = place_workers(with_overrides(self.config, ["distributed.workers=auto"]))
+            devices = ", ".join(spec.device for spec in specs)
+            say(f"The run's devices are not all here, so it takes {devices}. `mpt devices` says why.")
+        validated = self._validated_in_half()
+
+        def chosen(spec: WorkerSpec) -> str:
+            if precision != "auto":
+                return precision
+            halves = validated.get(spec.device, []) if as_validated or spec.device != "cpu" else []
+            return halves.pop(0) if halves else "fp32"
+
+        return [spec.model_copy(update={"precision": chosen(spec)}) for spec in specs]
+
+    def batch_size(self, workers: Sequence[WorkerSpec]) -> int:
+        """`train.eval_batch_size`, or else what every worker took in a training pass, which must fit."""
+        train = self.config.train
+        if train.eval_batch_size != "auto":
+            return train.eval_batch_size
+        reported = self._reported_workers()
+        passes = [spec.micro_batch_size for spec in workers] + [w.get("micro_batch_size") for w in reported]
+        return min([-(-train.batch_size // self.ranks(workers)), *filter(None, passes)])
+
+    def batch_tokens(self) -> int | None:
+        """The most tokens in a batch of the run's validation, where it had such a limit."""
+        if self.config.train.eval_batch_size != "auto" or self.config.eval_step is not None:
+            return None
+        return min(
+            filter(None, (w.get("micro_batch_tokens") for w in self._reported_workers())), default=None
+        )
+
+    def ranks(self, workers: Sequence[WorkerSpec]) -> int:
+        """How many workers shared the run's validation."""
+        return len(self._reported_workers() or workers)
+
+    def source(self, given: str, fields: Sequence[str] = ()) -> FileSource | Target:
+        """A path or a target from the command line. Files are read with the settings of the run's own."""
+        file, _, name = given.rpartition(":")
+        if name.isidentifier() and file and not Path(given).exists():
+            if fields:
+                raise InputError(f"--field does nothing for the target {given}.")
+            return Target(target=f"{Path(file).absolute()}:{name}" if file.endswith(".py") else given)
+        data = self.config.data
+        own = next((source for source in (data.val, data.train) if isinstance(source, FileSource)), None)
+        settings: dict[str, Any] = {"path": str(Path(given).expanduser().absolute())}
+        if own is not None:
+            settings |= own.model_dump(include={"fields", "pack", "ignore"})
+        if fields:
+            settings["fields"] = _field_names(fields)
+        return FileSource.model_validate(settings)
+
+    def _validated_in_half(self) -> dict[str, list[str]]:
+        """The precision of each worker of the run, by its device, unless all of them validated in fp32."""
+        model = self._report.get("model") or {}
+        if self.config.precision.fp32_validation and model.get("parameters") == model.get(
+            "trainable_parameters"
+        ):
+            return {}
+        found: dict[str, list[str]] = {}
+        for worker in self._reported_workers():
+            found.setdefault(worker["device"], []).append(worker["precision"])
+        return found
+
+    def _reported_workers(self) -> list[dict[str, Any]]:
+        return [worker for worker in self._report.get("workers", []) if worker.get("active", True)]
+
+    @cached_property
+    def _report(self) -> dict[str, Any]:
+        with contextlib.suppress(OSError, ValueError):
+            return json.loads(RunFolder(self.run_dir).report.read_bytes()) if self.run_dir else {}
+        return {}
+
+
+_USEFUL_KEYS = (
+    "distributed.workers",
+    "train.eval_batch_size",
+    "data.val",
+    "data.max_length",
+    "data.train_on",
+    "eval_step",
+    "metrics",
+)
+
+
+def say(message: str) -> None:
+    """Tell the user, on standard error, since standard output holds the results."""
+    print(message, file=sys.stderr, flush=True)
+
+
+def _field_names(pairs: Sequence[str]) -> FieldNames:
+    names = {name: own for name, _, own in (pair.partition("=") for pair in pairs)}
+    try:
+        if all(names.values()):
+            return FieldNames.model_validate(names)
+    except ValidationError:
+        pass
+    raise InputError(
+        f"--field takes NAME=OWN, as in text=body, where NAME is one of {', '.join(FieldNames.model_fields)}."
+    )

@@ -1,0 +1,135 @@
+import json
+import runpy
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+import yaml
+from safetensors.torch import load_file
+
+from mpt.checkpoint.weights import load_weights
+from mpt.models.hf_export import export_pretrained
+from tests.support import tiny_hf
+from tests.support.cli import read_report, run_mpt
+from tests.support.tiny_hf import write_records
+
+STORED = Path(__file__).parents[1] / "promises" / "format-1"
+TEXTS = tiny_hf.sentences(11, seed=2)
+
+
+def labelled(texts):
+    return [{"body": text, "label": "cat" if "cat" in text else "none"} for text in texts]
+
+
+@pytest.fixture(scope="module")
+def sorter(train, tmp_path_factory):
+    pytest.importorskip("transformers")
+    folder = tmp_path_factory.mktemp("sorter")
+    data = {
+        key: write_records(folder / f"{key}.jsonl", labelled(texts)) | {"fields": {"text": "body"}}
+        for key, texts in (("train", tiny_hf.sentences(20)), ("val", TEXTS))
+    }
+    run = train({"hf": tiny_hf.save_distilbert(folder / "base")}, data | {"max_length": 12}, steps=8)
+    (folder / "train.jsonl").unlink()
+    return run
+
+
+@pytest.fixture
+def stored(tmp_path):
+    """Runs of release 0.1, of a user's own model."""
+    return shutil.copytree(STORED, tmp_path / "project")
+
+
+def stored_model(project, file="together/model.safetensors"):
+    code = runpy.run_path(str(project / "job.py"))
+    model = code["net"]()
+    model.load_state_dict(load_file(project / file))
+    return model, *code["samples"]().tensors
+
+
+def test_eval_repeats_the_report_on_its_own_data_and_on_a_file(mpt, sorter, tmp_path):
+    reported = [pytest.approx(sorter.metrics | {"samples": 11}, rel=1e-6)]
+    assert mpt.rows("eval", sorter.folder, "--json") == reported
+    for name in ("body", "text", "words"):
+        file = write_records(
+            tmp_path / "a.jsonl", [{name: r["body"], "label": r["label"]} for r in labelled(TEXTS)]
+        )
+        mapping = ["--field", "text=words"] * (name == "words")
+        assert mpt.rows("eval", sorter.folder, "--data", file["path"], *mapping, "--json") == reported
+
+
+def test_predictions_are_those_of_transformers_on_the_export(mpt, sorter, tmp_path):
+    import transformers
+
+    export_pretrained(sorter.folder, load_weights(sorter.folder), tmp_path / "out", torch.float32, False)
+    classify = transformers.pipeline(
+        "text-classification", str(tmp_path / "out"), truncation=True, max_length=12
+    )
+    write_records(tmp_path / "new.jsonl", [{"body": text, "score": at} for at, text in enumerate(TEXTS)])
+    assert mpt.rows("predict", sorter.folder, "new.jsonl") == [
+        {"body": text, "input_score": at, "prediction": best["label"], "score": pytest.approx(best["score"])}
+        for at, (text, best) in enumerate(zip(TEXTS, classify(TEXTS), strict=True))
+    ]
+    assert "were cut to 12 tokens" in mpt.stderr and 'written as "input_score"' in mpt.stderr
+
+
+def test_bad_input_is_named_and_nothing_is_lost(mpt, sorter, tmp_path):
+    run, out = sorter.folder, tmp_path / "out.csv"
+    file = write_records(tmp_path / "a.jsonl", [{"body": "cat"}, {"body": 3}, {"body": "dog"}])["path"]
+    out.write_text("earlier")
+    mpt.refuses(r'a.jsonl:2: the field "body" must be a string', "predict", run, file, "--out", out)
+    assert out.read_text() == "earlier"
+    mpt.refuses("would replace the input", "predict", run, file, "--out", file)
+    mpt.refuses("must end in .jsonl, .csv or .parquet", "predict", run, file, "--out", "a.xlsx")
+    mpt.refuses("needs a model that writes text", "chat", run)
+    mpt.refuses("does nothing to a trained model", "eval", run, "optimizer.lr=1")
+    mpt.refuses("is not a run folder", "eval", tmp_path)
+
+
+def test_a_stored_run_of_a_users_model_repeats_its_figures_from_where_it_now_is(mpt, stored):
+    final = read_report(stored / "together")["final"]
+    expected = {name: value for name, value in final.items() if name.startswith("val_") and value} | {
+        "samples": 40
+    }
+    assert "val_ema_loss" in expected
+    assert mpt.rows("eval", stored / "together", "distributed.workers=1", "--json") == [
+        pytest.approx(expected)
+    ]
+
+
+@pytest.mark.parametrize("given", ["a.npz", "a.jsonl", "job.py:samples"])
+def test_a_users_model_predicts_on_arrays_records_and_a_dataset(mpt, stored, given):
+    model, inputs, _ = stored_model(stored)
+    np.savez(stored / "a.npz", x=inputs.numpy())
+    write_records(stored / "a.jsonl", [{"input": row} for row in inputs.tolist()])
+    rows = mpt.rows("predict", stored / "together", stored / given, "distributed.workers=1")
+    scores, classes = model(inputs).softmax(1).max(1)
+    assert [row["prediction"] for row in rows] == classes.tolist()
+    assert [row["score"] for row in rows] == pytest.approx(scores.tolist())
+
+
+def test_a_config_is_scored_untrained(mpt, stored):
+    job = {"model": {"target": "job.py:net"}, "data": {"train": "job.py:samples", "val": "job.py:samples"}}
+    (stored / "a.yaml").write_text(yaml.safe_dump(job))
+    _, inputs, labels = stored_model(stored)
+    torch.manual_seed(0)
+    loss = torch.nn.functional.cross_entropy(runpy.run_path(str(stored / "job.py"))["net"]()(inputs), labels)
+    [metrics] = mpt.rows("eval", stored / "a.yaml", "distributed.workers=1", "--json")
+    assert metrics["val_loss"] == pytest.approx(loss.item())
+
+
+def test_two_workers_keep_the_order_and_standard_output_holds_only_rows(stored):
+    model, inputs, _ = stored_model(stored)
+    with (stored / "job.py").open("a") as code:
+        code.write("\nprint('loading')\n")
+    write_records(
+        stored / "a.jsonl", [{"id": "x" * (at % 7), "input": row} for at, row in enumerate(inputs.tolist())]
+    )
+    done = run_mpt(
+        "predict", "together", "a.jsonl", "train.eval_batch_size=3", "distributed.workers=2", cwd=stored
+    )
+    scores = [json.loads(line)["score"] for line in done.stdout.splitlines()]
+    assert scores == pytest.approx(model(inputs).softmax(1).amax(1).tolist())
+    assert "loading" in done.stderr

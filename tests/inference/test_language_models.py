@@ -1,0 +1,109 @@
+import pytest
+import torch
+
+from mpt.checkpoint.weights import load_weights
+from mpt.models.gpt import GPT
+from mpt.models.hf_export import export_pretrained
+from tests.support import tiny_hf
+from tests.support.chat_templates import TEMPLATES, save_llama
+from tests.support.tiny_hf import write_records
+
+transformers = pytest.importorskip("transformers")
+
+ANSWERS = {"2+2?": "Four.", "And twice that?": "Café 8", "Sky?": "Blue", "The colour of grass?": "Green."}
+
+
+def chat(*contents):
+    return [{"role": ("user", "assistant")[at % 2], "content": text} for at, text in enumerate(contents)]
+
+
+def exported(run, out, merge=False):
+    export_pretrained(run.folder, load_weights(run.folder), out, torch.float32, merge)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(out)
+    model = transformers.AutoModelForCausalLM.from_pretrained(out)
+
+    def reply(prompt, most=10):
+        if isinstance(prompt, str):
+            inputs = tokenizer(prompt, return_tensors="pt")
+        else:
+            inputs = tokenizer.apply_chat_template(prompt, add_generation_prompt=True, return_tensors="pt")
+        tokens = model.generate(**inputs, max_new_tokens=most)[0, inputs["input_ids"].shape[1] :]
+        return tokenizer.decode(tokens, skip_special_tokens=True)
+
+    return reply
+
+
+@pytest.fixture(scope="module")
+def tutor(train, tmp_path_factory):
+    """A run that has learnt ANSWERS by heart, and transformers' replies on its export."""
+    folder = tmp_path_factory.mktemp("tutor")
+    source = write_records(folder / "a.jsonl", [{"messages": chat(*pair)} for pair in ANSWERS.items()])
+    data = {"train": source, "chat_template": TEMPLATES["qwen2"]}
+    run = train({"hf": save_llama(folder / "base")}, data, steps=120)
+    (folder / "a.jsonl").unlink()
+    return run.folder, exported(run, folder / "out")
+
+
+def test_predictions_are_the_exports_and_leave_the_last_answer_out(mpt, tutor, tmp_path):
+    run, reply = tutor
+    prompts = [*(chat(question) for question in ANSWERS), chat("Sky?", "Blue", "2+2?")]
+    records = [{"id": at, "messages": p + chat("", "No.")[1:] * (at % 2)} for at, p in enumerate(prompts)]
+    write_records(tmp_path / "new.jsonl", records)
+    rows = mpt.rows("predict", run, "new.jsonl", "--max-new-tokens", 10)
+    assert rows == [r | {"prediction": reply(p)} for r, p in zip(records, prompts, strict=True)]
+    assert [row["prediction"] for row in rows[:4]] == list(ANSWERS.values())
+
+
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [("a.csv", "instruction\nSky?\n"), ("a.jsonl", '{"prompt": "Sky?"}'), ("a.txt", "Sky?\n")],
+)
+def test_a_bare_question_goes_through_the_template_that_the_run_learnt(mpt, tutor, tmp_path, name, content):
+    (tmp_path / name).write_text(content)
+    assert [row["prediction"] for row in mpt.rows("predict", tutor[0], name)] == ["Blue"]
+
+
+def test_an_answer_that_is_cut_is_reported_and_draws_follow_the_seed(mpt, tutor, tmp_path):
+    file = write_records(tmp_path / "a.jsonl", [{"prompt": "Sky?"}] * 4)["path"]
+    assert mpt.rows("predict", tutor[0], file, "--max-new-tokens", 2)[0]["prediction"] == "Bl"
+    assert "4 of 4 records have a prediction that ends before the model stopped" in mpt.stderr
+    drawn = ["predict", tutor[0], file, "--max-new-tokens", 6, "--temperature", 5]
+    assert mpt(*drawn) == mpt(*drawn) != mpt(*drawn, "--seed", 1)
+
+
+def test_chat_takes_a_line_as_a_turn_and_keeps_the_history(mpt, tutor):
+    run, reply = tutor
+    second = reply(chat("And twice that?", "Café 8", "Sky?"))
+    assert (
+        mpt("chat", run, "--max-new-tokens", 10, typed="And twice that?\n\nSky?\n") == f"Café 8\n{second}\n"
+    )
+
+
+def test_an_adapter_completes_prompts_as_its_merged_export_does_up_to_its_last_position(mpt, train, tmp_path):
+    texts = tiny_hf.sentences(5)
+    source = write_records(tmp_path / "a.jsonl", [{"prompt": text, "completion": " home"} for text in texts])
+    model = {"hf": tiny_hf.save_gpt(tmp_path / "base"), "lora": {"rank": 2}}
+    run = train(model, {"train": source, "val": source})
+    reply = exported(run, tmp_path / "out", merge=True)
+    assert mpt.rows("eval", run.folder, "--json") == [pytest.approx(run.metrics | {"samples": 5}, rel=1e-5)]
+    file = write_records(tmp_path / "b.jsonl", [{"prompt": text} for text in [*texts, "1" * 125, "1" * 200]])
+    rows = mpt.rows("predict", run.folder, file["path"], "--max-new-tokens", 10)
+    expected = [*map(reply, texts), reply("1" * 125, most=3), reply("1" * 118)]
+    assert [row["prediction"] for row in rows] == expected
+    assert "1 of 7 records have a prompt that is too long" in mpt.stderr
+    assert mpt("chat", run.folder, "--max-new-tokens", 10, typed=texts[0]) == expected[0] + "\n"
+    assert "each line as a prompt of its own" in mpt.stderr
+
+
+def test_the_built_in_gpt_writes_its_likeliest_bytes(mpt, train, tmp_path):
+    (tmp_path / "a.txt").write_text("abcdefgh" * 40)
+    sizes = {"width": 16, "depth": 1}
+    run = train({"name": "gpt", "args": sizes}, {"train": str(tmp_path / "a.txt"), "max_length": 4}, steps=30)
+    model = GPT(256, 4, **sizes).eval()
+    model.load_state_dict(run.weights())
+    (tmp_path / "b.txt").write_text("ab\ncdefgha\n")
+    for row in mpt.rows("predict", run.folder, tmp_path / "b.txt", "--max-new-tokens", 5):
+        tokens = list(row["text"].encode())
+        for _ in range(5):
+            tokens.append(int(model(torch.tensor([tokens[-4:]]))[0, -1].argmax()))
+        assert row["prediction"] == bytes(tokens[-5:]).decode(errors="replace")
