@@ -45,7 +45,7 @@ class GradientAccumulator:
         except RuntimeError as error:
             if not is_out_of_memory(error):
                 raise
-            self.events.send(self.loader.shrink(len(current.indices), error))
+            self.events.send(self.loader.shrink(current.indices, error))
             stats.row[Column.RETRY] = 1
         self.loader.drop_unread()
         if self.loader.stage_next():  # while the GPU is still in the backward pass

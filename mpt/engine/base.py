@@ -69,6 +69,10 @@ class Engine(ABC):
         return self._loader.size
 
     @property
+    def micro_batch_tokens(self) -> int | None:
+        return self._loader.tokens
+
+    @property
     def base_lr(self) -> float:
         return self._state.base_lr
 

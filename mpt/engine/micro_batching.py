@@ -10,31 +10,50 @@ from mpt.devices.errors import DeviceRuntimeError, OutOfMemory
 from mpt.devices.local import NO_CUDNN_ENGINE
 from mpt.engine.micro_batch import ForwardContext, MicroBatch
 from mpt.engine.rounds import LocalBatch
+from mpt.engine.token_budget import TokenBudget
 from mpt.runs.events import Note
 
 
 class MicroBatchLoader:
-    """Makes even micro-batches of at most `size` samples, unless that would leave one under `minimum`."""
+    """Makes even micro-batches of at most `size` samples, unless that would leave one under `minimum`.
 
-    def __init__(self, context: ForwardContext, size: int | None, minimum: int, loader_workers: int) -> None:
+    With a `budget`, they are cut by their tokens too.
+    """
+
+    def __init__(
+        self,
+        context: ForwardContext,
+        size: int | None,
+        minimum: int,
+        loader_workers: int,
+        budget: TokenBudget | None = None,
+    ) -> None:
+        self._budget = budget
         self.size = size  # shrinks when memory runs out
         self._context, self._minimum = context, minimum
         self._prefetcher = Prefetcher(context.source, context.device, loader_workers)
         self._unread = 0
 
+    @property
+    def tokens(self) -> int | None:
+        return self._budget.tokens if self._budget else None
+
     def prefetch(self, batch: LocalBatch) -> None:
-        for indices in self._cut(batch):
+        batch.prefetched = self._cut(batch)
+        for indices in batch.prefetched:
             self._prefetcher.push(indices, batch.epoch)
-            batch.prefetched += 1
 
     def cut(self, batches: Sequence[LocalBatch]) -> list[MicroBatch]:
         """The micro-batches of one step. Follow it with `load`, and then `drop_unread`."""
         micro_batches, stale = [], False
         for batch in batches:
             cuts = self._cut(batch)
-            stale |= len(cuts) != batch.prefetched  # a retry, or the size has shrunk since
-            self._unread += batch.prefetched
-            batch.prefetched = 0
+            # They differ after a retry, or where the size has shrunk since.
+            stale |= len(cuts) != len(batch.prefetched) or not all(
+                map(np.array_equal, cuts, batch.prefetched)
+            )
+            self._unread += len(batch.prefetched)
+            batch.prefetched = []
             micro_batches += [
                 MicroBatch(self._context, batch.step, batch.epoch, number, indices)
                 for number, indices in enumerate(cuts)
@@ -59,8 +78,11 @@ class MicroBatchLoader:
         """Start copying the next step's first micro-batch to the GPU. Returns whether there was one."""
         return self._prefetcher.stage()
 
-    def shrink(self, failed: int, error: BaseException) -> Note:
-        """Take smaller micro-batches, after one of `failed` samples ran out of memory."""
+    def shrink(self, indices: np.ndarray, error: BaseException) -> Note:
+        """Take smaller micro-batches, after one of these samples ran out of memory."""
+        failed = len(indices)
+        if self._budget and (note := self._budget.shrink(indices, self._minimum, self._context.rank)):
+            return note
         # An odd share can leave one pass over the limit, and a retry would cut it the same way.
         self.size, note = halved(min(failed, self.size or failed), self._minimum, self._context.rank, error)
         return note
@@ -69,6 +91,8 @@ class MicroBatchLoader:
         self._prefetcher.close()
 
     def _cut(self, batch: LocalBatch) -> list[np.ndarray]:
+        if self._budget:
+            return self._budget.cut(batch.indices, self.size, self._minimum)
         samples = len(batch.indices)
         if self.size is None or samples <= self.size:
             return [batch.indices]

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from mpt.config import Config
 from mpt.runs.events import WorkerPlan
@@ -17,10 +18,16 @@ class WorkerProfile:
     writes_weights: bool  # in its forward pass
     scalars: list[str]  # that its step logs
     fixed_seconds: float  # the cost of a pass, whatever its samples
+    by_tokens: bool = False  # its samples' lengths are known, and may decide its share
 
-    def state_dict(self) -> dict[str, str]:
-        """What a resume needs in order to choose the same precision on the same hardware."""
-        return {"hardware": self.plan.hardware, "requested": self.requested, "precision": self.plan.precision}
+    def state_dict(self) -> dict[str, Any]:
+        """What a resume needs in order to choose the same precision and pass size on the same hardware."""
+        return {
+            "hardware": self.plan.hardware,
+            "requested": self.requested,
+            "precision": self.plan.precision,
+            "micro_batch_tokens": self.plan.micro_batch_tokens,
+        }
 
 
 def on_one_cpu_host(profiles: Sequence[WorkerProfile]) -> bool:

@@ -15,8 +15,8 @@ class LocalBatch:
     step: int
     epoch: int
     indices: np.ndarray
-    units: float  # samples, or padded tokens
-    prefetched: int = 0  # how many micro-batches of it the prefetcher was asked for
+    units: float  # samples, padded tokens, or the sum of their costs
+    prefetched: list[np.ndarray] = field(default_factory=list)  # the micro-batches that the prefetcher has
 
 
 @dataclass

@@ -93,6 +93,10 @@ class FastPath:
         self._patches = contextlib.ExitStack()
 
     @property
+    def names(self) -> list[str]:
+        return [each.value for each in Optimization if each in self.optimizations]
+
+    @property
     def auxiliary_coefficient(self) -> float:
         """The weight of a mixture of experts' load-balancing loss; 0 unless its config asks for that."""
         if not getattr(self._settings, "output_router_logits", False):

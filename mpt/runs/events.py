@@ -50,6 +50,8 @@ class WorkerPlan:
     precision_reason: str = ""
     pass_seconds: dict[str, float] = field(default_factory=dict)  # by precision, where measured
     micro_batch_size: int | None = None
+    micro_batch_tokens: int | None = None
+    fast_path: list[str] = field(default_factory=list)  # what passed the check at start-up
     loader_workers: int = 0
     slowdown: float = 1.0
     share: int = 0  # samples of the first batch

@@ -3,11 +3,14 @@
 import math
 from typing import Any
 
+import numpy as np
 from torch import Tensor, nn
 
 from mpt.config import Config
 from mpt.data.batches import outline
+from mpt.data.source import Source
 from mpt.errors import InputError
+from mpt.runs.events import Note
 from mpt.tasks.criterion import ACCURACY, load_function
 from mpt.tasks.output import LossOutput, read_output
 from mpt.tasks.task import Task
@@ -20,6 +23,18 @@ class Objective:
         self._eval_step = load_function(config.eval_step, "eval_step") or self._step
         self._eval_key = "eval_step" if config.eval_step else "step"
         self._metrics = load_function(config.metrics, "metrics")
+
+    def prepare(self, model: nn.Module) -> list[Note]:
+        """Call it once the model is on its device, before the first pass."""
+        return self._task.prepare(model)
+
+    @property
+    def optimizations(self) -> list[str]:
+        """The names of what the fast path does for this model."""
+        return self._task.fast_path.names if self._task.fast_path else []
+
+    def sample_costs(self, source: Source, indices: np.ndarray, shared_prefixes: bool) -> np.ndarray:
+        return self._task.sample_costs(source, indices, shared_prefixes)
 
     def train(self, model: nn.Module, batch: Any, samples: int) -> LossOutput:
         if self._step is None:

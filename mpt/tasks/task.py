@@ -95,9 +95,8 @@ class Task(ABC):
         return []
 
     def sample_costs(self, source: Source, indices: np.ndarray, shared_prefixes: bool) -> np.ndarray:
-        """The work of each of these samples, in tokens. `source` has `lengths`."""
-        assert source.lengths is not None
-        return source.lengths[indices].astype(np.float64)
+        """The work of each of these samples, in tokens. `source` knows their lengths."""
+        return source.lengths_of(indices).astype(np.float64)
 
     def adapt(self, built: BuiltModel) -> None:  # noqa: B027
         """Change the model that training starts from, or add to the files that are saved with it."""

@@ -51,7 +51,9 @@ class Validator:
         metrics, batch_size = dict[str, float](), self._batch_size()
         for prefix in ("val_", "val_ema_") if self._config.ema else ("val_",):
             with self._evaluating(ema=prefix == "val_ema_") as model:
-                found = self._evaluator.evaluate(model, self._source, batch_size, most_batches)
+                found = self._evaluator.evaluate(
+                    model, self._source, batch_size, most_batches, self._most_tokens()
+                )
             if found is None:
                 return None
             metrics |= {prefix + name.removeprefix("val_"): value for name, value in found.items()}
@@ -84,6 +86,10 @@ class Validator:
         share = -(-train.batch_size // self._group.size)
         self._context.beat(Phase.WAITING)
         return min(share, *self._group.gather(self._engine.micro_batch_size or share))
+
+    def _most_tokens(self) -> int | None:
+        automatic = self._config.train.eval_batch_size == "auto" and self._config.eval_step is None
+        return self._engine.micro_batch_tokens if automatic else None
 
     @contextlib.contextmanager
     def _evaluating(self, ema: bool) -> Iterator[nn.Module]:

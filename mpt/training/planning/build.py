@@ -1,12 +1,16 @@
 """Choosing the planner that the policy calls for."""
 
-from collections.abc import Sequence
+import functools
+from collections.abc import Callable, Sequence
+
+import numpy as np
 
 from mpt.balance import BatchSplitter
 from mpt.config import Config
 from mpt.distributed.step_stats import Column
 from mpt.engine.profile import WorkerProfile, on_one_cpu_host, policy_in_force
 from mpt.errors import InputError
+from mpt.fastpath.path import Optimization
 from mpt.training.planning.planners import BatchPlanner, EqualSplitter, Splitter, WindowPlanner
 from mpt.training.planning.window_rule import WindowRule
 from mpt.training.setup.build import Setup
@@ -20,11 +24,26 @@ def build_planner(setup: Setup, profiles: Sequence[WorkerProfile], divides_updat
     # A divided update waits for everybody first, so its time is no part of a worker's pace.
     busy = slice(Column.DATA, Column.OPTIMIZER if divides_update else Column.SYNC)
     splitter = _splitter(setup.config, profiles, setup.min_batch_size)
-    common = setup.order, splitter, setup.rank, workers, busy, setup.train_data.lengths
+    common = (
+        setup.order,
+        splitter,
+        setup.rank,
+        workers,
+        busy,
+        setup.train_data.lengths,
+        _costs(setup, profiles),
+    )
     if policy_in_force(setup.config, workers) != "el-che":
         return BatchPlanner(*common)
     can_hide = not on_one_cpu_host(profiles) or section.sync_delay > 0
     return WindowPlanner(*common, rule=WindowRule(section.el_che, workers, can_hide))
+
+
+def _costs(setup: Setup, profiles: Sequence[WorkerProfile]) -> Callable[[np.ndarray], np.ndarray] | None:
+    if len(profiles) == 1 or not all(profile.by_tokens for profile in profiles):
+        return None
+    shared = all(Optimization.SHARED_PREFIXES.value in profile.plan.fast_path for profile in profiles)
+    return functools.partial(setup.objective.sample_costs, setup.train_data, shared_prefixes=shared)
 
 
 def _splitter(config: Config, profiles: Sequence[WorkerProfile], least: int) -> Splitter:

@@ -6,17 +6,20 @@ from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 
+import numpy as np
 import torch
 
 from mpt.data.prefetch import choose_loader_workers
 from mpt.devices.cores import core_budget
-from mpt.devices.local import is_out_of_memory
+from mpt.devices.local import DTYPES, is_out_of_memory
 from mpt.distributed.buffers import running_statistics
 from mpt.distributed.event_queue import EventQueue
 from mpt.engine.micro_batch import MicroBatch
 from mpt.engine.micro_batching import halved
 from mpt.engine.profile import WorkerProfile
+from mpt.engine.token_budget import TokenBudget
 from mpt.errors import InputError
+from mpt.precision.autocast import is_native
 from mpt.precision.choice import Choice, choose_precision, measure_channels_last, tf32_notes
 from mpt.precision.compare import compare_precisions
 from mpt.precision.layout import to_channels_last
@@ -27,6 +30,7 @@ from mpt.precision.replay import preserved
 from mpt.precision.weight_writes import WeightWrites
 from mpt.runs.events import Compared, WorkerPlan
 from mpt.training.setup.build import Setup
+from mpt.training.setup.pass_size import choose_pass_tokens, sizes_by_tokens, token_budget
 from mpt.worker.job import Job
 
 TIMING_SECONDS = 0.15  # to spend on repeats of one measurement
@@ -41,6 +45,8 @@ class DryRun:
         self._earlier = self._earlier_choice()
         self._micro = setup.spec.micro_batch_size
         self._precision: Precision
+        self._budget: TokenBudget | None = None
+        self._by_tokens = sizes_by_tokens(setup)
 
     def run(self) -> tuple[Precision, WorkerProfile]:
         """Put the frozen weights on the device, and return this worker's precision and what was measured."""
@@ -53,6 +59,8 @@ class DryRun:
         self._prepare_model()
         size = max(least, -(-self._config.train.batch_size // self._workers))
         size = min(size, self._micro or size, setup.train_data.size or size)
+        if self._config.model.hf is not None:
+            self._prepare_task(size)
         while True:
             try:
                 profile = self._measure(size)
@@ -61,8 +69,10 @@ class DryRun:
             except RuntimeError as error:
                 if not is_out_of_memory(error):
                     raise
-                size, note = halved(size, least, self._forward.rank, error)
-            self._micro = size
+                note = self._budget and self._budget.shrink(self._first_samples(size), least, setup.rank)
+                if note is None:
+                    size, note = halved(len(self._first_samples(size)), least, setup.rank, error)
+                    self._micro = size
             self._model.zero_grad()
             self._events.send(note)
 
@@ -89,16 +99,51 @@ class DryRun:
             self._frozen.settle(named)
         self._writes = WeightWrites(self._model)
 
+    def _prepare_task(self, share: int) -> None:
+        """Check the fast path in the most exact precision at hand, and size passes in the likeliest."""
+        setup, named = self._setup, self._earlier or self._requested
+        names = [named]
+        if named == "auto":
+            fitting = [name for name in ("fp32", "bf16", "fp16") if name in setup.fitting_precisions]
+            names = [name for name in fitting if is_native(setup.device, DTYPES[name])][:2] or fitting[:1]
+        try:
+            self._frozen.place(names[0])
+            notes = setup.objective.prepare(self._model)
+        except RuntimeError as error:
+            if is_out_of_memory(error):
+                halved(1, 1, setup.rank, error)  # raises: nothing is smaller than the check's few tokens
+            raise
+        self._events.announce(*notes)
+        if self._by_tokens:
+            self._frozen.place(names[-1])
+            self._precision = Precision(names[-1], setup.device, self._config.precision.fp32_ops)
+            self._budget = token_budget(setup, choose_pass_tokens(setup, share, names[-1], self._time_warm))
+            self._model.zero_grad()
+
+    def _time_warm(self, indices: np.ndarray) -> float:
+        """The first pass of a new size pays for fresh memory, so it is not the one that is timed."""
+        sample = MicroBatch(self._forward, 0, 0, 0, indices).loaded()
+        with preserved(self._model, self._forward.device):
+            self._run(sample)
+        return self._time(sample)
+
+    def _first_step(self) -> int:
+        """A stream is read from where it resumes, since it cannot go back."""
+        saved = self._setup.saved
+        return saved["step"] if saved and self._setup.train_data.size is None else 0
+
+    def _first_samples(self, size: int) -> np.ndarray:
+        order = self._setup.order
+        indices = order.batch(self._first_step())[:size]
+        return self._budget.cut(indices, None, self._setup.min_batch_size)[0] if self._budget else indices
+
     def _pass(self, size: int) -> MicroBatch:
-        order, saved = self._setup.order, self._setup.saved
-        # A stream is read from where it resumes, since it cannot go back.
-        step = saved["step"] if saved and order.steps_per_epoch is None else 0
-        return MicroBatch(self._forward, step, 0, 0, order.batch(step)[:size]).loaded()
+        return MicroBatch(self._forward, self._first_step(), 0, 0, self._first_samples(size)).loaded()
 
     def _measure(self, size: int) -> WorkerProfile:
         config, device, rank = self._config, self._forward.device, self._forward.rank
         sample = self._pass(size)
-        key = [size, self._setup.spec.threads, self._setup.identity["config"]["data"]]
+        key = [len(sample.indices), self._setup.spec.threads, self._setup.identity["config"]["data"]]
         forward, frozen, fitting = partial(self._loss, sample), self._frozen, self._setup.fitting_precisions
         if self._job.check:
             trials = compare_precisions(
@@ -125,16 +170,28 @@ class DryRun:
         seconds = self._time(sample)
         notes = choice.notes + tf32_notes(self._model, sample.forward, self._precision, key)
         self._events.send(*(replace(note, rank=rank) for note in notes))
+        loader_workers = self._loader_workers(sample, seconds)
+        if loader_workers and self._lengths_need_loading():
+            self._by_tokens, self._budget = False, None
         return WorkerProfile(
-            plan=self._plan(choice, self._loader_workers(sample, seconds)),
+            plan=self._plan(choice, loader_workers),
+            by_tokens=self._by_tokens,
             requested=self._requested,
             launch=f"{socket.gethostname()} {self._job.scratch}",
             layout_seconds=layout,
             live_buffers=live,
             scalars=scalars,
-            fixed_seconds=self._fixed_seconds(size, seconds) if self._workers > 1 else 0.0,
+            fixed_seconds=self._fixed_seconds(size, seconds)
+            if self._workers > 1 and not self._by_tokens
+            else 0.0,
             writes_weights=self._writes.undo(),
         )
+
+    def _lengths_need_loading(self) -> bool:
+        """Whether `auto` would load every sample here, which the loaders are there to avoid."""
+        source = self._forward.source
+        known = source.lengths is not None or source.tokens_per_sample is not None
+        return not known and self._config.train.micro_batch_tokens == "auto"
 
     def _loss(self, sample: MicroBatch) -> torch.Tensor:
         with self._writes.watching():
@@ -213,6 +270,8 @@ class DryRun:
             precision_reason="as chosen before the resume" if resumed else choice.reason,
             pass_seconds=choice.pass_seconds,
             micro_batch_size=self._micro,
+            micro_batch_tokens=self._budget.tokens if self._budget else None,
+            fast_path=self._setup.objective.optimizations,
             loader_workers=loader_workers,
             slowdown=spec.slowdown,
         )

@@ -18,6 +18,7 @@ from mpt.optim.schedule import build_schedule
 from mpt.precision.mode import Precision
 from mpt.precision.overflow_debugger import OverflowDebugger
 from mpt.training.setup.build import Setup
+from mpt.training.setup.pass_size import token_budget
 
 
 def build_engine(
@@ -40,7 +41,11 @@ def build_engine(
         schedule=build_schedule(config, setup.order.steps_per_epoch, setup.total_steps),
         # Before any pipe or shared memory is opened, which forked loaders would otherwise hold open.
         loader=MicroBatchLoader(
-            setup.forward, plan.micro_batch_size, setup.min_batch_size, plan.loader_workers
+            setup.forward,
+            plan.micro_batch_size,
+            setup.min_batch_size,
+            plan.loader_workers,
+            token_budget(setup, plan.micro_batch_tokens),
         ),
         transport=Transport(
             config.distributed, group, setup.backend, setup.device, profiles, bool(setup.spec.cores)

@@ -1,0 +1,116 @@
+"""Whole runs on the fast path and its fallbacks, against a plain loop over padded batches."""
+
+import math
+import random
+
+import pytest
+import torch
+
+from mpt.training.setup.pass_size import climb
+from tests.support import tiny_hf
+from tests.support.oracle import SGD, sgd
+from tests.support.tiny_lms import VOCABULARY, tiny_lm
+
+transformers = pytest.importorskip("transformers")
+
+STEPS, BATCH = 4, 8
+
+
+def samples(seed=0, count=STEPS * BATCH):
+    """Tokenized chats, most of them short and a few long, that all begin alike."""
+    draw, made = random.Random(seed), []
+    for _ in range(count):
+        tokens = [1, 2, 3, 4, *draw.choices(range(VOCABULARY), k=draw.choice([4, 6, 9, 12, 40]))]
+        made.append({"input_ids": tokens, "labels": [-100] * 6 + tokens[6:]})
+    return made
+
+
+def padded(chosen):
+    def column(name, fill):
+        return torch.nn.utils.rnn.pad_sequence([torch.tensor(each[name]) for each in chosen], True, fill)
+
+    tokens = column("input_ids", -1)
+    return {
+        "input_ids": tokens.clamp(min=0),
+        "attention_mask": (tokens >= 0).long(),
+        "labels": column("labels", -100),
+    }
+
+
+def job(folder, model, workers=1, **train):
+    tiny_hf.save_gpt(folder / "model")  # for its tokenizer
+    model.save_pretrained(folder / "model")
+    data = {"target": f"{__name__}:samples"}
+    return {
+        "model": {"hf": str(folder / "model")},
+        "data": {"train": data, "val": data | {"args": {"seed": 1, "count": 7}}, "shuffle": False},
+        "optimizer": SGD,
+        "train": {"steps": STEPS, "batch_size": BATCH, **train},
+        "precision": {"mode": "fp32"},
+        "distributed": {"workers": workers, "policy": "ddp"},
+    }
+
+
+def plain_losses(model):
+    optimizer, losses = sgd(model.parameters()), []
+    for step in range(STEPS):
+        optimizer.zero_grad()
+        loss = model(**padded(samples()[step * BATCH :][:BATCH]), use_cache=False).loss
+        loss.backward()
+        optimizer.step()
+        losses.append(loss.item())
+    return losses
+
+
+@pytest.mark.parametrize(
+    ("architecture", "settings", "said"),
+    [("llama", {}, None), ("bloom", {}, "padded groups"), ("granite", {"logits_scaling": 2.0}, "own head")],
+)
+def test_a_run_and_its_validation_follow_the_padded_model(pool, tmp_path, architecture, settings, said):
+    model = tiny_lm(architecture, **settings)
+    run = pool.train(job(tmp_path, model, workers=2, micro_batch_tokens=48), tmp_path / "run")
+    assert run.series("loss") == pytest.approx(plain_losses(model), abs=1e-5)
+    assert [said in note["message"] for note in run.notes("fast-path-fallback")] == [True] * bool(said)
+    batch = padded(samples(1, 7))
+    output, targets = model(**batch, use_cache=False), batch["labels"][:, 1:]
+    accuracy = (output.logits[:, :-1].argmax(-1) == targets).sum() / (targets != -100).sum()
+    expected = {"val_loss": output.loss.item(), "val_accuracy": accuracy.item()}
+    assert run.metrics == pytest.approx(
+        expected | {"val_perplexity": math.exp(expected["val_loss"])}, rel=1e-4
+    )
+
+
+def test_the_experts_load_balancing_loss_is_trained_when_the_config_asks(pool, tmp_path):
+    model = tiny_lm("mixtral", num_local_experts=4, output_router_logits=True, router_aux_loss_coef=0.5)
+    run = pool.train(job(tmp_path, model), tmp_path / "run")
+    assert run.series("loss") == pytest.approx(plain_losses(model), abs=1e-5)
+
+
+def test_the_fast_path_can_be_switched_off(pool, tmp_path):
+    model = tiny_lm("llama")
+    run = pool.train(job(tmp_path, model, fast_path=False, micro_batch_tokens=None), tmp_path / "run")
+    assert run.series("loss") == pytest.approx(plain_losses(model), abs=1e-5)
+    (worker,) = run.events("started")[0]["workers"]
+    assert (worker["fast_path"], worker["micro_batch_tokens"]) == ([], None)
+
+
+@pytest.mark.parametrize(
+    ("rates", "most", "tried", "chosen"),
+    [
+        ({2: 100, 4: 130, 8: 138}, 64, [2, 4, 8], (8, False)),
+        ({2: 100, 4: 130, 8: 131}, 64, [2, 4, 8], (4, False)),
+        ({2: 100, 4: 200, 6: 300}, 6, [2, 4, 6], (6, True)),
+        ({2: 100, 4: 200}, 64, [2, 4, 8], (4, False)),
+    ],
+    ids=["gains fade", "no gain", "whole share", "out of memory"],
+)
+def test_the_pass_size_doubles_while_that_pays(rates, most, tried, chosen):
+    seen = []
+
+    def rate(count):
+        seen.append(count)
+        if count not in rates:
+            raise torch.OutOfMemoryError("CUDA out of memory")
+        return rates[count]
+
+    assert (climb(rate, 2, most), seen) == (chosen, tried)
