@@ -14,7 +14,7 @@ from mpt.config.values import BelowOne, Count, Folded, Globs, Positive, Text
 TaskName = Literal[
     "auto", "causal-lm", "classification", "seq2seq", "image-classification", "dpo", "embedding"
 ]
-HF_ONLY = ("lora", "dpo", "quantize", "task", "revision", "trust_remote_code")
+HF_ONLY = ("dpo", "quantize", "task", "revision", "trust_remote_code")
 
 
 def name_or_target(given: Any) -> Any:

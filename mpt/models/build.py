@@ -15,6 +15,7 @@ from mpt.models.builtin import build_builtin
 from mpt.models.hf import load_hf
 from mpt.models.init_from import start_from
 from mpt.models.spec import BuiltModel, ModelSpec
+from mpt.models.target import finish_own, starts_base
 
 
 def build_own(config: Config, spec: ModelSpec) -> nn.Module:
@@ -29,11 +30,15 @@ def build_from_spec(config: Config, spec: ModelSpec, pretrained: Pretrained | No
     """The model that training starts from."""
     settings = config.model
     seed_like_a_script(config.seed)
-    built = load_hf(settings, spec, pretrained) if pretrained else BuiltModel(build_own(config, spec), spec)
+    if pretrained is not None:
+        built = load_hf(settings, spec, pretrained)
+    else:
+        _refuse_unsupported(module := build_own(config, spec))
+        built = finish_own(module, settings, spec)
     check_and_freeze(built.module, settings.freeze)
     if built.adapter_only and settings.freeze:
         built.pinned = False  # an adapter that is frozen is not on the hub
-    if settings.init_from is not None:
+    if settings.init_from is not None and not starts_base(settings):
         loaded, notes = start_from(built.module, settings.init_from, built.adapter_only)
         built.notes += notes
         trainable = {n for n, p in built.module.named_parameters(remove_duplicate=False) if p.requires_grad}

@@ -17,6 +17,8 @@ from mpt.models.spec import ModelSpec
 def build_on_meta(config: Config, spec: ModelSpec, pretrained: Pretrained | None) -> nn.Module:
     """The model's structure, unquantized. Of `model.hf` only config.json is read."""
     model = _from_hf_config(config, spec, pretrained) if pretrained else _own(config, spec)
+    if pretrained is None and config.model.lora is not None:
+        model = add_lora(model, config.model.lora, None, [], None)
     check_and_freeze(model, config.model.freeze)
     return model.train()
 
