@@ -20,6 +20,7 @@ from mpt.runs.folder import RunFolder
 
 MODEL_FILES = ("config.json", "generation_config.json")
 ADAPTER_CONFIG = "adapter_config.json"
+MOST_NAMES_SHOWN = 50
 _QUANTIZED_BASES = {
     kind: f"The adapter was trained on a base in {kind}. For the same outputs, load that base with "
     f"quantization_config=BitsAndBytesConfig({arguments}), or export with --merge."
@@ -59,6 +60,8 @@ def export_pretrained(
         if file.name not in (*MODEL_FILES, ADAPTER_CONFIG, ORIGIN):
             (shutil.copytree if file.is_dir() else shutil.copyfile)(file, out / file.name)
     remarks = [_QUANTIZED_BASES[origin["quantize"]]] if adapter and origin.get("quantize") else []
+    if adapter and origin.get("task", "").endswith("classification"):
+        remarks.append(_head_remark(model.config))
     if not (run.pretrained / "generation_config.json").is_file():
         return remarks
     added = _save_stop_tokens(
@@ -73,6 +76,18 @@ def export_pretrained(
         f"The adapter was taught to stop at {' and '.join(added)}, where its base model goes on. Pass "
         f"generate() eos_token_id={model.generation_config.eos_token_id}, or export with --merge.",
     ]
+
+
+def _head_remark(config: Any) -> str:
+    """from_pretrained gives an adapter its base model's config, which knows nothing of the new classes."""
+    names = config.id2label
+    classes = f"id2label={names}" if len(names) <= MOST_NAMES_SHOWN else f"num_labels={len(names)}"
+    pad_id = getattr(config, "pad_token_id", None)
+    padding = "" if pad_id is None else f", pad_token_id={pad_id}"
+    return (
+        f"To load this adapter, pass from_pretrained {classes}{padding}, ignore_mismatched_sizes=True. "
+        "An export with --merge needs no arguments."
+    )
 
 
 def _save_stop_tokens(generation_config: Any, saved: Pretrained, out: Path) -> list[str]:

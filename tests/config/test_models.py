@@ -91,7 +91,7 @@ def test_intervals(written, steps, seconds):
         ("schedule: torch.optim.lr_scheduler:StepLR", "a function of (step, total_steps)"),
         ("schedule: {warmup: 10min}", "cannot be a time"),
         ("schedule: {min_lr_ratio: 0.1}", "does nothing unless"),
-        ("model: {lora: {rank: 4}}", "model.lora: does nothing for a built-in model"),
+        ("model: {name: cnn, lora: {rank: 4}}", "model.lora: does nothing for a built-in model"),
         ("model: {name: cnn, target: a.py:b}", "cannot be given with model.target"),
         ("model: {hf: some/model}", "optimizer.lr: is required with model.hf"),
         ("model: net.py", "expected file.py:name"),
