@@ -4,6 +4,7 @@ import itertools
 import numbers
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
+from contextlib import AbstractContextManager
 from typing import Any
 
 import numpy as np
@@ -11,6 +12,7 @@ import torch
 
 from mpt import cache
 from mpt.data.batches import leaves
+from mpt.object_state import ObjectState, restored
 
 
 class Source(ABC):
@@ -27,6 +29,24 @@ class Source(ABC):
     @abstractmethod
     def digest(self) -> str | None:
         """A cheap mark of the content, or None where the content cannot be had twice."""
+
+    def preserved(self, model: torch.nn.Module | None = None) -> AbstractContextManager[ObjectState]:
+        """Undo what the fetches inside do to a user's data set. Any `model` that it holds is left alone."""
+        return restored({})
+
+    def moving_state(self) -> list[str]:
+        """The names of what changes in a user's data set each time that a sample is read."""
+        return []
+
+    def places_in_pass(self, batch_size: int, rank: int, world_size: int) -> Iterator[int]:
+        """The index of each sample that `one_pass` gives this worker, in turn."""
+        return iter(self._dealt(rank, world_size).tolist())
+
+    def _dealt(self, rank: int, world_size: int) -> np.ndarray:
+        assert self.size is not None
+        # Neighbours in length need the least padding.
+        order = np.arange(self.size) if self.lengths is None else np.argsort(-self.lengths, kind="stable")
+        return order[rank::world_size]
 
     def for_training(self) -> "Source":
         """The same samples with their augmentation, which validation goes without."""
@@ -48,10 +68,7 @@ class Source(ABC):
 
         A batch of several samples has at most `most_tokens` with its padding, where lengths are known.
         """
-        assert self.size is not None
-        # Neighbours in length need the least padding.
-        order = np.arange(self.size) if self.lengths is None else np.argsort(-self.lengths, kind="stable")
-        own = order[rank::world_size]
+        own = self._dealt(rank, world_size)
         most_tokens = most_tokens if most_tokens and self.has_lengths() else None
         while len(own):
             indices = own[:batch_size]
@@ -77,6 +94,12 @@ class Subset(Source):
 
     def digest(self) -> str | None:
         return self.whole.digest()
+
+    def preserved(self, model: torch.nn.Module | None = None) -> AbstractContextManager[ObjectState]:
+        return self.whole.preserved(model)
+
+    def moving_state(self) -> list[str]:
+        return self.whole.moving_state()
 
     def has_lengths(self) -> bool:
         return self.whole.has_lengths()

@@ -80,6 +80,9 @@ class StreamSource(Source):
             if number % world_size == rank:
                 yield collate_seeded(self.collate, list(reader.recent), self.seed, 0, number), count
 
+    def places_in_pass(self, batch_size: int, rank: int, world_size: int) -> Iterator[int]:
+        return (place for place in itertools.count() if place // batch_size % world_size == rank)
+
     def _lap(self, lap: int) -> Iterator[Any]:
         seed_from("stream", self.seed, lap)
         if hasattr(self.dataset, "set_epoch"):

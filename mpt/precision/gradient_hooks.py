@@ -9,6 +9,9 @@ import torch
 from torch import Tensor
 from torch.utils.hooks import RemovableHandle
 
+# Added to the rows of a sparse gradient, so that a row whose gradient is 0 is still known in the dense sum.
+TOUCHED = 1e-20
+
 
 class GradientHooks(ABC):
     """A subclass says where a gradient is added, in fp32 and times the pass's factor."""
@@ -60,7 +63,10 @@ class GradientHooks(ABC):
 
     def _set_factor(self, factor: float | Tensor) -> None:
         """A tensor factor of 0 discards the gradients, even NaN."""
-        self._factor, self._discard = factor, factor <= 0 if isinstance(factor, Tensor) else None
+        self._factor, self._discard = factor, None
+        if isinstance(factor, Tensor):
+            self._discard = factor <= 0
+            self._factor = factor.masked_fill(self._discard, 1)  # `_fold` zeroes all but the marks
 
     def _add_scaled(self, total: Tensor, gradient: Tensor) -> Tensor:
         if isinstance(self._factor, Tensor):
@@ -79,10 +85,13 @@ class GradientHooks(ABC):
         if self._paused or gradient is None:
             return
         working.grad = None
+        rows = gradient._indices()[0] if gradient.is_sparse else None
         if gradient.is_sparse:
             gradient = gradient.float().to_dense()
-        if self._extremes is not None and gradient.numel():
-            self._extremes += torch.aminmax(gradient)
         if self._discard is not None:
             gradient.masked_fill_(self._discard, 0)
+        if self._extremes is not None and gradient.numel():
+            self._extremes += torch.aminmax(gradient)
+        if rows is not None:
+            gradient[rows] += TOUCHED
         self._add(index, gradient)

@@ -1,7 +1,8 @@
 """Decides when a step is worth replaying, so that diagnosis stays a small part of a run."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
@@ -49,7 +50,10 @@ class OverflowDebugger:
         config: "PrecisionConfig",
         rank: int,
         mode_key: str = "precision.mode",
+        code_preserved: Callable[[], AbstractContextManager[None]] = nullcontext,
     ) -> None:
+        """`code_preserved` undoes what replays do to the step's state and the data set's."""
+        self._code_preserved = code_preserved
         self._model, self._precision, self._config, self._rank = model, precision, config, rank
         self._diagnosis = Diagnosis(model, precision, config, mode_key)
         self._enabled = config.diagnose
@@ -70,7 +74,10 @@ class OverflowDebugger:
         if (finite and step < self._next_sample) or not passes or not self._enabled:
             return []
         try:
-            events = self._sample(step, scale, passes[0]) if finite else self._explain(step, scale, passes)
+            with self._code_preserved():
+                events = (
+                    self._sample(step, scale, passes[0]) if finite else self._explain(step, scale, passes)
+                )
         except Exception as error:
             # Diagnosis must never end a run: a replay in fp32 may not fit, or a step may refuse a rerun.
             if finite:

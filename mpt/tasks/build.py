@@ -59,9 +59,13 @@ def build_data(config: Config) -> Data:
     if train.size is None and config.train.steps is None:
         raise InputError("data.train is a stream, which has no epochs. Set train.steps.")
     marks = fingerprint(train, val)
-    task = task or task_for(
-        _kind_of_samples(train, pretrained) if pretrained and config.model.task == "auto" else None
-    )
+    with train.preserved():
+        kind = (
+            _kind_of_samples(train, pretrained)
+            if not task and pretrained and config.model.task == "auto"
+            else None
+        )
+    task = task or task_for(kind)
     guessed = config.model.task == "auto" and config.model.name != "gpt"
     accounts = [
         records.account(task.name, task.kinds, guessed, labels.names or ())
@@ -75,7 +79,8 @@ def build_data(config: Config) -> Data:
 
 
 def build_model(config: Config, data: Data) -> BuiltModel:
-    spec = data.task.model_spec([data.train] if data.val is None else [data.train, data.val])
+    with data.train.preserved(), (data.val or data.train).preserved():
+        spec = data.task.model_spec([data.train] if data.val is None else [data.train, data.val])
     built = build_from_spec(config, spec, data.pretrained)
     data.task.adapt(built)
     return built
