@@ -4,6 +4,7 @@ import dataclasses
 import json
 from xml.etree import ElementTree
 
+from benchmarks.gpu_check.fine_tune import fine_tune
 from benchmarks.gpu_check.session import OUTPUT_KEPT, Check, Result, Session
 from benchmarks.gpu_check.training import Training
 from mpt.distributed.probe import Probe
@@ -55,6 +56,7 @@ CHECKS = [
     Check("llama bf16", Training("llama", "bf16")),
     Check("llama fp16", Training("llama", "fp16")),
     Check("llama fp32", Training("llama", "fp32")),
+    Check("LoRA against Trainer and TRL", fine_tune),
     Check("resnet bf16", Training("resnet", "bf16")),
     Check("resnet fp16", Training("resnet", "fp16")),
     Check("resnet fp32", Training("resnet", "fp32")),

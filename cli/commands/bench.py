@@ -23,7 +23,12 @@ def bench(
         float | None, typer.Option(metavar="X", help="Race the policies to this validation loss.")
     ] = None,
     peers: Annotated[
-        bool, typer.Option("--peers", help="Compare with DDP, Accelerate, Lightning and a hand-tuned loop.")
+        bool,
+        typer.Option(
+            "--peers",
+            help="Compare with DDP, Accelerate, Lightning and a hand-tuned loop, "
+            "or for model.hf with transformers.Trainer and TRL.",
+        ),
     ] = False,
     seconds: Annotated[float, typer.Option(min=0.01, help="About how long each trial trains.")] = 1.5,
     rounds: Annotated[int, typer.Option(min=1, help="Interleaved trials of each contender.")] = 3,
@@ -60,6 +65,10 @@ def bench(
             report = run_suite(
                 model or [], case or [], overrides, progress, peers=peers, seconds=seconds, rounds=rounds
             )
+        elif peers and config.model.hf:
+            from mpt.bench.hf_peers import compare_fine_tune
+
+            report = compare_fine_tune(config, progress, seconds, rounds)
         elif peers:
             report = compare_config(config, progress, seconds, rounds)
         else:

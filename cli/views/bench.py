@@ -14,6 +14,7 @@ from mpt_cli.views.terminal import heading, is_interactive, make_console, printa
 
 _COLUMNS: dict[str, tuple[str, Callable[[Any], str]]] = {
     "samples_per_second": ("samples/s", lambda speed: f"{speed:,.{1 if speed < 100 else 0}f}"),
+    "tokens_per_second": ("tokens/s", "{:,.0f}".format),
     "spread": ("spread", lambda ends: f"±{(ends[1] - ends[0]) / (ends[1] + ends[0]):.0%}"),
     "precision": ("precision", str),
     "memory_bytes": ("MiB", lambda size: f"{size / 2**20:,.0f}"),
@@ -59,7 +60,7 @@ def progress_bar() -> Iterator[TrialBar]:
 
 def print_report(report: Report, command: list[str]) -> None:
     console, rows = make_console(), [result.as_json() for result in report.results]
-    keys = [key for key in _COLUMNS if any(row[key] is not None for row in rows)]
+    keys = [key for key in _COLUMNS if any(row.get(key) is not None for row in rows)]
     if "spread" in keys and all(len(result.measurements) < 2 for result in report.results):
         keys.remove("spread")  # one round would read as ±0%
     if report.recommended and "loss" in keys:

@@ -19,11 +19,9 @@ from torch.utils.data import DataLoader, DistributedSampler, TensorDataset
 
 from mpt import cache
 from mpt.bench.trial import Trial
-from mpt.bench.workload import Workload
+from mpt.bench.workload import Workload, write_events
 from mpt.distributed.group import Group
-from mpt.runs.events import Started, Steps, WorkerPlan
 from mpt.runs.folder import RunFolder
-from mpt.runs.writer import EventWriter
 
 PROBE_PASSES = 5
 
@@ -39,7 +37,10 @@ def run_baseline(trial: Trial, group: Group, folder: Path) -> None:
     runners[trial.runner](work, trial.workers[group.rank].slowdown)
     losses = torch.stack(group.gather(torch.stack(work.losses).float())).mean(0).tolist()
     if group.rank == 0:
-        _write_events(work, RunFolder(folder), [moment - start for moment in work.times], losses)
+        seconds = [moment - start for moment in work.times]
+        write_events(
+            RunFolder(folder), work.model, work.config, "bf16" if work.bf16 else "fp32", seconds, losses
+        )
 
 
 def stock_ddp(work: Workload, slowdown: float) -> None:
@@ -180,29 +181,3 @@ def _pass_seconds(work: Workload, bf16: bool, channels_last: bool, best: float) 
     except RuntimeError:  # such as a `view` that channels_last breaks; a real fault comes back in training
         return float("inf")
     return min(times)
-
-
-def _write_events(
-    work: Workload, folder: RunFolder, seconds: list[float], losses: list[float | None]
-) -> None:
-    count, parameters = len(seconds), list(work.model.parameters())
-    precision, threads = "bf16" if work.bf16 else "fp32", torch.get_num_threads()
-    started = Started(
-        step=0,
-        total_steps=count,
-        steps_per_epoch=count,
-        batch_size=work.share * work.workers,
-        train_samples=len(work.inputs),
-        val_samples=None,
-        parameters=sum(p.numel() for p in parameters),
-        trainable_parameters=sum(p.numel() for p in parameters if p.requires_grad),
-        policy="ddp",
-        link="gloo" if work.workers > 1 else "none",
-        channels_last=work.channels_last,
-        workers=[
-            WorkerPlan(rank=0, host="", device="cpu", hardware="", threads=threads, precision=precision)
-        ],
-    )
-    with contextlib.closing(EventWriter(folder.worker_events)) as writer:
-        writer.write(started)
-        writer.write(Steps(step=list(range(1, count + 1)), seconds=seconds, loss=losses, lr=[], grad_norm=[]))

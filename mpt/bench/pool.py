@@ -46,19 +46,20 @@ def result_file(folder: Path, rank: int) -> Path:
 class WorkerPool:
     """Runs trials of all of a config's workers, or of any one of them.
 
-    mpt and the baselines each get processes of their own, so neither inherits the other's settings.
+    mpt and the baselines each get processes of their own, so neither inherits the other's settings. With
+    `fresh_processes` each trial does, so that its peak memory is its own.
     """
 
-    def __init__(self, config: Config, scratch: Path) -> None:
-        self._config, self._scratch = config, scratch
+    def __init__(self, config: Config, scratch: Path, fresh_processes: bool) -> None:
+        self._config, self._scratch, self._fresh = config, scratch, fresh_processes
         self._specs = place_workers(config)
         self._launches: dict[bool, _Launch] = {}
 
     @classmethod
     @contextlib.contextmanager
-    def open(cls, config: Config) -> Iterator["WorkerPool"]:
+    def open(cls, config: Config, fresh_processes: bool = False) -> Iterator["WorkerPool"]:
         with guarded_scratch() as scratch:
-            pool = cls(config, scratch)
+            pool = cls(config, scratch, fresh_processes)
             try:
                 yield pool
             finally:
@@ -77,6 +78,8 @@ class WorkerPool:
         except MptError:
             self._launches.pop(stock).kill()
             raise
+        if self._fresh:
+            self._launches.pop(stock).kill()
         shutil.rmtree(folder, ignore_errors=True)
         if outcome.reason == "diverged":
             raise TrialFailed("it diverged")

@@ -13,7 +13,7 @@ from mpt.launch.placement import place_workers
 from mpt.runs.events import Event, Progress, Started, Steps, Validated
 from mpt.worker.job import WorkerSpec
 
-Runner = Literal["mpt", "DDP", "Accelerate", "Lightning", "hand-tuned"]
+Runner = Literal["mpt", "DDP", "Accelerate", "Lightning", "hand-tuned", "Trainer", "TRL"]
 
 WARM_UP = 0.25  # the share of every trial's steps that is left out of its speed, whoever runs it
 MIN_SYNCS = 8  # in a trial that is stopped by the clock
@@ -27,6 +27,7 @@ class Trial(BaseModel):
     config: Config
     workers: list[WorkerSpec]
     runner: Runner = "mpt"
+    pass_samples: int | None = None  # for Trainer and TRL, tuned to so many a pass; None is their defaults
     lone_rank: int = 0  # which process takes a trial of one worker
     seconds: float | None = None  # of training, after which it is stopped
     target_loss: float | None = None  # of validation, at which it is stopped

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 
 from mpt.bench.pool import STOCK, TRIAL_FILE, result_file, trial_queue
 from mpt.bench.trial import Trial
-from mpt.launch.workers.torchrun import ALLOCATOR
+from mpt.launch.workers.torchrun import ALLOCATOR, UNEVEN_ALLOCATOR
 from mpt.runs.folder import replacing
 from mpt.worker.context import WorkerContext, pin_threads
 from mpt.worker.job import Job, Outcome
@@ -22,7 +22,8 @@ if TYPE_CHECKING:
 def main() -> None:
     if STOCK in sys.argv[1:]:
         # glibc reads its settings once, as a process starts.
-        environment = {name: value for name, value in os.environ.items() if ALLOCATOR.get(name) != value}
+        ours = {*ALLOCATOR.items(), *UNEVEN_ALLOCATOR.items()}
+        environment = dict(os.environ.items() - ours)
         os.execve(sys.executable, [sys.executable, "-u", "-P", "-m", "mpt.bench.worker"], environment)
     with WorkerContext.attach() as context:
         from mpt.distributed.rendezvous import join
@@ -63,6 +64,11 @@ def _take(folder: Path, rank: int, all_cores: list[int] | None) -> None:
         )
         outcome = train(job, group, WorkerContext(job, group.rank, group.rank, group.size))
         memory = MemoryGauge(device).read()[peak_is_fresh]
+    elif trial.config.model.hf:
+        from mpt.bench.hf_trainers import run_hf_trainer
+
+        run_hf_trainer(trial, folder)
+        outcome, memory = Outcome(reason="completed"), MemoryGauge(device).read()[peak_is_fresh]
     else:
         from mpt.bench.baselines import run_baseline
 

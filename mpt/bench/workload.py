@@ -1,5 +1,6 @@
 """A config's model, batches and optimizer as plain torch objects, for the baselines to train."""
 
+import contextlib
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -14,6 +15,9 @@ from mpt.data.batches import input_and_target
 from mpt.data.order import SampleOrder
 from mpt.errors import InputError
 from mpt.optim.schedule import build_schedule
+from mpt.runs.events import Started, Steps, WorkerPlan
+from mpt.runs.folder import RunFolder
+from mpt.runs.writer import EventWriter
 from mpt.tasks.build import build_data, build_model
 from mpt.tasks.losses import ELEMENTWISE
 
@@ -90,6 +94,38 @@ class Workload:
     def record(self, loss: Tensor) -> None:
         self.losses.append(loss.detach())
         self.times.append(time.perf_counter())
+
+
+def write_events(
+    folder: RunFolder,
+    model: nn.Module,
+    config: Config,
+    precision: str,
+    seconds: list[float],
+    losses: list[float | None],
+) -> None:
+    """Write a peer's steps as mpt would its own, so that one reader times both."""
+    count, parameters = len(seconds), list(model.parameters())
+    device, threads = str(parameters[0].device), torch.get_num_threads()
+    started = Started(
+        step=0,
+        total_steps=count,
+        steps_per_epoch=count,
+        batch_size=config.train.batch_size,
+        train_samples=count * config.train.batch_size,
+        val_samples=None,
+        parameters=sum(p.numel() for p in parameters),
+        trainable_parameters=sum(p.numel() for p in parameters if p.requires_grad),
+        policy="ddp",
+        link="none",
+        channels_last=False,
+        workers=[
+            WorkerPlan(rank=0, host="", device=device, hardware="", threads=threads, precision=precision)
+        ],
+    )
+    with contextlib.closing(EventWriter(folder.worker_events)) as writer:
+        writer.write(started)
+        writer.write(Steps(step=list(range(1, count + 1)), seconds=seconds, loss=losses, lr=[], grad_norm=[]))
 
 
 class Slowdown:

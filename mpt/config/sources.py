@@ -4,6 +4,8 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 
+from mpt.config.values import expecting
+
 SourceFormat = Literal["auto", "idx", "npz", "text", "json", "csv", "parquet", "arrow", "datasets", "images"]
 
 
@@ -69,9 +71,10 @@ class FileSource(BaseModel):
         default_factory=lambda: FieldNames.model_validate({}),
         description="The file's own names for fields, such as {text: review, label: stars}.",
     )
-    pack: bool | None = Field(
+    pack: Annotated[bool | Literal["apart"], expecting("true, false or apart")] | None = Field(
         None,
         description="Join texts and cut them into samples of data.max_length tokens, with no padding. "
+        "`apart` also keeps each record from seeing the others. "
         "By default plain-text files are packed and records are not.",
     )
     ignore: Names | None = Field(None, description="Fields to pass over without a warning, such as [source].")

@@ -76,7 +76,7 @@ class RecordSet:
 
     @property
     def pack(self) -> bool:
-        return isinstance(self.reader, TextReader) if self.source.pack is None else self.source.pack
+        return isinstance(self.reader, TextReader) if self.source.pack is None else bool(self.source.pack)
 
     @property
     def class_names(self) -> list[str] | None:

@@ -15,14 +15,23 @@ class TokenSource(Source):
     """One sample for each record, or with `window`, all tokens joined and cut to that length.
 
     With `named`, a batch is Hugging Face's mapping, whose labels the model shifts. Otherwise it is
-    (input, target), where a language model's target is the input one token later.
+    (input, target), where a language model's target is the input one token later. With `apart`, a
+    window gives a row for each record, or part of one, that lies in it.
     """
 
     in_memory = True
 
     def __init__(
-        self, store: Tokens, *, pad_id: int, named: bool, window: int | None, classes: np.ndarray | None
+        self,
+        store: Tokens,
+        *,
+        pad_id: int,
+        named: bool,
+        window: int | None,
+        classes: np.ndarray | None,
+        apart: bool = False,
     ) -> None:
+        self._apart = apart
         self.store = store
         self.pad_id = pad_id
         self.named = named
@@ -40,6 +49,8 @@ class TokenSource(Source):
 
     def fetch(self, indices: np.ndarray, epoch: int) -> Any:
         starts, ends = self._bounds(indices.astype(np.int64))
+        if self._apart:
+            starts, ends = self._cut_at_records(starts, ends)
         positions = starts[:, None] + np.arange((ends - starts).max())
         real = positions < ends[:, None]
         positions = np.where(real, positions, 0)
@@ -60,6 +71,14 @@ class TokenSource(Source):
     def digest(self) -> str:
         summary = self.store.summary
         return cache.digest([summary.checksum, summary.tokens, list(summary.labels), self.tokens_per_sample])
+
+    def _cut_at_records(self, starts: np.ndarray, ends: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        joins = self.store.ends
+        cuts = [
+            np.r_[start, joins[joins.searchsorted(start, "right") : joins.searchsorted(end)], end]
+            for start, end in zip(starts, ends, strict=True)
+        ]
+        return np.concatenate([each[:-1] for each in cuts]), np.concatenate([each[1:] for each in cuts])
 
     def _bounds(self, indices: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         if self.tokens_per_sample is None:

@@ -56,6 +56,7 @@ def choose_optimizations(path: FastPath, compiled: bool = False) -> dict[Optimiz
                     failed[candidate] = reason
                 else:
                     passed.append(candidate)
+        path.use([])  # leaving the probe puts every module's attributes back
     path.use(passed)
     return failed
 

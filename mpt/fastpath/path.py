@@ -71,11 +71,18 @@ class _Pass:
     """What the patched modules need to know of the forward pass that is running."""
 
     rows: Rows
+    optimizations: frozenset[Optimization]
     predict: bool
     predicted: Tensor | None = None
 
 
 _running: ContextVar[_Pass | None] = ContextVar("running", default=None)
+
+
+def _pass_with(optimization: Optimization) -> _Pass | None:
+    """The running pass, unless it is that of a plain call, or of another FastPath on the same model."""
+    running = _running.get()
+    return running if running and optimization in running.optimizations else None
 
 
 class FastPath:
@@ -151,7 +158,7 @@ class FastPath:
         """`batch` has `input_ids`, and may have `attention_mask`, unshifted `labels` and `position_ids`."""
         rows = self._rows(batch)
         self._refuse_unknown_words(rows.targets)
-        inputs, running = rows.inputs, _Pass(rows, predict)
+        inputs, running = rows.inputs, _Pass(rows, self.optimizations, predict)
         if rows.layout and self._per_sample:
             # Given a mask, transformers leaves it to the attention to tell the samples apart.
             inputs = inputs | {"attention_mask": torch.ones_like(inputs["input_ids"])}
@@ -217,7 +224,7 @@ def _on_counted_tokens(
     around: list[nn.Module], forward: Callable[[Tensor], Tensor], hidden: Tensor
 ) -> Tensor:
     """Nothing after the last attention looks at other tokens, so theirs can be left at zero."""
-    running, flat = _running.get(), hidden.flatten(0, -2)
+    running, flat = _pass_with(Optimization.LAST_MLP), hidden.flatten(0, -2)
     # A block with a forward of its own may be recomputed in the backward pass, when the rows are gone.
     wrapped = any("forward" in vars(module) for module in around)
     if running is None or wrapped or len(running.rows.positions) > 0.9 * len(flat):
@@ -229,14 +236,14 @@ def _on_counted_tokens(
 
 @torch.compiler.disable
 def _counted_head(forward: Callable[[Tensor], Tensor], hidden: Tensor) -> Tensor:
-    running = _running.get()
+    running = _pass_with(Optimization.COUNTED_HEAD)
     return forward(hidden if running is None else hidden.flatten(0, 1)[running.rows.positions][None])
 
 
 @torch.compiler.disable
 def _chunked_head(head: Any, hidden: Tensor) -> Tensor:
     """Returns each counted token's loss in place of its logits."""
-    if (running := _running.get()) is None:
+    if (running := _pass_with(Optimization.CHUNKED_HEAD)) is None:
         return F.linear(hidden, head.weight, head.bias)
     rows = running.rows
     losses, running.predicted = chunked_cross_entropy(

@@ -93,6 +93,11 @@ class CausalLM(Task):
 
     def encode(self, records: RecordSet) -> Source:
         model, length = self.config.model, self.length_limit(records.pack)
+        apart, settings = records.source.pack == "apart", self.config.data
+        if apart and (settings.collate or settings.val_collate):
+            raise records.refuse(
+                "`pack: apart` gives a sample several rows, so it cannot go with data.collate"
+            )
         guessed = records.kind == "text" and model.task == "auto" and model.name != "gpt"
         encoding = CausalEncoding(
             self.encoder,
@@ -112,6 +117,7 @@ class CausalLM(Task):
             named=self.pretrained is not None,
             window=length if records.pack else None,
             classes=None,
+            apart=apart,
         )
 
     @property

@@ -76,6 +76,13 @@ def test_the_model_still_gives_logits_and_generates():
     torch.testing.assert_close(outputs(), expected)
 
 
+def test_a_second_path_on_the_same_model_gets_its_plain_results():
+    model, batch = tiny_lm("llama"), chat_batch()
+    expected = gradients_of(model, own_loss(model, batch))
+    checked(model)
+    assert_same(model, FastPath(model), batch, expected)
+
+
 def test_the_check_leaves_no_trace():
     model = with_lora(tiny_lm("llama"), init_lora_weights=True)
     before, random_state = {name: w.clone() for name, w in model.state_dict().items()}, torch.get_rng_state()

@@ -114,3 +114,29 @@ def test_the_pass_size_doubles_while_that_pays(rates, most, tried, chosen):
         return rates[count]
 
     assert (climb(rate, 2, most), seen) == (chosen, tried)
+
+
+def test_packed_records_are_kept_apart_on_request(pool, tmp_path):
+    folder, texts = tiny_hf.save_gpt(tmp_path / "model"), tiny_hf.sentences(6)
+    model, tokenizer = (
+        kind.from_pretrained(folder) for kind in (transformers.GPT2LMHeadModel, transformers.AutoTokenizer)
+    )
+    tokens = [tokenizer(text + tokenizer.eos_token).input_ids for text in texts]
+    # The first window ends two tokens into the fourth record, whose rest begins the second.
+    length = sum(map(len, tokens[:3])) + 2
+    pieces = [*tokens[:3], tokens[3][:2], tokens[3][2:], *tokens[4:]]
+    assert sum(map(len, tokens)) <= 2 * length
+    expected = model(**padded([{"input_ids": piece, "labels": piece} for piece in pieces])).loss.item()
+    source = tiny_hf.write_records(tmp_path / "texts.jsonl", [{"text": text} for text in texts])
+    losses = {}
+    for pack in ("apart", True):
+        config = {
+            "model": {"hf": folder},
+            "data": {"train": source | {"pack": pack}, "max_length": length},
+            "train": {"steps": 1, "batch_size": 2},
+            "precision": {"mode": "fp32"},
+            "distributed": {"workers": 1},
+        }
+        (losses[pack],) = pool.train(config, tmp_path / str(pack)).series("loss")
+    assert losses["apart"] == pytest.approx(expected, abs=1e-5)
+    assert losses[True] != pytest.approx(expected, abs=1e-4)

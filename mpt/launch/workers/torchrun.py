@@ -29,7 +29,12 @@ ALLOCATOR = {
     "MALLOC_TOP_PAD_": str(2**26),
     "GLIBC_TUNABLES": "glibc.malloc.hugetlb=1",  # transparent huge pages, where the kernel offers them
 }
-# Under a cap it is the other way round: a freed tensor must stop counting at once.
+# glibc's caches of small blocks pin the slivers beside aligned ones, so that tensors of ever-changing sizes
+# cannot reuse each other's room. Small models of fixed shapes keep the caches.
+UNEVEN_ALLOCATOR = ALLOCATOR | {
+    "GLIBC_TUNABLES": ALLOCATOR["GLIBC_TUNABLES"] + ":glibc.malloc.tcache_count=0:glibc.malloc.mxfast=0"
+}
+# Under a cap, a freed tensor must stop counting at once.
 CAPPED_ALLOCATOR = {"MALLOC_MMAP_THRESHOLD_": str(2**17), "GLIBC_TUNABLES": ALLOCATOR["GLIBC_TUNABLES"]}
 
 # Schedulers signal every process of a job, and torchrun would answer by killing workers in mid-checkpoint.
@@ -103,17 +108,21 @@ def entry_script(inherited: Mapping[str, str], job: Job, command: Sequence[str])
     """The shell script that runs `command` in each worker, with the allocator settings of its kind."""
     exports = []
     for rank, spec in enumerate(job.workers):
-        settings = [f"{name}={value}" for name, value in allocator_for(spec).items() if name not in inherited]
+        settings = [
+            f"{name}={value}" for name, value in allocator_for(spec, job).items() if name not in inherited
+        ]
         if settings:
             exports.append(f"{rank}) export {shlex.join(settings)} ;;")
     return _ENTER.format(exports="\n".join(exports), command=shlex.join(command))
 
 
-def allocator_for(spec: WorkerSpec) -> dict[str, str]:
+def allocator_for(spec: WorkerSpec, job: Job) -> dict[str, str]:
     """A GPU worker's steps allocate little on the host, and it should give back what loading took."""
     if spec.device != "cpu":
         return {}
-    return CAPPED_ALLOCATOR if spec.memory_bytes else ALLOCATOR
+    if spec.memory_bytes:
+        return CAPPED_ALLOCATOR
+    return UNEVEN_ALLOCATOR if job.config.model.hf else ALLOCATOR
 
 
 def worker_environment(
