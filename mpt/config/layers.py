@@ -5,7 +5,7 @@ from typing import Any
 
 from mpt.config.metric_direction import known_direction
 from mpt.config.model import HF_ONLY
-from mpt.config.optimizer import TORCH_DEFAULTS, TorchOptions
+from mpt.config.optimizer import PLATEAU_KEYS, TORCH_DEFAULTS, TorchOptions
 from mpt.config.reader import Key, Layer
 from mpt.config.values import fold_choice
 
@@ -66,3 +66,5 @@ def _cleared(old: dict[str, Any], new: dict[str, Any], key: Key) -> Iterable[str
         yield from (name for name in TorchOptions.model_fields if name not in TORCH_DEFAULTS.get(choice, ()))
     if key == ("schedule",) and (chosen == "target" or choice == "constant"):
         yield "min_lr_ratio"
+    if key == ("schedule",) and choice != "plateau":
+        yield from PLATEAU_KEYS

@@ -68,6 +68,7 @@ class Config(Section):
 
     def _conflicts(self) -> Iterator[Conflict]:
         yield from sharding_conflicts(self)
+        yield from self._plateau_conflicts()
         if self.loss is not None and self.step is not None:
             yield "step", "cannot be given with loss; keep one"
         if self.model.hf is not None and "lr" not in self.optimizer.model_fields_set:
@@ -76,3 +77,14 @@ class Config(Section):
                 "is required with model.hf, as the default of 1e-3 wrecks pretrained weights; "
                 "try 5e-5, or 2e-4 with lora",
             )
+
+    def _plateau_conflicts(self) -> Iterator[Conflict]:
+        asked = {
+            "schedule.name": self.schedule.name == "plateau",
+            "train.early_stopping": self.train.early_stopping,
+        }
+        for key in filter(asked.get, asked):
+            if self.checkpoint.best is None:
+                yield key, "follows checkpoint.best.metric, and checkpoint.best is null; remove that"
+            if self.train.eval_every is None:
+                yield key, "acts after each validation, and train.eval_every is null; give an interval"

@@ -8,7 +8,7 @@ from pydantic import Field
 from mpt.config.intervals import Interval, Seconds
 from mpt.config.metric_direction import known_direction
 from mpt.config.section import Conflict, Section
-from mpt.config.values import AutoCount, AutoSwitch, Count, Folded, Positive, Text, expecting
+from mpt.config.values import AutoCount, AutoSwitch, Count, Folded, NonNegative, Positive, Text, expecting
 
 CompileMode = Annotated[
     Literal["default", "reduce-overhead", "max-autotune", "max-autotune-no-cudagraphs"], Folded
@@ -17,6 +17,11 @@ Compile = Annotated[
     bool | CompileMode,
     expecting("true, false, default, reduce-overhead, max-autotune or max-autotune-no-cudagraphs"),
 ]
+
+
+class EarlyStopping(Section):
+    patience: Count = Field(3, description="Stop after this many validations in a row without a better one.")
+    min_delta: NonNegative = Field(0.0, description="A gain of no more than this is not better.")
 
 
 class TrainConfig(Section):
@@ -41,6 +46,9 @@ class TrainConfig(Section):
     max_grad_norm: Positive | None = Field(None, description="Clip the combined gradient to this norm.")
     clip_value: Positive | None = Field(None, description="Clip each gradient value to this size.")
     max_time: Seconds | None = Field(None, description="Then write a checkpoint and exit with status 75.")
+    early_stopping: EarlyStopping | None = Field(
+        None, description="End the run when `checkpoint.best.metric` stops improving."
+    )
     compile: Compile = Field(False, description="Use `torch.compile`: `true`, or one of its modes.")
     fast_path: bool = Field(
         True, description="For a Hugging Face language model: skip padding and full logits, after a check."

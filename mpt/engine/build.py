@@ -84,7 +84,7 @@ class EngineBuilder:
     def _replicated_state(self) -> ModelState:
         layout, section = self._layout, self.config.optimizer
         sizes = BufferSizes(layout.size, self._buffers.size, USED + len(layout.names))
-        if section.name and not self._writes_weights:
+        if section.name and section.is_flat and not self._writes_weights:
             kinds = state_kinds(section.name, [{**section.options(), **each.options} for each in self.groups])
             if memory := self.transport.shared_memory(sizes, extra_payloads=1 + len(kinds)):
                 scatter = SharedReduceScatter(self.group, sizes, memory, self.config.distributed.sync_delay)
@@ -122,7 +122,7 @@ class EngineBuilder:
         accumulator = GradientAccumulator(state, self.loader, self.precision, self.clock, self.events)
         stepper = Stepper(config, state, accumulator, self.precision, scaler, self.debugger, self.events)
         unlike = len({profile.plan.hardware for profile in self.profiles}) > 1
-        drifts = unlike or config.optimizer.target is not None or self._writes_weights
+        drifts = unlike or not config.optimizer.is_flat or self._writes_weights
         model, saved = self.forward.model, self.saved_weights
         return self.group, model, state, stepper, self.loader, self.schedule, saved, self.events, drifts
 

@@ -7,6 +7,7 @@ from torch import nn
 from mpt.engine.profile import WorkerProfile, policy_in_force, takes_local_steps
 from mpt.footprint.samples import has_batch_norm
 from mpt.models.quantize import element_count
+from mpt.optim.groups import muon_summary
 from mpt.runs.events import Note, Started
 from mpt.training.setup.build import Setup
 from mpt.worker.job import Job
@@ -72,6 +73,8 @@ def maths_notes(job: Job, model: nn.Module, profiles: Sequence[WorkerProfile]) -
             "The model writes to its weights in the forward pass, and each worker writes its own values. "
             "They take rank 0's at every validation and checkpoint, so the result is not one device's."
         )
+    if config.optimizer.name == "muon":
+        said["muon"] = muon_summary(config, model)
     rnns = [each for each in model.modules() if isinstance(each, nn.RNNBase) and each.num_layers > 1]
     if any(rnn.dropout for rnn in rnns) and any(profile.plan.device != "cpu" for profile in profiles):
         said["rnn-dropout"] = (
