@@ -40,10 +40,11 @@ class Column(IntEnum):
     SCALER = 20  # and the six after it
     # One step.
     RETRY = 27
-    PEAK = 28
-    SQUARES = 29  # of the summed gradients that this worker owns, where they are sharded
-    WEIGHT = 30
-    LOSS = 31  # times the weight
+    SAMPLES_RANGES = 28  # this worker will replay a pass, to measure its values in fp16
+    PEAK = 29
+    SQUARES = 30  # of the summed gradients that this worker owns, where they are sharded
+    WEIGHT = 31
+    LOSS = 32  # times the weight
 
 
 REQUESTS = slice(Column.SIGNAL, Column.EVENTS + 1)

@@ -35,7 +35,7 @@ class GradientAccumulator:
 
     def run(self, batches: Sequence[LocalBatch], stats: StepStats, scale: float) -> list[MicroBatch]:
         """Returns the micro-batches, for replays. If memory runs out, it asks in `stats` for a retry."""
-        micro_batches = self.loader.cut(batches)
+        micro_batches = self.loader.cut(batches, self.state.agree_on_passes)
         try:
             for current in micro_batches:
                 data = self.loader.load(current)
@@ -62,6 +62,7 @@ class GradientAccumulator:
         if not isinstance(weight, Tensor) or weight.is_cpu:
             weight = float(weight)
             if weight == 0:
+                self.state.skip_backward(output.loss)
                 return
         else:
             weight = weight.detach().float()
@@ -69,6 +70,8 @@ class GradientAccumulator:
         if output.loss.requires_grad:
             with self.state.accumulating(weight, scale, last), self.precision.backward():
                 (output.loss if scale == 1 else output.loss.float() * scale).backward()
+        else:
+            self.state.skip_backward(output.loss)
 
     def _log(self, output: LossOutput, weight: Tensor | float, stats: StepStats) -> None:
         stats.add(Column.WEIGHT, weight)

@@ -65,6 +65,10 @@ class Engine(ABC):
         return self._state.divides_update
 
     @property
+    def evaluates_in_fp32(self) -> bool:
+        return self._state.evaluates_in_fp32
+
+    @property
     def micro_batch_size(self) -> int | None:
         return self._loader.size
 
@@ -95,7 +99,10 @@ class Engine(ABC):
 
     @contextlib.contextmanager
     def evaluating(self, *, ema: bool = False) -> Iterator[nn.Module]:
-        """Yield the model in eval mode, on its fp32 weights or their moving average."""
+        """Yield the model in eval mode, on its fp32 weights or their moving average.
+
+        All workers enter it. Inside, each may run the model as often as it likes, but no collective.
+        """
         modes = {module: module.training for module in self._model.modules()}
         self._model.eval()
         try:

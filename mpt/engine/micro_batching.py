@@ -1,9 +1,10 @@
 """Cutting a worker's share of a batch into micro-batches that fit its memory, and loading them."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
+from torch import Tensor
 
 from mpt.data.prefetch import Prefetcher
 from mpt.devices.errors import DeviceRuntimeError, OutOfMemory
@@ -33,21 +34,29 @@ class MicroBatchLoader:
         self._context, self._minimum = context, minimum
         self._prefetcher = Prefetcher(context.source, context.device, loader_workers)
         self._unread = 0
+        self._passes = 0  # to aim at, where other workers need more than this one
+        self._filler: MicroBatch | None = None
 
     @property
     def tokens(self) -> int | None:
         return self._budget.tokens if self._budget else None
 
     def prefetch(self, batch: LocalBatch) -> None:
-        batch.prefetched = self._cut(batch)
+        batch.prefetched = self._cut(batch, self._passes)
         for indices in batch.prefetched:
             self._prefetcher.push(indices, batch.epoch)
 
-    def cut(self, batches: Sequence[LocalBatch]) -> list[MicroBatch]:
-        """The micro-batches of one step. Follow it with `load`, and then `drop_unread`."""
+    def cut(self, batches: Sequence[LocalBatch], agree: Callable[[int], int]) -> list[MicroBatch]:
+        """The micro-batches of one step. Follow it with `load`, and then `drop_unread`.
+
+        `agree` takes the number that this worker needs, and returns the number that it is to aim at.
+        """
         micro_batches, stale = [], False
-        for batch in batches:
-            cuts = self._cut(batch)
+        fewest = [self._cut(batch) for batch in batches]
+        needed = sum(map(len, fewest))
+        self._passes = agreed if (agreed := agree(needed)) > needed else 0
+        for batch, cuts in zip(batches, fewest, strict=True):
+            cuts = self._cut(batch, self._passes) if self._passes else cuts
             # They differ after a retry, or where the size has shrunk since.
             stale |= len(cuts) != len(batch.prefetched) or not all(
                 map(np.array_equal, cuts, batch.prefetched)
@@ -68,6 +77,14 @@ class MicroBatchLoader:
             return micro_batch.fetch()
         self._unread -= 1
         return self._prefetcher.pop()
+
+    def filler(self) -> Tensor:
+        """The loss of the smallest pass, for a worker that must take a pass and has no samples left."""
+        if self._filler is None:
+            lengths = self._context.source.lengths
+            shortest = np.arange(self._minimum) if lengths is None else np.argsort(lengths)[: self._minimum]
+            self._filler = MicroBatch(self._context, 0, 0, 0, shortest).loaded()
+        return self._filler.replay().loss
 
     def drop_unread(self) -> None:
         while self._unread:
@@ -90,13 +107,17 @@ class MicroBatchLoader:
     def close(self) -> None:
         self._prefetcher.close()
 
-    def _cut(self, batch: LocalBatch) -> list[np.ndarray]:
+    def _cut(self, batch: LocalBatch, passes: int = 0) -> list[np.ndarray]:
+        """Given `passes`, it makes about as many even ones, so that workers in lockstep end each together."""
+        samples, size = len(batch.indices), self.size
+        if passes:
+            size = min(-(-samples // passes), size or samples)
         if self._budget:
-            return self._budget.cut(batch.indices, self.size, self._minimum)
-        samples = len(batch.indices)
-        if self.size is None or samples <= self.size:
+            cuts = self._budget.cut(batch.indices, size, self._minimum)
+            return self._cut(batch) if 0 < passes < len(cuts) else cuts
+        if size is None or samples <= size:
             return [batch.indices]
-        return np.array_split(batch.indices, max(1, min(-(-samples // self.size), samples // self._minimum)))
+        return np.array_split(batch.indices, max(1, min(-(-samples // size), samples // self._minimum)))
 
 
 def halved(failed: int, least: int, rank: int, error: BaseException) -> tuple[int, Note]:

@@ -50,7 +50,7 @@ class ShardedModel:
         """Let each worker run any passes. All workers enter it, and no collective may run inside."""
         if isinstance(self._weights, OwnedWeights):
             return contextlib.nullcontext()
-        return self._weights.independent(gather_root=True)
+        return self._weights.independent()
 
     def build_state(self, filler: Callable[[], Tensor], reducer: Reducer, buffers: LiveBuffers) -> ModelState:
         """`filler` runs the forward pass of a worker that has no samples left, and returns its loss."""

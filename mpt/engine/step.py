@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import Any
 
@@ -61,6 +62,7 @@ class Stepper:
         while True:
             state.begin_step(shares)
             micro_batches = self.accumulator.run(batches, stats, scale)
+            stats.row[Column.SAMPLES_RANGES] = self.debugger.samples_at(step)
             if add_requests:
                 add_requests(stats)
             reduced = state.reduce(stats)
@@ -86,7 +88,7 @@ class Stepper:
             if scaler:
                 peak = float(reduced.table[:, Column.PEAK].max())
                 scaler.record(not finite, peak if scaler.watches_peak and peak else None)
-            with state.replaying():
+            with state.replaying() if totals[Column.SAMPLES_RANGES] or not finite else nullcontext():
                 self.events.send(*self.debugger.after_step(step, scale, finite, micro_batches))
         return StepOutcome(reduced.table, norm, applied, not finite)
 

@@ -66,6 +66,10 @@ class OverflowDebugger:
         self._bad_samples: set[int] = set()
         self._input_notes = 0
 
+    def samples_at(self, step: int) -> bool:
+        """Whether `after_step` will replay a pass of this step even if it is finite."""
+        return self._enabled and step >= self._next_sample
+
     def after_step(
         self, step: int, scale: float, finite: bool, passes: Sequence[ReplayablePass]
     ) -> list[Event]:

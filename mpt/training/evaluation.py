@@ -3,6 +3,7 @@
 import itertools
 import math
 from collections.abc import Iterator
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -51,7 +52,7 @@ class MetricSums:
 
 @dataclass(frozen=True)
 class Evaluator:
-    """Needs no training data, gradient buffers or optimizer. The caller puts the model in eval mode."""
+    """Needs no training data, gradient buffers or optimizer."""
 
     objective: Objective
     precision: Precision
@@ -61,16 +62,20 @@ class Evaluator:
 
     def evaluate(
         self,
-        model: nn.Module,
+        evaluating: AbstractContextManager[nn.Module],
         source: Source,
         batch_size: int,
         most_batches: int | None = None,
         most_tokens: int | None = None,
     ) -> dict[str, float] | None:
-        """The `val_*` metrics, the same on every worker, or None if one of them was asked to stop."""
+        """The `val_*` metrics, the same on every worker, or None if one of them was asked to stop.
+
+        `evaluating` gives the model in eval mode. No collective runs inside it.
+        """
         batches = source.one_pass(batch_size, self.group.rank, self.group.size, most_tokens)
-        own = self._sum(model, itertools.islice(batches, most_batches))
-        self.context.beat(Phase.WAITING)
+        with evaluating as model:
+            own = self._sum(model, itertools.islice(batches, most_batches))
+            self.context.beat(Phase.WAITING)
         gathered = self.group.gather(own)
         self.context.beat(Phase.WORKING)
         total = MetricSums()

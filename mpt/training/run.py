@@ -22,6 +22,7 @@ from mpt.training.setup.build import Setup, build_setup
 from mpt.training.setup.dry_run import DryRun, choose_memory_format
 from mpt.training.setup.engine import build_engine
 from mpt.training.setup.memory import stepping_down
+from mpt.training.setup.sharded_dry_run import ShardedDryRun
 from mpt.training.state import TrainingState
 from mpt.training.triggers import Triggers
 from mpt.training.validation import Validator
@@ -63,14 +64,18 @@ def start_trainer(
     """Measure the workers, build the trainer's parts, resume any checkpoint, and announce the start."""
     config, folder = job.config, RunFolder(job.run_dir)
     context.beat(Phase.EXEMPT)
+    clock = clock_for(setup.device, setup.spec.slowdown, context.beat)
+    if setup.plan.sharding == "none":
+        dry_run = DryRun(job, setup, group.size, events)
+    else:
+        dry_run = ShardedDryRun(job, setup, group, clock, events)
     with setup.memory_limit():
-        precision, own_profile = DryRun(job, setup, group.size, events).run()
+        precision, own_profile = dry_run.run()
     context.beat(Phase.LOADING)
     profiles = group.gather(own_profile)
     events.register_scalars(own_profile.scalars)
     channels_last = choose_memory_format(setup, profiles)
-    clock = clock_for(setup.device, setup.spec.slowdown, context.beat)
-    engine = build_engine(setup, group, precision, profiles, clock, events)
+    engine = build_engine(setup, group, precision, profiles, clock, events, dry_run.sharded)
     planner = build_planner(setup, profiles, engine.divides_update)
     metrics = MetricsRecorder(setup, group.size, engine.base_lr, MemoryGauge(setup.device), events)
     state = TrainingState(setup, profiles, channels_last, engine, planner, metrics)

@@ -36,11 +36,9 @@ class Validator:
         self._engine, self._folder, self._group, self._context = engine, folder, group, context
         self._source = setup.val_data
         self._preview = load_target(config.preview, "preview") if config.preview else None
-        frozen_in_half = any(
-            not p.requires_grad and p.is_floating_point() and p.itemsize == 2
-            for p in setup.model.parameters()
-        )
-        in_fp32 = config.precision.fp32_validation and not frozen_in_half
+        frozen = (p for p in setup.model.parameters() if not p.requires_grad and p.is_floating_point())
+        has_fp32_weights = engine.evaluates_in_fp32 and not any(p.itemsize == 2 for p in frozen)
+        in_fp32 = config.precision.fp32_validation and has_fp32_weights
         self._precision = Precision("fp32", setup.device) if in_fp32 else precision
         self._evaluator = Evaluator(setup.objective, self._precision, config.seed, group, context)
 
@@ -50,10 +48,10 @@ class Validator:
             return {}
         metrics, batch_size = dict[str, float](), self._batch_size()
         for prefix in ("val_", "val_ema_") if self._config.ema else ("val_",):
-            with self._evaluating(ema=prefix == "val_ema_") as model:
-                found = self._evaluator.evaluate(
-                    model, self._source, batch_size, most_batches, self._most_tokens()
-                )
+            evaluating = self._evaluating(ema=prefix == "val_ema_")
+            found = self._evaluator.evaluate(
+                evaluating, self._source, batch_size, most_batches, self._most_tokens()
+            )
             if found is None:
                 return None
             metrics |= {prefix + name.removeprefix("val_"): value for name, value in found.items()}
@@ -63,20 +61,19 @@ class Validator:
         """Run the user's `preview` on rank 0, while the others wait."""
         if self._preview is None:
             return []
-        events = []
-        if self._group.rank == 0:
-            folder = self._folder.previews(step)
-            folder.mkdir(parents=True, exist_ok=True)
-            self._context.beat(Phase.EXEMPT)
-            seed_generators(self._precision.device, self._config.seed, _PREVIEW)
-            with self._evaluating(ema=False) as model, self._precision.forward():
-                self._preview(model, folder, step)
-            self._context.beat(Phase.WORKING)
-            files = sorted(str(p.relative_to(self._folder.path)) for p in folder.rglob("*") if p.is_file())
-            events.append(Previewed(step=step, files=files))
-        self._context.beat(Phase.WAITING)
+        folder = self._folder.previews(step)
+        with self._evaluating(ema=False) as model:
+            if self._group.rank == 0:
+                folder.mkdir(parents=True, exist_ok=True)
+                self._context.beat(Phase.EXEMPT)
+                seed_generators(self._precision.device, self._config.seed, _PREVIEW)
+                with self._precision.forward():
+                    self._preview(model, folder, step)
+                self._context.beat(Phase.WORKING)
+            self._context.beat(Phase.WAITING)
         self._group.barrier()
-        return events
+        files = sorted(str(p.relative_to(self._folder.path)) for p in folder.rglob("*") if p.is_file())
+        return [Previewed(step=step, files=files)]
 
     def _batch_size(self) -> int:
         train = self._config.train

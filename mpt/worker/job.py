@@ -7,6 +7,7 @@ from pydantic import BaseModel
 
 from mpt.config import Config
 from mpt.memory.inputs import Role
+from mpt.memory.plan import Plan
 from mpt.worker.retry import MemoryRetry
 
 
@@ -31,6 +32,7 @@ class Job(BaseModel):
     scratch: Path  # private to this launch and host
     checkpoint: Path | None = None  # verified; only the first host has it
     retries: list[MemoryRetry] = []  # why earlier starts of this launch were given up
+    plan: Plan | None = None  # of memory, in place of the one that the workers would make
     check: bool = False
     profile: bool = False
     keep: bool = True  # checkpoints and final weights; a benchmark has no use for them

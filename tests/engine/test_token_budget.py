@@ -32,7 +32,7 @@ def test_running_out_of_memory_shrinks_passes_until_one_sample_is_left(joined):
             fullest = max(batch.prefetched, key=len)
             sizes.append(len(fullest))
             assert loader.shrink(fullest, error).code == "out-of-memory"
-            passes = loader.cut([batch])
+            passes = loader.cut([batch], lambda own: own)
             loaded = [loader.load(each)["input_ids"][:, 0].tolist() for each in passes]
             assert loaded == [each.indices.tolist() for each in passes]
             assert sorted(index for own in loaded for index in own) == list(range(8))

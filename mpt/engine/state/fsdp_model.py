@@ -75,8 +75,11 @@ class FullyShardedModel:
         self._root.reset_iter_state()
         for block in blocks.values():
             self._time_waits(block)
-        for name in {"", *(name.rpartition(".")[0] for name in outside)}:
-            model.get_submodule(name).register_forward_pre_hook(lambda *_: self.gather_root(), prepend=True)
+        # For a step that runs the model again after a backward pass of its own.
+        model.register_forward_pre_hook(lambda *_: self.gather_root(), prepend=True)
+        for module in model.modules():
+            for name, buffer in module.named_buffers(recurse=False):
+                setattr(module, name, buffer.to(device))
 
     @property
     def is_independent(self) -> bool:
@@ -116,13 +119,21 @@ class FullyShardedModel:
         self._collectives.finish_pass()
 
     @contextlib.contextmanager
-    def independent(self, gather_root: bool = False) -> Iterator[None]:
+    def independent(self) -> Iterator[None]:
         """Let each worker run any passes, or none. All workers enter it, and run no collective inside."""
         with self._collectives.independent():
-            if gather_root:
-                self.gather_root()
+            # The root stays whole throughout, since a replay puts back whatever parameters it found.
+            self.gather_root()
+            self._set_root_reduces(False)
             yield
+            self._set_root_reduces(True)
+            for parameter in self.gathered.values():
+                parameter.grad = None
             self._root.reset_iter_state()
+
+    def _set_root_reduces(self, reduces: bool) -> None:
+        self._root.set_requires_gradient_sync(reduces, recurse=False)
+        self._root.set_reshard_after_backward(reduces, recurse=False)
 
     def _shard(
         self, label: str, unit: Any, dtypes: dict[str, torch.dtype], options: dict[str, Any]

@@ -11,6 +11,8 @@ from torch import Tensor
 
 from mpt.checkpoint.tensors import LazyTensor, Tensors
 from mpt.config import Config
+from mpt.devices.errors import OutOfMemory
+from mpt.devices.local import is_out_of_memory
 from mpt.distributed.buffers import LiveBuffers
 from mpt.distributed.group import Group
 from mpt.distributed.reducer import Reduced, Reducer
@@ -86,7 +88,7 @@ class FullyShardedState(ShardedState):
     @contextlib.contextmanager
     def accumulating(self, weight: Tensor | float, scale: float, last: bool) -> Iterator[None]:
         self._factor = weight / (self.unit * scale)
-        with self._model.backward_pass():
+        with _without_retry(), self._model.backward_pass():
             yield
         self._factor = None
         self._passes_owed -= 1
@@ -107,8 +109,9 @@ class FullyShardedState(ShardedState):
 
     @contextlib.contextmanager
     def no_accumulation(self) -> Iterator[None]:
-        self._model.gather_root()
-        yield
+        with _without_retry():
+            self._model.gather_root()
+            yield
 
     def replaying(self) -> contextlib.AbstractContextManager[None]:
         return self._model.independent()
@@ -203,11 +206,22 @@ class FullyShardedState(ShardedState):
         }
 
     def _running_alone(self) -> contextlib.AbstractContextManager[None]:
-        return self._model.independent(gather_root=True)
+        return self._model.independent()
 
     def _swap_in_average(self) -> None:
         super()._swap_in_average()
         self._model.weights_changed()
+
+
+@contextlib.contextmanager
+def _without_retry() -> Iterator[None]:
+    """The other workers wait in the middle of this pass, so it cannot be taken again in smaller pieces."""
+    try:
+        yield
+    except RuntimeError as error:
+        if is_out_of_memory(error):
+            raise OutOfMemory(str(error).partition("\n")[0]) from error
+        raise
 
 
 def _parameter_of(state_key: str) -> str:

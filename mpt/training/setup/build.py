@@ -101,11 +101,12 @@ def build_setup(
     total_steps = config.train.steps or (config.train.epochs or 1) * (order.steps_per_epoch or 0)
     if saved:
         events.announce(*check_resume(saved, identity, total_steps))
-    plan = plan_memory(job, spec, model, data, group, events)
+    plan = job.plan or plan_memory(job, spec, model, data, group, events)
     config, spec = as_planned(job.config, spec, plan.workers[group.rank])
     with stepping_down(plan, spec, group.rank):
         # The dry run places the other frozen weights, in the precision that it picks.
-        place_trainable(model, device)
+        if plan.sharding == "none":
+            place_trainable(model, device)
         frozen_sha256 = load_initial_weights(job, group, built, checkpoint)
         if config.model.quantize:
             quantize_layers(model, config.model.quantize, device, config.precision.fp32_modules)

@@ -1,8 +1,9 @@
 """A dry run on the first batch. It fails early, and measures what `auto` needs to choose."""
 
+import contextlib
 import socket
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
 
@@ -17,6 +18,7 @@ from mpt.distributed.event_queue import EventQueue
 from mpt.engine.micro_batch import MicroBatch
 from mpt.engine.micro_batching import halved
 from mpt.engine.profile import WorkerProfile
+from mpt.engine.sharding import ShardedModel
 from mpt.engine.token_budget import TokenBudget
 from mpt.errors import InputError
 from mpt.precision.autocast import is_native
@@ -37,6 +39,8 @@ TIMING_SECONDS = 0.15  # to spend on repeats of one measurement
 
 
 class DryRun:
+    sharded: ShardedModel | None = None
+
     def __init__(self, job: Job, setup: Setup, workers: int, events: EventQueue) -> None:
         self._job, self._config, self._setup = job, job.config, setup
         self._forward, self._workers, self._events = setup.forward, workers, events
@@ -45,6 +49,7 @@ class DryRun:
         self._earlier = self._earlier_choice()
         self._micro = setup.spec.micro_batch_size
         self._precision: Precision
+        self._watching: Callable[[], contextlib.AbstractContextManager[None]] = contextlib.nullcontext
         self._budget: TokenBudget | None = None
         self._by_tokens = sizes_by_tokens(setup)
 
@@ -64,7 +69,6 @@ class DryRun:
         while True:
             try:
                 profile = self._measure(size)
-                self._frozen.settle(self._precision.name)
                 return self._precision, profile
             except RuntimeError as error:
                 if not is_out_of_memory(error):
@@ -89,15 +93,19 @@ class DryRun:
             else None
         )
 
-    def _prepare_model(self) -> None:
+    def _wrap_modules(self) -> None:
         section = self._config.precision
         keep_fp32(self._model, section.fp32_modules)
         if section.gradient_checkpointing:
             checkpoint_modules(self._model, section.gradient_checkpointing)
-        self._frozen = FrozenWeights(self._model, self._forward.device, section.fp32_modules)
+
+    def _prepare_model(self) -> None:
+        self._wrap_modules()
+        self._frozen = FrozenWeights(self._model, self._forward.device, self._config.precision.fp32_modules)
         if (named := self._earlier or self._requested) != "auto":
             self._frozen.settle(named)
         self._writes = WeightWrites(self._model)
+        self._watching = self._writes.watching
 
     def _prepare_task(self, share: int) -> None:
         """Check the fast path in the most exact precision at hand, and size passes in the likeliest."""
@@ -173,7 +181,7 @@ class DryRun:
         loader_workers = self._loader_workers(sample, seconds)
         if loader_workers and self._lengths_need_loading():
             self._by_tokens, self._budget = False, None
-        return WorkerProfile(
+        profile = WorkerProfile(
             plan=self._plan(choice, loader_workers),
             by_tokens=self._by_tokens,
             requested=self._requested,
@@ -186,6 +194,8 @@ class DryRun:
             else 0.0,
             writes_weights=self._writes.undo(),
         )
+        frozen.settle(self._precision.name)
+        return profile
 
     def _lengths_need_loading(self) -> bool:
         """Whether `auto` would load every sample here, which the loaders are there to avoid."""
@@ -194,11 +204,11 @@ class DryRun:
         return not known and self._config.train.micro_batch_tokens == "auto"
 
     def _loss(self, sample: MicroBatch) -> torch.Tensor:
-        with self._writes.watching():
+        with self._watching():
             return sample.forward()
 
     def _run(self, sample: MicroBatch) -> list[str]:
-        with self._precision.forward(), self._writes.watching():
+        with self._precision.forward(), self._watching():
             output = sample.replay()
         if output.loss.requires_grad:
             with self._precision.backward():
@@ -279,7 +289,7 @@ class DryRun:
 
 def choose_memory_format(setup: Setup, profiles: Sequence[WorkerProfile]) -> bool:
     """Convert the model to channels_last if that is wanted, and return whether it was."""
-    wanted = setup.config.train.channels_last
+    wanted = setup.config.train.channels_last if setup.plan.sharding == "none" else False
     if wanted == "auto":
         wanted = _gains_from_channels_last(profiles, setup.saved["channels_last"] if setup.saved else None)
     if wanted:

@@ -11,6 +11,7 @@ from mpt.engine.clock import Clock
 from mpt.engine.compile import compile_model
 from mpt.engine.micro_batching import MicroBatchLoader
 from mpt.engine.profile import WorkerProfile, takes_local_steps
+from mpt.engine.sharding import ShardedModel
 from mpt.engine.transport import Transport
 from mpt.engine.weights import SavedWeights
 from mpt.optim.groups import group_parameters
@@ -28,8 +29,10 @@ def build_engine(
     profiles: Sequence[WorkerProfile],
     clock: Clock,
     events: EventQueue,
+    sharded: ShardedModel | None,
 ) -> Engine:
     config, model, plan = setup.config, setup.model, profiles[group.rank].plan
+    watches_frozen = not setup.model_origin["adapter_only"] and setup.plan.sharding != "full"
     release_free_memory()
     engine = EngineBuilder(
         config=config,
@@ -53,7 +56,8 @@ def build_engine(
         clock=clock,
         events=events,
         debugger=OverflowDebugger(model, precision, config.precision, group.rank, setup.precision_key),
-        saved_weights=SavedWeights(model, watches_frozen=not setup.model_origin["adapter_only"]),
+        saved_weights=SavedWeights(model, watches_frozen),
+        sharded=sharded,
     ).build()
     if config.train.compile:
         on_gpus = any(profile.plan.device != "cpu" for profile in profiles)

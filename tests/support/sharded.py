@@ -1,0 +1,45 @@
+"""Models and memory plans for the tests of sharding."""
+
+import torch
+from torch import nn
+
+from mpt.memory.plan import Plan, WorkerMemory
+
+
+class Stack(nn.Module):
+    """Blocks between tied ends. One weight is never used, one only by some samples, and one is a scalar."""
+
+    def __init__(self, skips=False):
+        super().__init__()
+        self.embed, self.head = nn.Embedding(11, 7), nn.Linear(7, 11, bias=False)
+        self.head.weight = self.embed.weight
+        self.blocks = nn.ModuleList(Block() for _ in range(3))
+        self.never, self.gain, self.skips = nn.Linear(2, 1), nn.Parameter(torch.tensor(0.5)), skips
+
+    def forward(self, tokens):
+        hidden = self.embed(tokens)
+        for number, block in enumerate(self.blocks):
+            if not (self.skips and number == 1 and tokens[0, 0] > 5):
+                hidden = block(hidden, tokens[:, :1, None] == 3).relu_()
+        return self.head(hidden) * self.gain
+
+
+class Block(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.norm, self.rare, self.mix = nn.LayerNorm(7), nn.Linear(7, 7), nn.Linear(7, 7)
+
+    def forward(self, hidden, chosen):
+        return self.mix(self.norm(hidden + self.rare(hidden) * chosen if chosen.any() else hidden))
+
+
+def plan(model, sharding, workers=3, offload="none", owners=None, cast_model=False, **fields):
+    """By default rank 0 owns two tensors in three, and the last of three ranks owns none."""
+    tensors = sum(parameter.requires_grad for parameter in model.parameters())
+    owners = owners or tuple(min(place % 3 // 2, workers - 1) for place in range(tensors))
+    worker = WorkerMemory(memory_bytes=2**40, peak_bytes=0, cast_model=cast_model)
+    return Plan(workers=(worker,) * workers, sharding=sharding, offload=offload, owners=owners, **fields)
+
+
+def draw(model, folder, step):
+    (folder / "outputs.txt").write_text(str(model(torch.arange(4)[None]).sum().item()))
