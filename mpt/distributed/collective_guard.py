@@ -38,10 +38,10 @@ _forbidden = ContextVar("collectives_forbidden", default=False)
 
 
 @contextlib.contextmanager
-def forbidding_collectives() -> Iterator[None]:
+def forbidding_collectives(forbidden: bool = True) -> Iterator[None]:
     """Make any collective that this thread starts inside raise an explanation, except for FSDP's own."""
     _install()
-    token = _forbidden.set(True)
+    token = _forbidden.set(forbidden)
     try:
         yield
     finally:

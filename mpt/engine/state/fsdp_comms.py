@@ -15,6 +15,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.utils._python_dispatch import _disable_current_modes
 
+from mpt.distributed.collective_guard import forbidding_collectives
 from mpt.distributed.group import Group, as_peer_lost
 from mpt.errors import MptError
 
@@ -77,7 +78,7 @@ class BlockCollectives:
             torch.amax(parts.abs(), dim=0, out=output)
             return
         self._require_agreement(len(self._blocks) + block)
-        with _disable_current_modes(), as_peer_lost():
+        with _communicating():
             if dist.get_backend(self._handle) == "nccl":
                 dist.reduce_scatter_tensor(output, gradients, group=self._handle)
             else:  # gloo's own reduce-scatter is an all-reduce, which sends twice as much
@@ -93,12 +94,12 @@ class BlockCollectives:
         return torch.cat([shard.padded_bytes(self._group.size) for shard in self._blocks[block][1]])
 
     def _serve(self, block: int) -> None:
-        with _disable_current_modes():
+        with _communicating():
             own = self.own_bytes(block).to(self._device)
             self._gather(own.new_empty(len(own) * self._group.size), own)
 
     def _gather(self, output: Tensor, own: Tensor) -> None:
-        with _disable_current_modes(), as_peer_lost():
+        with _communicating():
             if dist.get_backend(self._handle) == "nccl":
                 dist.all_gather_into_tensor(output, own, group=self._handle)
             else:  # gloo's own all-gather goes through a second buffer of the output's size
@@ -111,11 +112,11 @@ class BlockCollectives:
                     work.wait()
 
     def _wanted(self, own: int) -> list[int]:
-        with _disable_current_modes():
+        with _communicating():
             return sorted(set(self._group.gather_integers(own)) - {_IDLE})
 
     def _require_agreement(self, own: int) -> None:
-        with _disable_current_modes():
+        with _communicating():
             announced = self._group.gather_integers(own)
         if len(set(announced)) > 1:
             places = [
@@ -130,6 +131,13 @@ class BlockCollectives:
 
     def _name(self, announced: int) -> str:
         return self._blocks[announced % len(self._blocks)][0]
+
+
+@contextlib.contextmanager
+def _communicating() -> Iterator[None]:
+    """These collectives run inside the user's step, out of sight of whatever watches that step."""
+    with _disable_current_modes(), forbidding_collectives(False), as_peer_lost():
+        yield
 
 
 @dataclass
