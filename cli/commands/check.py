@@ -14,6 +14,9 @@ def check(
         list[str] | None,
         typer.Argument(metavar="[KEY=VALUE]...", help="Dotted overrides, as for train.", show_default=False),
     ] = None,
+    samples: Annotated[
+        int, typer.Option(min=0, metavar="N", help="Show N training samples as the model gets them.")
+    ] = 1,
 ) -> None:
     """Validate a config, build everything, try a step on each worker and print the plan. Writes no run."""
     from mpt.config import dump_config, load_config
@@ -28,7 +31,7 @@ def check(
     with tempfile.TemporaryDirectory(prefix="mpt-check-") as scratch:
         folder = RunFolder(Path(scratch))
         folder.config.write_text(dump_config(loaded), encoding="utf-8")
-        ended = launch(loaded, folder.path, check=True)
+        ended = launch(loaded, folder.path, check=True, samples=samples)
         if ended.status in ("completed", "diverged"):
             print_plan(folder)
     if ended.exit_status:

@@ -11,6 +11,7 @@ from mpt.runs.findings.finding import Finding
 from mpt.runs.folder import RunFolder
 from mpt.runs.load import load_run
 from mpt.runs.run import Run
+from mpt_cli.views.samples import sample_sections
 from mpt_cli.views.terminal import facts, findings_list, heading, make_console, show, table, text
 
 
@@ -27,6 +28,7 @@ def _plan(run: Run) -> Iterator[RenderableType]:
     for _, compared in sorted(run.comparisons.items()):
         yield heading(f"One batch in each precision, on rank {compared.rank}")
         yield from _comparison(compared)
+    yield from sample_sections(run.samples)
     if run.notes:
         yield heading("Notes")
         yield findings_list(map(Finding.of, run.notes))

@@ -54,8 +54,12 @@ class Workload:
             seed=config.seed,
             shuffle=config.data.shuffle,
             drop_last=True,
+            weights=data.sample_weights,
         )
-        pairs = [input_and_target(data.train.fetch(order.batch(s), order.epoch(s))) for s in range(steps)]
+        pairs = [
+            input_and_target(data.train.fetch(order.batch(s), order.augmentation_key(s)))
+            for s in range(steps)
+        ]
         try:
             inputs, targets = (torch.cat(column) for column in zip(*pairs, strict=True))
         except (TypeError, RuntimeError):

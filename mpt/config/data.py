@@ -8,7 +8,7 @@ from pydantic import Field, PlainValidator, SerializeAsAny
 from mpt.config.section import Conflict, Section
 from mpt.config.sources import FileSource
 from mpt.config.targets import Target, is_target
-from mpt.config.values import AutoNatural, BelowOne, Count, Folded, Text
+from mpt.config.values import AutoNatural, BelowOne, Count, Folded, Text, fold_name
 
 
 def target_or_path(given: Any) -> Any:
@@ -36,6 +36,21 @@ DataSource = Annotated[
 ]
 
 
+def _read_weights(given: Any) -> Any:
+    if is_target(given) or not isinstance(given, str):
+        return Target.model_validate(given)
+    if fold_name(given) != "balanced":
+        raise ValueError(f"expected balanced or a target (data.py:weights), got {given!r}")
+    return "balanced"
+
+
+SampleWeights = Annotated[
+    Literal["balanced"] | Target,
+    PlainValidator(_read_weights, json_schema_input_type=Literal["balanced"] | Target),
+    SerializeAsAny(),
+]
+
+
 class DataConfig(Section):
     train: DataSource = Field(description="A target that returns a torch `Dataset`, or a file source.")
     val: DataSource | None = Field(None, description="The validation data, in the same forms.")
@@ -43,6 +58,11 @@ class DataConfig(Section):
     collate: Target | None = Field(None, description="`fn(samples) -> batch`. It sees one micro-batch.")
     val_collate: Target | None = Field(None, description="The same for validation. Defaults to `collate`.")
     shuffle: bool = Field(True, description="A new order each epoch. `false` keeps the dataset's order.")
+    sample_weights: SampleWeights | None = Field(
+        None,
+        description="Draw each epoch's samples with replacement: `balanced` draws each class equally often, "
+        "and a target is `fn(dataset) -> a weight for each sample`.",
+    )
     drop_last: bool = Field(False, description="Leave out the short last batch of each epoch.")
     loader_workers: AutoNatural = Field("auto", description="Loader processes for each worker.")
     max_length: Count | None = Field(None, description="Text sources: the most tokens in one sample.")
@@ -60,3 +80,5 @@ class DataConfig(Section):
     def _conflicts(self) -> Iterator[Conflict]:
         if self.val is not None and self.val_fraction:
             yield "val_fraction", "does nothing beside data.val; keep one"
+        if self.sample_weights is not None and not self.shuffle:
+            yield "sample_weights", "draws at random, and data.shuffle is false; keep one"

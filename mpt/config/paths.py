@@ -17,7 +17,16 @@ def _target_only(given: Any) -> Any:
 
 
 _SOURCES = ("data.train", "data.val")
-_CALLABLES = ("loss", "step", "eval_step", "metrics", "preview", "data.collate", "data.val_collate")
+_CALLABLES = (
+    "loss",
+    "step",
+    "eval_step",
+    "metrics",
+    "preview",
+    "data.collate",
+    "data.val_collate",
+    "data.sample_weights",
+)
 _SHORT_FORMS: dict[str, Callable[[Any], Any]] = {
     **dict.fromkeys(("model", "optimizer", "schedule"), name_or_target),
     **dict.fromkeys(_SOURCES, target_or_path),

@@ -20,6 +20,7 @@ from mpt.data.pretrained import Pretrained
 from mpt.data.readers import ArrayReader
 from mpt.data.record_set import RecordSet
 from mpt.data.records import Kind
+from mpt.data.sample_weights import weigh_samples
 from mpt.data.seeding import seed_like_a_script
 from mpt.data.source import Source, Subset
 from mpt.errors import InputError, MptError
@@ -33,6 +34,7 @@ class SourceOpener:
     encode: Callable[[RecordSet], Source]  # the task's way from records to samples
     kinds: Sequence[Kind] = ()  # of record, taken first where a file fits several layouts
     opened: dict[str, RecordSet] = field(default_factory=dict)  # the file sources so far, by key
+    datasets: dict[str, Any] = field(default_factory=dict)  # each source as a user's function is to see it
 
     def train_and_val(self) -> tuple[Source, Source | None]:
         settings = self.config.data
@@ -47,6 +49,15 @@ class SourceOpener:
         kept, held = _hold_out(train.size, settings.val_fraction)
         return Subset(train.for_training(), kept), Subset(whole, held)
 
+    def sample_weights(self, train: Source) -> np.ndarray | None:
+        """How likely each sample is to be drawn, of the training source that `train_and_val` gave."""
+        dataset, fraction = self.datasets["data.train"], self.config.data.val_fraction
+        if self.config.data.sample_weights is None:
+            return None
+        return weigh_samples(
+            self.config, train, dataset, _hold_out(len(dataset), fraction)[0] if fraction else None
+        )
+
     def open(self, given: Target | FileSource, collate: Target | None, key: str) -> Source:
         config, pretrained = self.config, self.pretrained
         function = None if collate is None else load_target(collate, "data.collate")
@@ -60,14 +71,16 @@ class SourceOpener:
         source: Source
         if isinstance(dataset, FileSource):
             source = opened = self._open_files(RecordSet.find(dataset, key, pretrained, self.kinds))
+            dataset = Rows(opened)
             if function is not None:
-                source = DatasetSource(Rows(opened), function, config.seed)
+                source = DatasetSource(dataset, function, config.seed)
                 source.lengths, source.tokens_per_sample = opened.lengths, opened.tokens_per_sample
         else:
             default = PadTokens(pretrained.pad_id, config.step is not None) if pretrained else stack
             source = source_of(dataset, function or default, key, config.seed, config.train.batch_size)
         if source.size == 0:
             raise InputError(f"{key}: the dataset is empty.")
+        self.datasets[key] = dataset
         return source
 
     def _open_files(self, records: RecordSet) -> Source:

@@ -1,7 +1,7 @@
 """Users' map-style datasets."""
 
 import contextlib
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from functools import cached_property
 from typing import Any
 
@@ -110,13 +110,16 @@ def collate_seeded(collate: Collate, samples: list[Any], *key: int) -> Any:
 
 
 class Rows:
-    """A source's samples one at a time, for a user's collate function."""
+    """A source's samples one at a time, for a user's collate or sample_weights function."""
 
     def __init__(self, source: Source) -> None:
         self.source = source
 
     def __len__(self) -> int:
         return self.source.size or 0
+
+    def __iter__(self) -> Iterator[Any]:
+        return (self[index] for index in range(len(self)))
 
     def __getitem__(self, index: int) -> Any:
         sample = map_tensors(lambda tensor: tensor[0], self.source.fetch(np.array([index]), 0))

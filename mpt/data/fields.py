@@ -2,6 +2,7 @@
 
 import ast
 import contextlib
+import functools
 import json
 import math
 import warnings
@@ -13,6 +14,7 @@ from mpt.data.labels import label_name
 from mpt.data.records import BadRecord, Message
 
 SHAREGPT_ROLES = {"human": "user", "gpt": "assistant"}
+_label_name = functools.lru_cache(4096, typed=True)(label_name)  # it is asked for every record
 
 
 def folded(name: str) -> str:
@@ -38,7 +40,7 @@ def as_string(value: Any) -> str:
 
 def as_label(value: Any) -> str:
     usable = isinstance(value, str | int) or (isinstance(value, float) and math.isfinite(value))
-    if not usable or not (name := label_name(value)):
+    if not usable or not (name := _label_name(value)):
         raise BadRecord(f"must be one number or word, not {shown(value)}")
     return name
 

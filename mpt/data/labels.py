@@ -182,7 +182,9 @@ def _meant(name: str, rivals: list[str], common: list[str]) -> str | None:
         return None
 
     def bare(label: str) -> str:
-        return re.sub(r"""[\s.,;:!?'"_]|(?<=\w)-(?=\w)|\u200b""", "", label.lower())
+        return re.sub(
+            r"""[\s.,;:!?'"_]|(?<=\w)-(?=\w)|\u200b""", "", unicodedata.normalize("NFKC", label).lower()
+        )
 
     if same := [other for other in rivals if bare(other) == bare(name)]:
         return same[0]

@@ -58,7 +58,7 @@ def _prompted_chat(values: Values) -> Values:
 
 
 def _request(values: Values) -> str:
-    return "\n\n".join(values[name] for name in ("instruction", "input") if name in values)
+    return "\n\n".join(values[name] for name in ("instruction", "input") if values.get(name))
 
 
 def _alpaca_chat(values: Values) -> Values:

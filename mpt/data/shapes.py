@@ -143,5 +143,8 @@ def _no_layout(keys: list[str], names: FieldNames, mapped: set[str]) -> str:
         context = "input: context, " if "context" in map(folded, keys) else ""
         advice = f"Map other names, as in fields: {{{context}output: response}}"
     else:
-        advice = "Map other names, as in fields: {text: body}. A table needs a header in its first row"
+        advice = (
+            "Map other names, as in fields: {text: body} or {prompt: question, completion: answer}. "
+            "A table needs a header in its first row"
+        )
     return f"{has}, but mpt needs one of these:{lines}\n{advice}"

@@ -18,7 +18,7 @@ SENTENCE_CHARACTERS = 30
 LABEL_NAMES = re.compile(r"label|class|categor|sentiment|target|rating|stars|intent|emotion|verdict|^y$")
 CONTENT_NAMES = re.compile(
     r"(answer|response|reply|question|context|history|summary|solution|reasoning|rationale|caption"
-    r"|hypothesis|premise|passage|choice|option|sentence|translation|text_pair|text_b|negative|tool)s?_?\d*"
+    r"|hypothesis|premise|passage|choice|option|sentence|translation|text_pair|text_b|negative|tool|weight|loss_mask)s?_?\d*"
 )
 METADATA_NAMES = re.compile(
     r"(^|[_ ])(ids?|idx|index|uuid|hash|url|link|source|origin|dataset|subset|set|split|lang|language|license"
@@ -48,7 +48,7 @@ class IgnoredField:
             self.sentences += 1
         elif (
             len(self.values) <= MOST_CLASSES
-            and isinstance(value, str | int)
+            and isinstance(value, str | int | float)
             and str(value) not in self.values
         ):
             self.values.append(str(value))
@@ -70,7 +70,9 @@ class Survey:
 
     @classmethod
     def from_json(cls, saved: dict[str, Any]) -> "Survey":
-        return cls(**saved | {"ignored": {k: IgnoredField(**v) for k, v in saved["ignored"].items()}})
+        survey = cls(**saved)
+        survey.ignored = {name: IgnoredField(**found) for name, found in saved["ignored"].items()}
+        return survey
 
     def to_json(self) -> dict[str, Any]:
         return asdict(self)
@@ -107,6 +109,13 @@ class Survey:
         standard = next(
             iter(difflib.get_close_matches(plain, [*FieldNames.model_fields, "tools"], 1, 0.8)), None
         )
+        values = sorted(set(map(folded, found.values)))
+        if plain == "split" and "train" in values and len(values) > 1:
+            return (
+                f"Records of every split ({', '.join(values)}) are read. Give each split a file of its own."
+            )
+        if kind in ("completion", "messages") and values == ["false", "true"]:
+            return "Every answer is learnt, whether this is true or false."
         if METADATA_NAMES.search(plain) and not (kind == "text" and LABEL_NAMES.search(plain)):
             return None
         if standard == "label" or LABEL_NAMES.search(plain) or (kind == "text" and found.holds_classes):

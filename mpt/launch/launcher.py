@@ -54,6 +54,7 @@ def launch(
     *,
     worker: Sequence[str] = WORKER,
     check: bool = False,
+    samples: int = 0,
     view: View | None = None,
 ) -> Ended:
     """Run `worker`, a module and its arguments, on this host. Only the workers write to `run_dir`."""
@@ -64,6 +65,7 @@ def launch(
             run_dir=run_dir.absolute(),
             scratch=root,
             check=check,
+            samples=samples,
             launched_at=time.time(),
         )
         relay = OutputRelay(view or PlainView())

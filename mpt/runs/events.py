@@ -220,6 +220,21 @@ class PrecisionTrial:
 
 
 @dataclass(kw_only=True)
+class SamplePart:
+    name: str
+    summary: str
+    pieces: list[tuple[str, bool]] = field(default_factory=list)  # of text, and whether the loss counts each
+
+
+@dataclass(kw_only=True)
+class Sampled(Event):
+    """One training sample as the model gets it. Only `mpt check` writes these."""
+
+    index: int
+    parts: list[SamplePart]
+
+
+@dataclass(kw_only=True)
 class Compared(Event):
     """One batch in fp32 and in each half precision, on one worker."""
 

@@ -13,6 +13,7 @@ from mpt.runs.events import (
     Previewed,
     Progress,
     RangeSampled,
+    Sampled,
     Saved,
     Started,
     Status,
@@ -49,6 +50,7 @@ class Run:
     worker_notes: list[Note] = field(default_factory=list)
     launcher_notes: list[Note] = field(default_factory=list)
     ranges: dict[int, RangeSampled] = field(default_factory=dict)  # each rank's newest
+    samples: list[Sampled] = field(default_factory=list)
     comparisons: dict[int, Compared] = field(default_factory=dict)
     gaps: list[str] = field(default_factory=list)  # what could not be read
 
@@ -142,6 +144,8 @@ class Run:
                 _add_note(self.launcher_notes if from_launcher else self.worker_notes, event)
             case RangeSampled():
                 self.ranges[event.rank] = event
+            case Sampled():
+                self.samples.append(event)
             case Compared():
                 self.comparisons[event.rank] = event
             case Ended():

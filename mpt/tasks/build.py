@@ -1,5 +1,6 @@
 """From a config to the data, the model and the objective of a training run."""
 
+import zlib
 from dataclasses import dataclass
 from typing import Any
 
@@ -36,6 +37,7 @@ class Data:
     class_names: list[str] | None  # known for file sources only
     pretrained: Pretrained | None
     readings: list[Note]  # how each file source was read
+    sample_weights: np.ndarray | None
 
 
 def build_data(config: Config) -> Data:
@@ -58,7 +60,9 @@ def build_data(config: Config) -> Data:
     train, val = opener.train_and_val()
     if train.size is None and config.train.steps is None:
         raise InputError("data.train is a stream, which has no epochs. Set train.steps.")
-    marks = fingerprint(train, val)
+    marks, weights = fingerprint(train, val), opener.sample_weights(train)
+    if weights is not None:
+        marks["sample_weights"] = zlib.crc32((weights / weights.max()).astype(np.float16).data)
     with train.preserved():
         kind = (
             _kind_of_samples(train, pretrained)
@@ -75,7 +79,9 @@ def build_data(config: Config) -> Data:
     notes += [*task.notes, *labels.notes, *_idle_keys(config, task, val, kinds)]
     if config.model.name == "gpt" and train.in_memory and not kinds:
         train.tokens_per_sample = len(train.fetch(np.arange(1), 0)[0][0])
-    return Data(train, val, task, notes, marks, labels.names, pretrained, [said for said, _ in accounts])
+    return Data(
+        train, val, task, notes, marks, labels.names, pretrained, [said for said, _ in accounts], weights
+    )
 
 
 def build_model(config: Config, data: Data) -> BuiltModel:

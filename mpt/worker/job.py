@@ -34,6 +34,7 @@ class Job(BaseModel):
     retries: list[MemoryRetry] = []  # why earlier starts of this launch were given up
     plan: Plan | None = None  # of memory, in place of the one that the workers would make
     check: bool = False
+    samples: int = 0  # how many training samples to show
     profile: bool = False
     keep: bool = True  # checkpoints and final weights; a benchmark has no use for them
     launched_at: float  # of these workers

@@ -46,6 +46,10 @@ def test_a_label_is_found_however_it_is_spelt(tmp_path, name):
         (lambda n: {"text": "ab", "is_spam": n > 4}, {}, "fields: {label: is_spam}"),
         (lambda n: {"text": "ab", "labels": [0, 1]}, {}, 'the field "labels"'),
         (lambda n: {"text": "ab"} | ({"Label": 1} if n == 7 else {}), {}, "a.jsonl:8"),
+        (lambda n: {"text": "ab", "toxic": float(n % 2)}, {}, "fields: {label: toxic}"),
+        (lambda n: {"text": "ab", "split": "train" if n else "test"}, {}, "every split (test, train)"),
+        (lambda n: {"prompt": "a", "completion": "b", "correct": n > 0}, {}, "true or false"),
+        (lambda n: {"prompt": "a", "completion": "b", "weight": 0}, {}, 'the field "weight"'),
         (lambda n: {"text": "ab", "gist": SENTENCE}, {}, "The model sees only text"),
         (lambda n: {"text": "ab", "text_b": "c", "label": n % 2}, {}, 'the field "text_b"'),
         (lambda n: {"prompt": "a", "completion": "b", "system": "c"}, {}, 'the field "system"'),
@@ -92,6 +96,7 @@ def test_an_answer_marked_false_is_not_learnt_unasked(tmp_path, name):
         (["good", "bad"] * 20 + ["good."], 'a.jsonl:41). If it means "good"'),
         (["positive", "negative"] * 20 + ["postive"] * 3, 'If it means "positive"'),
         (["not spam", "spam"] * 4 + ["not_spam"] * 3, 'If it means "not spam"'),
+        (["good", "bad", "good", "ｇｏｏｄ"], 'If it means "good"'),
         ([0, 1] * 20 + [2], 'The label "2" is a class of its own'),
         ([f"id{number}" for number in range(30)], "30 different labels"),
         (["toxic"] * 3 + ["nontoxic"] * 40 + ["A+", "A-", "A"] * 2, None),
@@ -139,6 +144,7 @@ def test_a_folders_strays_are_left_out_and_named(tmp_path, kept, left, severity)
         file.write_text(name)
     data = data_of(tmp_path / "docs")
     assert bytes(whole(data.train)[0][0].tolist()).decode().replace("\0", "").split() == kept
+    assert data_of(tmp_path / "docs" / "**").fingerprint == data.fingerprint
     (note,) = data.notes
     assert note.severity == severity and all(name in note.message for name in left)
 

@@ -7,7 +7,7 @@ from mpt.config.sources import FileSource
 from mpt.data.readers.arrow import ArrowReader
 from mpt.data.readers.base import ArrayReader, OnRead, Reader, Record
 from mpt.data.readers.csv import CsvReader
-from mpt.data.readers.files import find_files
+from mpt.data.readers.files import find_files, glob_root
 from mpt.data.readers.folders import data_among, folder_notes, is_litter
 from mpt.data.readers.hub import HubReader
 from mpt.data.readers.idx import IdxReader
@@ -52,10 +52,11 @@ def find_reader(source: FileSource, key: str) -> tuple[Reader, list[Path]]:
         name = SavedDatasetReader.name
     else:
         files = found = find_files(source.path, key)
-        if path.is_dir():
-            formats = {file: _format_of(file) for file in found if not is_litter(file, path)}
+        if path.is_dir() or path.name in ("*", "**"):
+            folder = glob_root(path)
+            formats = {file: _format_of(file) for file in found if not is_litter(file, folder)}
             files = data_among(formats, source.format)
-            notes = folder_notes(path, found, files, key)
+            notes = folder_notes(folder, found, files, key)
         name = source.format if source.format != "auto" else _common_format(files, source, key)
     reader = READERS[name](source, key)
     reader.notes += notes

@@ -30,6 +30,8 @@ class CsvReader(Reader):
         csv.field_size_limit(max(csv.field_size_limit(), MAX_RECORD_CHARACTERS))
         lines = read_lines(file, on_read, "Split it")
         head = list(itertools.islice(lines, HEAD_LINES))
+        if head and head[0].startswith("```"):
+            raise InputError(f"{file}:1: remove the Markdown fences around the table.")
         start = self._header_index(file, head)
         if start is None:
             return
@@ -44,7 +46,7 @@ class CsvReader(Reader):
                 cells[0].lstrip("\ufeff") == header[0] and cells[1:] == header[1:] and len(names) > 1
             ):  # files joined with `cat` repeat it
                 self.remarks.setdefault("header", f"{place} repeats the header, and is left out.")
-            elif len(cells) < len(names) or any(cell.strip() for cell in cells[len(names) :]):
+            elif len(cells) < len(names) or "".join(cells[len(names) :]).strip():
                 raise InputError(
                     f"{place}: this row has {plural(len(cells), 'cell')}, and the header has {len(names)}. "
                     f"Put quotes around any cell that holds {delimiter!r} or a line break."
@@ -107,7 +109,7 @@ class CsvReader(Reader):
         line = first
         try:
             for cells in table:
-                if any(cell.strip() for cell in cells):
+                if "".join(cells).strip():
                     yield f"{file}:{line}", cells
                 line = first + table.line_num
         except csv.Error as error:

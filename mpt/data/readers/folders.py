@@ -59,7 +59,7 @@ def folder_notes(folder: Path, found: list[Path], kept: list[Path], key: str) ->
     notes = []
     if left:
         message = f"{key}: left out {plural(len(left), 'file')} of {folder.name}: {names}."
-        message += " To choose the files yourself, give a file's name or a glob as the path." * bool(doubtful)
+        message += " To choose the files yourself, give a glob such as **/*.* as the path." * bool(doubtful)
         notes.append(Note(severity="warning" if doubtful else "info", code="files-left-out", message=message))
     splits = Counter(split[1] for file in kept if (split := SPLIT.search(_name(file, folder).lower())))
     if "train" in splits and len(splits) > 1 and splits.total() > 0.9 * len(kept):

@@ -114,7 +114,9 @@ class BatchPlanner:
             planned.tokens += int(lengths.sum())
             units *= int(lengths.max())
         if rank == self._rank:
-            planned.batches.append(LocalBatch(step, self._order.epoch(step), indices, cost or units))
+            planned.batches.append(
+                LocalBatch(step, self._order.augmentation_key(step), indices, cost or units)
+            )
 
 
 class WindowPlanner(BatchPlanner):

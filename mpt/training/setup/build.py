@@ -4,6 +4,7 @@ from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import torch
 from torch import nn
 
@@ -24,6 +25,7 @@ from mpt.models.quantize import quantize_layers
 from mpt.precision.placement import place_trainable
 from mpt.tasks.build import build_data, build_model, build_objective
 from mpt.tasks.objective import Objective
+from mpt.tasks.sample_view import view_samples
 from mpt.training.setup.identity import check_hosts, check_resume, identify
 from mpt.training.setup.memory import as_planned, plan_memory, stepping_down
 from mpt.training.setup.weights import check_dtypes, load_initial_weights, unsaved_state, with_stored_dtype
@@ -90,11 +92,14 @@ def build_setup(
         data = build_data(config)
         built = build_model(config, data)
         objective = build_objective(config, built, data)
-    events.announce(*backend.notes, *data.notes, *built.notes)
+    events.announce(*backend.notes, *data.readings, *data.notes, *built.notes)
+    if group.rank == 0 and job.samples:
+        with data.train.preserved():
+            events.send(*view_samples(data.train, data.task, job.samples))
     model = built.module
     model.train()
     least = smallest_pass(config, model)
-    order = _sample_order(config, data.train.size, least)
+    order = _sample_order(config, data.train.size, least, data.sample_weights)
     events.announce(*check_dtypes(model), *unsaved_state(model))
     identity = identify(job.config, data, model, order.steps_per_epoch)
     check_hosts(group.gather(identity))
@@ -148,7 +153,7 @@ def _pin_revision(config: Config, saved: dict[str, Any] | None) -> Config:
     return config.model_copy(update={"model": config.model.model_copy(update={"revision": revision})})
 
 
-def _sample_order(config: Config, size: int | None, least: int) -> SampleOrder:
+def _sample_order(config: Config, size: int | None, least: int, weights: np.ndarray | None) -> SampleOrder:
     batch_size = config.train.batch_size
     if min(batch_size, size or batch_size) < least:
         raise InputError(
@@ -163,6 +168,7 @@ def _sample_order(config: Config, size: int | None, least: int) -> SampleOrder:
         shuffle=config.data.shuffle,
         drop_last=config.data.drop_last,
         minimum=least,
+        weights=weights,
     )
     if order.steps_per_epoch == 0:
         raise InputError(

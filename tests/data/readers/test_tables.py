@@ -67,6 +67,7 @@ def test_a_long_cell_and_an_unnamed_index_are_read(tmp_path):
         ("text,label\na,b\nred, green,c\n", r"a\.csv:3: this row has 3 cells, and the header has 2"),
         ("text,label\nhalf\nof it,b\n", r"a\.csv:2: this row has 1 cell,"),
         ('text,label\na,b\n"open,c\nd,e\n', r"a\.csv:3: a quoted cell .*quoted: false"),
+        ("```csv\ntext,label\na,b\n```", r"a\.csv:1: remove the Markdown fences"),
         ("text,text\na,b\n", r"a\.csv:1: 2 columns are named 'text'"),
         (b"text,label\ncaf\xe9,b\n", r"a\.csv:2: .*Save the file as UTF-8"),
     ],
