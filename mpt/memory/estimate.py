@@ -52,23 +52,25 @@ def _optimizer_sharded(workload: Workload, device: Device, role: Role) -> tuple[
     weights = workload.model.whole
     cast = role.cast_model and device.half
     kept = weights.frozen_bytes(device.half) + weights.trainable * (2 if cast else FP32)
-    kept += min(2 * max(BUCKET_BYTES, FP32 * max(workload.model.tensors)), FP32 * weights.trainable)
-    kept += FP32 * weights.trainable * role.keeps_gradients
-    # Masters beside fp32 working weights are views of them.
-    masters = FP32 if cast or role.offload != "none" else 0
-    owned = masters + FP32 + workload.state_bytes + FP32 * workload.ema
+    in_flight = min(2 * max(BUCKET_BYTES, FP32 * max(workload.model.tensors)), FP32 * weights.trainable)
+    # On the device, the masters are views of fp32 working weights, and the owned gradients of the whole.
+    on_device = role.offload == "none" or device.is_cpu
+    kept += FP32 * weights.trainable if role.keeps_gradients else in_flight
+    masters = 0 if on_device and not cast else FP32
+    gradients = 0 if on_device and role.keeps_gradients else FP32
+    owned = masters + gradients + workload.state_bytes + FP32 * workload.ema
     return kept, weights.trainable * owned * role.state_share
 
 
 def _fully_sharded(workload: Workload, device: Device, role: Role) -> tuple[float, float]:
     """What is gathered at one time, and this worker's shard."""
-    model = workload.model
-    gathered = 2 * _with_gradients(model.block) + _with_gradients(model.outside_blocks)
-    shard = _with_gradients(model.whole) + model.whole.trainable * (
+    model, half = workload.model, workload.all_bf16
+    gathered = 2 * _with_gradients(model.block, half) + _with_gradients(model.outside_blocks, half)
+    shard = _with_gradients(model.whole, half) + model.whole.trainable * (
         workload.state_bytes + FP32 * workload.ema
     )
     return gathered, shard * role.state_share
 
 
-def _with_gradients(weights: Weights) -> int:
-    return weights.frozen_bytes(half=False) + 2 * FP32 * weights.trainable
+def _with_gradients(weights: Weights, half: bool) -> int:
+    return weights.frozen_bytes(half) + 2 * FP32 * weights.trainable

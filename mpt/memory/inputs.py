@@ -72,6 +72,7 @@ class Workload:
     state_bytes: float = 8  # of optimizer state, for each trainable parameter
     ema: bool = False
     local_sgd: bool = False  # el-che, which keeps further copies of the weights to average them
+    all_bf16: bool = False  # every worker is sure to train in it, so that frozen shards can be gathered so
     modes: tuple[tuple[Sharding, Offload], ...] = (("none", "none"),)
     gradient_checkpointing: tuple[bool, ...] = (False, True)
     cast_model: tuple[bool, ...] = (False, True)

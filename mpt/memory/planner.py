@@ -117,11 +117,7 @@ def _bases(workload: Workload) -> Iterator[Role]:
 def _speed(budgets: Budgets, base: Role, roles: Roles) -> float:
     """The expected samples a second, in units of a device of speed 1 training alone."""
     samples = samples_by_speed(budgets, roles)
-    lengths = next(iter(budgets.values())).workload.lengths
-    usual = lengths.mean / lengths.longest if lengths else 1
-    accumulating = {
-        i for i in roles if _pass_size(budgets[i], roles[i], samples[i]) < samples[i] * usual - 1e-6
-    }
+    accumulating = {i for i, role in roles.items() if _accumulates(budgets[i], role, samples[i])}
     speed = sum(
         budgets[index].device.speed
         * (CHECKPOINTING_SPEED if role.gradient_checkpointing else 1)
@@ -131,6 +127,15 @@ def _speed(budgets: Budgets, base: Role, roles: Roles) -> float:
     if accumulating and base.sharding == "optimizer" and not base.keeps_gradients:
         speed *= REDUCING_EVERY_PASS_SPEED
     return speed * SPEEDS[base.sharding, base.offload]
+
+
+def _accumulates(budget: Budget, role: Role, samples: int) -> bool:
+    """Whether a share of `samples` is expected to take several passes."""
+    lengths = budget.workload.lengths
+    return (
+        _pass_size(budget, role, samples)
+        < samples * (lengths.mean / lengths.longest if lengths else 1) - 1e-6
+    )
 
 
 def _pass_size(budget: Budget, role: Role, samples: int) -> float:
@@ -160,13 +165,16 @@ def _as_plan(budgets: Budgets, chosen: _Candidate) -> Plan:
 def _used(budget: Budget, role: Role, samples: int) -> WorkerMemory:
     workload, device = budget.workload, budget.device
     size, largest = _pass_size(budget, role, samples), budget.largest_pass(role)
+    # Whole gradients are kept only between passes.
+    held = replace(role, keeps_gradients=role.keeps_gradients and _accumulates(budget, role, samples))
     limit = largest if largest < workload.batch_size else None
     # fp32 at most doubles a pass, which spares a trace of its own.
     in_fp32 = state_bytes(workload, replace(device, half=False), role).device
     in_fp32 += 2 * pass_bytes(workload, device, role, budget.smallest_pass)
     return WorkerMemory(
         memory_bytes=device.memory_bytes,
-        peak_bytes=device.overhead_bytes + tensor_bytes(workload, device, role, size),
+        peak_bytes=device.overhead_bytes
+        + min(tensor_bytes(workload, device, each, size) for each in (role, held)),
         state_share=role.state_share,
         micro_batch_size=device.micro_batch_size or limit,
         micro_batch_tokens=limit * workload.lengths.longest if limit and workload.lengths else None,

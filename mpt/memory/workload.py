@@ -16,6 +16,8 @@ def workload_of(
     """`min_pass` is the fewest samples that the model takes in one pass."""
     precision, section = config.precision, config.distributed
     checkpointing = _open_choices(precision.gradient_checkpointing)
+    listed = section.workers if isinstance(section.workers, list) else []
+    precisions = {worker.precision or precision.mode for worker in listed} or {precision.mode}
     return Workload(
         model=model,
         pass_bytes=pass_bytes,
@@ -24,6 +26,7 @@ def workload_of(
         state_bytes=optimizer_state_bytes(config.optimizer),
         ema=config.ema is not None,
         local_sgd=section.policy == "el-che" and section.el_che.average == "weights",
+        all_bf16=precisions == {"bf16"},
         modes=allowed_modes(config),
         gradient_checkpointing=checkpointing if model.has_blocks else checkpointing[:1],
         cast_model=_open_choices(precision.cast_model),

@@ -8,7 +8,7 @@ from torch import nn
 
 from mpt.config import Config
 from mpt.data.pretrained import Pretrained
-from mpt.models.build import build_own, check_and_freeze
+from mpt.models.build import build_from_spec, check_and_freeze
 from mpt.models.hf import auto_class, quietly
 from mpt.models.lora import add_lora
 from mpt.models.spec import ModelSpec
@@ -16,19 +16,16 @@ from mpt.models.spec import ModelSpec
 
 def build_on_meta(config: Config, spec: ModelSpec, pretrained: Pretrained | None) -> nn.Module:
     """The model's structure, unquantized. Of `model.hf` only config.json is read."""
-    model = _from_hf_config(config, spec, pretrained) if pretrained else _own(config, spec)
-    if pretrained is None and config.model.lora is not None:
-        model = add_lora(model, config.model.lora, None, [], None)
-    check_and_freeze(model, config.model.freeze)
-    return model.train()
+    return (_from_hf_config(config, spec, pretrained) if pretrained else _own(config, spec)).train()
 
 
 def _own(config: Config, spec: ModelSpec) -> nn.Module:
+    config = config.model_copy(update={"model": config.model.model_copy(update={"init_from": None})})
     try:
         with _meta_parameters():
-            return build_own(config, spec)
+            return build_from_spec(config, spec, None).module
     except Exception:  # it reads its weights, or moves them, as it is built
-        return build_own(config, spec)
+        return build_from_spec(config, spec, None).module
 
 
 def _from_hf_config(config: Config, spec: ModelSpec, pretrained: Pretrained) -> nn.Module:
@@ -41,6 +38,7 @@ def _from_hf_config(config: Config, spec: ModelSpec, pretrained: Pretrained) -> 
         model = auto_class(spec.head).from_config(settings, trust_remote_code=pretrained.trust_remote_code)
         if config.model.lora is not None:
             model = add_lora(model, config.model.lora, spec.head.peft_type, [], pretrained.revision)
+    check_and_freeze(model, config.model.freeze)
     return model
 
 

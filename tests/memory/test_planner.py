@@ -69,12 +69,12 @@ def test_a_tensor_goes_only_to_a_worker_that_has_room_for_all_of_it():
     workload = job(BILLION, sample=2**20, modes=MODES[1:2])
     sizes = (BILLION // 2, *(BILLION // 20,) * 10)
     workload = replace(workload, model=replace(workload.model, tensors=sizes))
-    plan = choose_plan(workload, cards(12, 14.5, 12, half=False))
+    plan = choose_plan(workload, cards(11, 14.5, 11, half=False))
     assert plan.owners[0] == 1
     for rank, worker in enumerate(plan.workers):
         owned = sum(size for size, owner in zip(sizes, plan.owners, strict=True) if owner == rank)
         assert worker.state_share == owned / BILLION
-    assert choose_plan(workload, cards(*[12] * 8, half=False)) is None
+    assert choose_plan(workload, cards(*[11] * 8, half=False)) is None
 
 
 def test_a_worker_with_room_for_the_weights_alone_owns_next_to_nothing():
