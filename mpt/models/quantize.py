@@ -4,6 +4,7 @@ A model is built, saved and planned for with its weights as they were published.
 layer at a time, on their way to the device.
 """
 
+import logging
 from collections.abc import Sequence
 from typing import Any
 
@@ -33,6 +34,8 @@ def linear_layers(model: nn.Module, fp32_modules: Sequence[str] = ()) -> dict[st
 
 def quantize_layers(model: nn.Module, kind: str, device: torch.device, fp32_modules: Sequence[str]) -> None:
     """Replace the frozen linear layers by quantized ones on `device`. State dicts leave their weights out."""
+    # LLM.int8() would say at every call that it rounds its input to fp16.
+    logging.getLogger("bitsandbytes.autograd._functions").setLevel(logging.ERROR)
     for name in _frozen_layers(model, fp32_modules):
         model.set_submodule(name, _quantized(model.get_submodule(name), kind, device))
 

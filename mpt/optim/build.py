@@ -14,6 +14,7 @@ from mpt.config.targets import call_target
 from mpt.errors import InputError
 from mpt.optim.base import Optimizer
 from mpt.optim.custom import CustomOptimizer
+from mpt.optim.eight_bit import build_adamw_8bit
 from mpt.optim.flat import FlatOptimizer
 from mpt.optim.groups import ParameterGroup
 from mpt.optim.muon import build_muon
@@ -38,6 +39,8 @@ def build_optimizer(
         emulated = weights.is_cpu and not is_native(weights.device, torch.bfloat16)
         make = partial(build_muon, section.options())
         return CustomOptimizer(make, groups, layout, weights, HalfEmulation if emulated else nullcontext)
+    if section.name == "adamw-8bit":
+        return CustomOptimizer(partial(build_adamw_8bit, section.options()), groups, layout, weights)
     return CustomOptimizer(partial(_call_target, section), groups, layout, weights)
 
 

@@ -8,7 +8,7 @@ from torch import Tensor
 from mpt.extras import require
 
 
-def adamw_8bit(groups: list[dict[str, Any]], **options: Any) -> torch.optim.Optimizer:
+def build_adamw_8bit(options: dict[str, Any], groups: list[dict[str, Any]]) -> list[torch.optim.Optimizer]:
     """The optimizer, made safe for weights in channels_last, which it would replace by contiguous copies."""
     optimizer = require("bitsandbytes", "bitsandbytes", "optimizer.name: adamw-8bit").optim.AdamW8bit(
         groups, **options
@@ -27,4 +27,4 @@ def adamw_8bit(groups: list[dict[str, Any]], **options: Any) -> torch.optim.Opti
 
     optimizer.register_step_pre_hook(make_contiguous)
     optimizer.register_step_post_hook(write_back)
-    return optimizer
+    return [optimizer]

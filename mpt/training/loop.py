@@ -47,6 +47,7 @@ class Trainer:
     step: int
     lookahead: int  # steps to plan ahead, so that loader processes can prefetch
     next_phase: Phase  # the first step of a compiled model may take any time
+    memory_limit: Callable[[], contextlib.AbstractContextManager[None]]
     _planned: deque[Round] = field(default_factory=deque)
     _last_recorded: float = 0.0
 
@@ -96,7 +97,9 @@ class Trainer:
         planned = self.next_round()
         self._planned.popleft()
         self.clock.lap(Column.DATA)
-        self._record(self.engine.train(planned, self._add_requests))
+        with self.memory_limit():
+            results = self.engine.train(planned, self._add_requests)
+        self._record(results)
         self.step = planned.stop
 
     def _act(self, due: Due) -> Outcome | None:

@@ -97,6 +97,7 @@ def start_trainer(
         step=setup.saved["step"] if setup.saved else 0,
         lookahead=max(_steps_ahead(profile.plan) for profile in profiles),
         next_phase=Phase.EXEMPT if config.train.compile else Phase.WORKING,
+        memory_limit=setup.memory_limit,
     )
     shares = trainer.next_round().samples if trainer.step < setup.total_steps else [0] * group.size
     events.announce(*maths_notes(job, setup.model, profiles))

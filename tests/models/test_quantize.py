@@ -8,7 +8,6 @@ from tests.support import tiny_hf
 from tests.support.oracle import job
 
 pytest.importorskip("bitsandbytes")
-pytestmark = pytest.mark.filterwarnings("ignore:MatMul8bitLt")
 
 BATCH, STEPS, LR = 4, 6, 1e-2
 SETTINGS = {"nf4": {"load_in_4bit": True, "bnb_4bit_quant_type": "nf4"}, "int8": {"load_in_8bit": True}}

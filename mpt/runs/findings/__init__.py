@@ -6,7 +6,7 @@ from mpt.runs.findings.finding import Finding
 from mpt.runs.findings.loss import loss_spikes, worsening_validation
 from mpt.runs.findings.precision import overflows, with_cost, with_settled_scale
 from mpt.runs.findings.speed import speed_findings
-from mpt.runs.findings.trends import growing_memory, slowed_workers
+from mpt.runs.findings.trends import exceeded_memory, growing_memory, slowed_workers
 from mpt.runs.findings.validation import slow_fp32_validation
 from mpt.runs.run import Run
 
@@ -14,6 +14,7 @@ _RULES = (
     speed_findings,
     slowed_workers,
     growing_memory,
+    exceeded_memory,
     slow_fp32_validation,
     overflows,
     loss_spikes,

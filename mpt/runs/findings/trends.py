@@ -102,3 +102,17 @@ def growing_memory(run: Run) -> Iterator[Finding]:
         yield Finding(
             "warning", "memory-growth", message, rank=plan.rank, evidence={"bytes_per_step": per_step}
         )
+
+
+def exceeded_memory(run: Run) -> Iterator[Finding]:
+    """A CPU worker's cap is enforced in its passes alone, so loading or saving can go past it."""
+    for totals in run.workers:
+        limit, peak = run.plans[totals.rank].memory_limit_bytes, totals.peak_memory_bytes
+        # Over a resume the peak may be that of an earlier, larger limit.
+        if limit and peak > limit and run.started and not run.started.resumed_from:
+            message = (
+                f"Rank {totals.rank} took {units.memory(peak)} at its peak, over its `memory` of "
+                f"{units.memory(limit)}. Building the model or the data, validating and saving are not held "
+                "to it. Lower train.eval_batch_size, or keep less of the data in memory."
+            )
+            yield Finding("warning", "over-memory", message, rank=totals.rank)

@@ -28,6 +28,8 @@ def sizes_by_tokens(setup: Setup) -> bool:
 
 
 def token_budget(setup: Setup, tokens: int | None) -> TokenBudget | None:
+    """A budget of `tokens`, or of what the memory plan allows if that is less."""
+    tokens = min(filter(None, (tokens, setup.plan.workers[setup.rank].micro_batch_tokens)), default=None)
     joined = Optimization.JOINED.value in setup.objective.optimizations
     return TokenBudget(setup.train_data, tokens, joined) if tokens else None
 
@@ -72,8 +74,10 @@ def choose_pass_tokens(
         chosen = np.resize(usual, count)
         return setup.objective.sample_costs(source, chosen, False).sum() / seconds_for(chosen)
 
+    allowed = setup.plan.workers[setup.rank].micro_batch_tokens
+    most = max(setup.min_batch_size, int(allowed / lengths.mean()) if allowed else share)
     first = max(setup.min_batch_size, min(round(MIN_TOKENS / 2 / lengths.mean()), share // 2))
-    count, still_gaining = climb(rate, first, max(first, share))
+    count, still_gaining = climb(rate, min(first, most), min(max(first, share), most))
     tokens: int | None = int(np.ceil(count * lengths.mean()))
     if still_gaining:
         tokens = max(MIN_TOKENS, int(2 * count * lengths.mean())) if on_cpu else None
