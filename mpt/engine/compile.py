@@ -1,6 +1,9 @@
 """`train.compile`: compiling the model in place, whole or a block at a time."""
 
+import functools
 from collections import defaultdict
+from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import nn
@@ -27,6 +30,9 @@ def compile_model(
     torch.compiler.config.cache_key_tag += repr(precision)
     blocks = _identical_blocks(model) if sums_in_buckets and mode not in CUDA_GRAPH_MODES else []
     for part in blocks or [model]:
+        if type(part).forward.__module__.startswith("torch."):
+            # Compilation starts at the first frame that is not torch's own, and nn.Sequential has none.
+            part.forward = functools.partial(_traced_forward, part.forward)
         part.compile(mode=mode if isinstance(mode, str) else None)
     if rank or not sums_in_buckets:
         return []
@@ -37,6 +43,10 @@ def compile_model(
         else "The model is compiled whole, so gradients are summed after the backward pass, not during it."
     )
     return [Note(severity="info", code="compiled", message=message)]
+
+
+def _traced_forward(forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    return forward(*args, **kwargs)
 
 
 def _identical_blocks(model: nn.Module) -> list[nn.Module]:
