@@ -21,6 +21,7 @@ from mpt.training.checkpointing import CheckpointManager
 from mpt.training.monitoring.metrics import MetricsRecorder
 from mpt.training.monitoring.warnings import RunMonitor
 from mpt.training.planning.planners import BatchPlanner
+from mpt.training.plateau import PlateauWatcher
 from mpt.training.state import TrainingState
 from mpt.training.triggers import Due, Triggers
 from mpt.training.validation import Validator
@@ -37,6 +38,7 @@ class Trainer:
     triggers: Triggers
     validator: Validator
     checkpoints: CheckpointManager
+    plateau: PlateauWatcher
     state: TrainingState
     metrics: MetricsRecorder
     monitor: RunMonitor
@@ -52,14 +54,14 @@ class Trainer:
     _last_recorded: float = 0.0
 
     def run(self, validation_owed: bool, after_round: Callable[[], None]) -> Outcome:
-        if self.step < self.triggers.total_steps:
+        if self._has_steps_to_take():
             self.checkpoints.rename_final(self.step)
         with contextlib.closing(self.checkpoints):
             return self._run(validation_owed, after_round)
 
     def _run(self, validation_owed: bool, after_round: Callable[[], None]) -> Outcome:
         outcome = None
-        if validation_owed or self.step == self.triggers.total_steps:
+        if validation_owed or not self._has_steps_to_take():
             outcome = self._act(Due(validate=validation_owed))
         while outcome is None:
             self._start_clocks()
@@ -93,6 +95,9 @@ class Trainer:
     def close(self) -> None:
         self.engine.close()
 
+    def _has_steps_to_take(self) -> bool:
+        return self.step < self.triggers.total_steps and not self.plateau.early_stop(self.step)
+
     def _train_round(self) -> None:
         planned = self.next_round()
         self._planned.popleft()
@@ -109,7 +114,9 @@ class Trainer:
         if due.validate and self.checkpoints.guards_validation and not (due.signal or due.diverged):
             self._save_before_validation(due)
         metrics = self._validate(due) if due.validate else {}
-        outcome = self.triggers.outcome(self.step, due)
+        if metrics:
+            self.plateau.observe(self.step, metrics)
+        outcome = self.plateau.early_stop(self.step) or self.triggers.outcome(self.step, due)
         with self.metrics.timing("checkpoint_seconds"):
             if self.checkpoints.enabled:
                 self._save(due, metrics, outcome)

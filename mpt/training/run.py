@@ -8,6 +8,7 @@ from mpt.distributed.checkpoint_reader import CheckpointReader
 from mpt.distributed.event_queue import EventQueue
 from mpt.distributed.group import Group
 from mpt.engine.clock import clock_for
+from mpt.optim.schedule import build_schedule
 from mpt.runs.events import WorkerPlan
 from mpt.runs.folder import RunFolder
 from mpt.runs.writer import EventWriter
@@ -18,6 +19,7 @@ from mpt.training.monitoring.profiling import profiling
 from mpt.training.monitoring.start import maths_notes, started_event
 from mpt.training.monitoring.warnings import RunMonitor
 from mpt.training.planning.build import build_planner
+from mpt.training.plateau import PlateauWatcher
 from mpt.training.setup.build import Setup, build_setup
 from mpt.training.setup.dry_run import DryRun, choose_memory_format
 from mpt.training.setup.engine import build_engine
@@ -63,6 +65,8 @@ def start_trainer(
 ) -> Trainer:
     """Measure the workers, build the trainer's parts, resume any checkpoint, and announce the start."""
     config, folder = job.config, RunFolder(job.run_dir)
+    schedule = build_schedule(config, setup.order.steps_per_epoch, setup.total_steps)
+    plateau = PlateauWatcher(setup, schedule, group, events)
     context.beat(Phase.EXEMPT)
     clock = clock_for(setup.device, setup.spec.slowdown, context.beat)
     if setup.plan.sharding == "none":
@@ -75,10 +79,10 @@ def start_trainer(
     profiles = group.gather(own_profile)
     events.register_scalars(own_profile.scalars)
     channels_last = choose_memory_format(setup, profiles)
-    engine = build_engine(setup, group, precision, profiles, clock, events, dry_run.sharded)
+    engine = build_engine(setup, group, precision, profiles, schedule, clock, events, dry_run.sharded)
     planner = build_planner(setup, profiles, engine.divides_update)
     metrics = MetricsRecorder(setup, group.size, engine.base_lr, MemoryGauge(setup.device), events)
-    state = TrainingState(setup, profiles, channels_last, engine, planner, metrics)
+    state = TrainingState(setup, profiles, channels_last, engine, planner, metrics, plateau)
     if checkpoint:
         events.announce(*state.restore(checkpoint))
     trainer = Trainer(
@@ -87,6 +91,7 @@ def start_trainer(
         triggers=Triggers(job, context, group.rank, setup.order.steps_per_epoch, setup.total_steps),
         validator=Validator(setup, engine, precision, folder, group, context),
         checkpoints=CheckpointManager(job, group, context, events),
+        plateau=plateau,
         state=state,
         metrics=metrics,
         monitor=RunMonitor(setup, profiles, engine.divides_update, events),

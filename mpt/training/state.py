@@ -15,6 +15,7 @@ from mpt.engine.profile import WorkerProfile
 from mpt.runs.events import Note
 from mpt.training.monitoring.metrics import MetricsRecorder
 from mpt.training.planning.planners import BatchPlanner
+from mpt.training.plateau import PlateauWatcher
 from mpt.training.setup.build import Setup
 
 # A learning rate that moves by more than this at a resume is worth a warning.
@@ -31,6 +32,7 @@ class TrainingState:
     engine: Engine
     planner: BatchPlanner
     metrics: MetricsRecorder
+    plateau: PlateauWatcher
 
     @property
     def frozen_to_export(self) -> str | None:
@@ -49,6 +51,7 @@ class TrainingState:
             "lr": self.engine.learning_rate(max(0, step - 1)),
             "planner": self.planner.state_dict(),
             "totals": self.metrics.state_dict(),
+            "plateau": self.plateau.state_dict(),
             **self.setup.state_dict(),
             **engine.values,
         }
@@ -59,6 +62,7 @@ class TrainingState:
         changed = differences(saved["identity"]["config"], self.setup.identity["config"])
         self.engine.load_state_dict(checkpoint, reset_scale="precision.scaler.initial_scale" in changed)
         self.metrics.load_state_dict(saved["totals"])
+        self.plateau.load_state_dict(saved.get("plateau", {}))
         same_workers = [w["hardware"] for w in saved["workers"]] == [p.plan.hardware for p in self.profiles]
         if same_workers and not any(
             k.startswith(("distributed.policy", "distributed.el_che")) for k in changed

@@ -1,4 +1,4 @@
-"""Models, optimizers and metrics for the tests of Muon, several optimizers and plateaus."""
+"""A model and optimizers for the tests of Muon and of several optimizers."""
 
 import torch
 from torch import nn
@@ -13,4 +13,7 @@ def two_optimizers(groups, leave_out=0, share=False):
     parameters = [parameter for group in groups for parameter in group["params"]]
     matrices = [parameter for parameter in parameters if parameter.ndim == 2]
     vectors = [parameter for parameter in parameters if parameter.ndim < 2 or share][leave_out:]
-    return [torch.optim.RMSprop(matrices, lr=0.01, momentum=0.5), torch.optim.Adagrad(vectors, lr=0.1)]
+    return [
+        torch.optim.RMSprop(matrices, lr=0.01, momentum=0.5, eps=1e-3),
+        torch.optim.Adagrad(vectors, lr=0.1, eps=1e-2),
+    ]

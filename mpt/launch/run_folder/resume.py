@@ -73,7 +73,8 @@ def is_finished(folder: RunFolder, config: Config) -> bool:
         more = (config.train.epochs or 0) > saved.train.epochs
     else:
         more = (config.train.epochs or 0) * (started.steps_per_epoch or 0) > started.total_steps
-    if more:
+    stopping = saved.train.early_stopping
+    if more or (stopping and stopping != config.train.early_stopping):
         return False
     keys = differences(portable(saved), portable(config))
     if changed := [key for key in keys if key.startswith(("model.", "data.train", "data.val"))]:

@@ -15,7 +15,7 @@ from mpt.engine.sharding import ShardedModel
 from mpt.engine.transport import Transport
 from mpt.engine.weights import SavedWeights
 from mpt.optim.groups import group_parameters
-from mpt.optim.schedule import build_schedule
+from mpt.optim.schedule import Schedule
 from mpt.precision.mode import Precision
 from mpt.precision.overflow_debugger import OverflowDebugger
 from mpt.training.setup.build import Setup
@@ -27,6 +27,7 @@ def build_engine(
     group: Group,
     precision: Precision,
     profiles: Sequence[WorkerProfile],
+    schedule: Schedule,
     clock: Clock,
     events: EventQueue,
     sharded: ShardedModel | None,
@@ -41,7 +42,7 @@ def build_engine(
         precision=precision,
         profiles=profiles,
         groups=group_parameters(config, model),
-        schedule=build_schedule(config, setup.order.steps_per_epoch, setup.total_steps),
+        schedule=schedule,
         # Before any pipe or shared memory is opened, which forked loaders would otherwise hold open.
         loader=MicroBatchLoader(
             setup.forward,
