@@ -153,10 +153,17 @@ class Gain(Event):
 
 
 @dataclass(kw_only=True)
+class Confusion:
+    classes: list[str]
+    counts: list[list[int]]  # a row for each true class, a column for each predicted one
+
+
+@dataclass(kw_only=True)
 class Validated(Event):
     step: int
     seconds: float  # the run's train_seconds so far
     metrics: dict[str, float | None]  # val_loss, val_accuracy, val_perplexity, and the user's own
+    confusion: Confusion | None = None  # of a classifier
 
 
 @dataclass(kw_only=True)

@@ -19,7 +19,8 @@ from mpt.data.token_source import TokenSource
 from mpt.data.tokenizing import RecordEncoding, Sample
 from mpt.errors import InputError
 from mpt.models.spec import SEQUENCE_CLASSIFIER
-from mpt.tasks.confusion import BY_CLASS, count_classes, macro_f1
+from mpt.runs.events import Confusion
+from mpt.tasks.confusion import BY_CLASS, CONFUSION, count_classes, macro_f1
 from mpt.tasks.losses import are_classes
 from mpt.tasks.prediction import Prediction, Sampling, class_predictions, device_of, encode_inputs
 from mpt.tasks.task import Task, split_labels
@@ -113,6 +114,11 @@ class Classification(Task):
         return count_classes(logits, target.reshape(-1))
 
     def metrics(self, means: dict[str, float], sums: dict[str, Tensor]) -> dict[str, float]:
+        if CONFUSION in sums:
+            counts, names = sums[CONFUSION].tolist(), self.labels.names or []
+            self.confusion = Confusion(
+                classes=[*names, *map(str, range(len(names), len(counts)))], counts=counts
+            )
         return {"macro_f1": macro_f1(sums[BY_CLASS])} if BY_CLASS in sums else {}
 
     def predict(

@@ -25,7 +25,7 @@ from mpt.fastpath.check import assume_optimizations, choose_optimizations, descr
 from mpt.fastpath.path import FastPath
 from mpt.models.builtin import sizes_from_data
 from mpt.models.spec import BuiltModel, Head, ModelSpec
-from mpt.runs.events import Note
+from mpt.runs.events import Confusion, Note
 from mpt.tasks.criterion import Criterion
 from mpt.tasks.output import LossOutput
 from mpt.tasks.own_prediction import batch_of, predict_own
@@ -54,6 +54,7 @@ class Task(ABC):
         self.trained_on: str | None = None
         self.criterion = Criterion(config)
         self.notes: list[Note] = []
+        self.confusion: Confusion | None = None  # a classifier's, from the last call of `metrics`
         self.fast_path: FastPath | None = None  # set by `prepare`
 
     @classmethod

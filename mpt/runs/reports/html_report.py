@@ -13,6 +13,7 @@ from pydantic_core import to_json
 from mpt.runs import compare, phrases, timing, units
 from mpt.runs.findings import find_all
 from mpt.runs.reports import plots
+from mpt.runs.reports.confusion import confusion_rows
 from mpt.runs.reports.previews import load_previews
 from mpt.runs.run import Run
 
@@ -23,6 +24,7 @@ _FP16_BITS = 40  # from the least subnormal, 2**-24, to 2**16
 
 def run_page(run: Run) -> str:
     progress = run.progress
+    confusion = run.validations[-1].confusion if run.validations else None
     return _render(
         "run.html",
         title=run.name,
@@ -37,6 +39,7 @@ def run_page(run: Run) -> str:
         ],
         wall_seconds=timing.wall_seconds(progress) if progress else 0,
         headroom=list(_headroom(run)),
+        confusion=list(confusion_rows(confusion)) if confusion else [],
         previews=load_previews(run),
         config=yaml.safe_dump(run.config, sort_keys=False, allow_unicode=True) if run.config else "",
         plots={
