@@ -1,6 +1,6 @@
 """Does each task learn something real, from YAML alone? None of these figures is a timing.
 
-    python benchmarks/task_gains.py [seq2seq] [image-classification] [dpo] [embedding] [--workers N] [--keep DIR]
+    python benchmarks/task_gains.py [TASK ...] [--workers N] [--keep DIR]
 
 seq2seq               t5-small translates the messages of git and coreutils into German
 image-classification  microsoft/resnet-50 on Fashion-MNIST, saved as a folder of PNG files for each class
