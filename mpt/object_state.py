@@ -155,14 +155,17 @@ class ObjectState:
                         self._undo.append(functools.partial(slot.__set__, value, held))
         return True
 
-    def _record_attributes(self, place: _Place, table: dict[str, Any], is_module: bool = False) -> None:
-        self._undo.append(functools.partial(_refill_container, table, table.copy()))
+    def _record_attributes(
+        self, place: _Place, table: dict[str, Any], is_module: bool = False, of_parameters: bool = False
+    ) -> None:
+        refill = _refill_parameters if of_parameters else _refill_container
+        self._undo.append(functools.partial(refill, table, table.copy()))
         for key, value in table.items():
             if not is_module:
                 if not key.startswith("__"):
                     self._queue.append((place.attribute(key), value))
             elif key in _MODULE_TABLES and isinstance(value, dict):
-                self._record_attributes(place, value, True)
+                self._record_attributes(place, value, True, key == "_parameters")
             elif isinstance(value, dict | set) and not value:  # as most tables of hooks are
                 self._undo.append(value.clear)
             else:
@@ -353,6 +356,12 @@ def _refill_container(container: Any, items: Any) -> None:
     elif len(container) != len(items) or any(a is not b for a, b in zip(container, items, strict=True)):
         container.clear()
         (container.update if isinstance(container, set) else container.extend)(items)
+
+
+def _refill_parameters(table: dict[str, Any], items: dict[str, Any]) -> None:
+    """FSDP2 swaps a module's sharded and gathered parameters, and keeps its own record of which are in."""
+    if all(each is None or has_own_memory(each) for each in (*table.values(), *items.values())):
+        _refill_container(table, items)
 
 
 def _refill_class(kind: type, table: dict[str, Any]) -> None:

@@ -20,6 +20,7 @@ _SOURCES = ("data.train", "data.val")
 _CALLABLES = (
     "loss",
     "step",
+    "batch_loss",
     "eval_step",
     "metrics",
     "preview",

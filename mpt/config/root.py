@@ -48,7 +48,10 @@ class Config(Section):
         description="A name, or `fn(output, target)`. By default `cross_entropy`.",
     )
     step: Target | None = Field(None, description="In place of `loss`: `fn(model, batch)`.")
-    eval_step: Target | None = Field(None, description="The same for validation. Defaults to `step`.")
+    batch_loss: Target | None = Field(
+        None, description="`fn(model, *features)`: a loss over the whole batch's rows of what `step` returns."
+    )
+    eval_step: Target | None = Field(None, description="The step for validation. Defaults to `step`.")
     metrics: Target | None = Field(None, description="`fn(sums) -> {name: value}`, after each validation.")
     preview: Target | None = Field(
         None, description="`fn(model, folder, step)`, on rank 0 at each `eval_every`."
@@ -71,6 +74,8 @@ class Config(Section):
         yield from self._plateau_conflicts()
         if self.loss is not None and self.step is not None:
             yield "step", "cannot be given with loss; keep one"
+        if self.loss is not None and self.batch_loss is not None:
+            yield "batch_loss", "cannot be given with loss; keep one"
         if self.model.hf is not None and "lr" not in self.optimizer.model_fields_set:
             yield (
                 "optimizer.lr",

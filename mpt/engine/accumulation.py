@@ -1,6 +1,7 @@
 """Gradient accumulation: the forward and backward passes of this worker's micro-batches."""
 
-from collections.abc import Sequence
+import contextlib
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -36,17 +37,7 @@ class GradientAccumulator:
     def run(self, batches: Sequence[LocalBatch], stats: StepStats, scale: float) -> list[MicroBatch]:
         """Returns the micro-batches, for replays. If memory runs out, it asks in `stats` for a retry."""
         micro_batches = self.loader.cut(batches, self.state.agree_on_passes)
-        try:
-            for current in micro_batches:
-                data = self.loader.load(current)
-                self.clock.lap(Column.DATA)
-                self._pass(current, data, stats, scale, last=current is micro_batches[-1])
-                self.clock.work(Column.COMPUTE)
-        except RuntimeError as error:
-            if not is_out_of_memory(error):
-                raise
-            self.events.send(self.loader.shrink(current.indices, error))
-            stats.row[Column.RETRY] = 1
+        self._accumulate(micro_batches, stats, scale)
         self.loader.drop_unread()
         if self.loader.stage_next():  # while the GPU is still in the backward pass
             self.clock.lap(Column.DATA)
@@ -54,18 +45,42 @@ class GradientAccumulator:
         self.clock.count(Column.BATCHES, len(batches))
         return micro_batches
 
+    def _accumulate(self, micro_batches: list[MicroBatch], stats: StepStats, scale: float) -> None:
+        for current in micro_batches:
+            with self._retrying(current, stats):
+                self._pass(current, self._load(current), stats, scale, last=current is micro_batches[-1])
+                self.clock.work(Column.COMPUTE)
+            if stats.row[Column.RETRY]:
+                return
+
+    @contextlib.contextmanager
+    def _retrying(self, current: MicroBatch | None, stats: StepStats) -> Iterator[None]:
+        """If memory runs out inside, make passes smaller than `current`, and ask to take the step again."""
+        try:
+            yield
+        except RuntimeError as error:
+            if current is None or not is_out_of_memory(error):
+                raise
+            self.events.send(self.loader.shrink(current.indices, error))
+            stats.row[Column.RETRY] = 1
+
+    def _load(self, micro_batch: MicroBatch) -> Any:
+        data = self.loader.load(micro_batch)
+        self.clock.lap(Column.DATA)
+        return data
+
     def _pass(self, current: MicroBatch, data: Any, stats: StepStats, scale: float, last: bool) -> None:
+        if data is None:  # a collate function has left out every sample
+            return
         # A step may call backward() itself, as adversarial training does. Only its loss is trained on.
         with self.state.no_accumulation(), self.precision.forward():
             output = current.run(data)
         weight = output.weight
-        if not isinstance(weight, Tensor) or weight.is_cpu:
-            weight = float(weight)
-            if weight == 0:
-                self.state.skip_backward(output.loss)
-                return
-        else:
+        if isinstance(weight, Tensor) and not weight.is_cpu:
             weight = weight.detach().float()
+        else:
+            # A pass that counts for nothing still gives its weights a gradient of 0, which momentum acts on.
+            weight = float(weight) or torch.zeros((), device=self.precision.device)
         self._log(output, weight, stats)
         if output.loss.requires_grad:
             with self.state.accumulating(weight, scale, last), self.precision.backward():
@@ -76,8 +91,13 @@ class GradientAccumulator:
     def _log(self, output: LossOutput, weight: Tensor | float, stats: StepStats) -> None:
         stats.add(Column.WEIGHT, weight)
         stats.add(Column.LOSS, _weighted(output.loss, weight))
-        self.events.register_scalars(output.scalars)
-        for name, value in output.scalars.items():
+        self._log_scalars(output.scalars, weight, stats)
+
+    def _log_scalars(
+        self, scalars: Mapping[str, Tensor | float], weight: Tensor | float, stats: StepStats
+    ) -> None:
+        self.events.register_scalars(scalars)
+        for name, value in scalars.items():
             if (column := self.events.scalars.get(name)) is not None:
                 stats.add(column, _weighted(value, weight))
                 stats.add(column + 1, weight)

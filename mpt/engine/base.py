@@ -104,17 +104,20 @@ class Engine(ABC):
         All workers enter it. Inside, each may run the model as often as it likes, but no collective.
         """
         modes = {module: module.training for module in self._model.modules()}
-        self._model.eval()
-        try:
-            with torch.no_grad(), self._state.evaluating(ema):
+        with torch.no_grad(), self._state.evaluating(ema), self._state.no_accumulation():
+            self._model.eval()
+            try:
                 yield self._model
-        finally:
-            for module, training in modes.items():
-                module.training = training
+            finally:
+                self._model.train()  # a module may undo there what it did in eval(), such as merging weights
+                for module, training in modes.items():
+                    module.training = training
 
     def weight_files(self) -> dict[str, Tensors]:
         """The `state_dict` less its frozen weights, under "model", and under "ema" if there is an average."""
-        self._events.announce(*self._saved_weights.find_changed_frozen())
+        self._events.announce(
+            *self._saved_weights.find_changed_frozen(), *self._saved_weights.find_unfrozen()
+        )
         names = ["model"] if self._state.ema_updates() is None else ["model", "ema"]
         return {n: self._saved_weights.complete(self._state.trainable_weights(n == "ema")) for n in names}
 

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from mpt.config import Config
+from mpt.data.order import SampleOrder
 from mpt.devices.heap import release_free_memory
 from mpt.distributed.averaging import Averager
 from mpt.distributed.buffers import LiveBuffers
@@ -19,12 +20,13 @@ from mpt.distributed.shared_reducer import SharedReduceScatter
 from mpt.distributed.step_stats import USED
 from mpt.engine.accumulation import GradientAccumulator
 from mpt.engine.base import Engine
+from mpt.engine.batch_loss import BatchLossAccumulator
 from mpt.engine.clock import Clock
 from mpt.engine.data_parallel import DataParallel
 from mpt.engine.local_sgd import LocalSGD
 from mpt.engine.micro_batch import ForwardContext
 from mpt.engine.micro_batching import MicroBatchLoader
-from mpt.engine.profile import WorkerProfile, takes_local_steps
+from mpt.engine.profile import WorkerProfile, policy_in_force, takes_local_steps
 from mpt.engine.sharding import ShardedModel
 from mpt.engine.state.base import ModelState
 from mpt.engine.state.local import LocalState
@@ -32,6 +34,7 @@ from mpt.engine.state.replicated import ReplicatedState, SharedMemoryState
 from mpt.engine.step import Stepper
 from mpt.engine.transport import Transport
 from mpt.engine.weights import SavedWeights
+from mpt.errors import InputError
 from mpt.optim.build import build_optimizer
 from mpt.optim.ema import MovingAverage
 from mpt.optim.flat import state_kinds
@@ -55,6 +58,7 @@ class EngineBuilder:
     schedule: Schedule
     loader: MicroBatchLoader
     transport: Transport
+    order: SampleOrder
     clock: Clock
     events: EventQueue
     debugger: OverflowDebugger
@@ -119,12 +123,23 @@ class EngineBuilder:
         config, scaler = self.config, None
         if any(profile.plan.precision == "fp16" for profile in stepping_together):
             scaler = LossScaler(**config.precision.scaler.model_dump())
-        accumulator = GradientAccumulator(state, self.loader, self.precision, self.clock, self.events)
+        accumulator = self._accumulator(state)
         stepper = Stepper(config, state, accumulator, self.precision, scaler, self.debugger, self.events)
         unlike = len({profile.plan.hardware for profile in self.profiles}) > 1
         drifts = unlike or not config.optimizer.is_flat or self._writes_weights
         model, saved = self.forward.model, self.saved_weights
         return self.group, model, state, stepper, self.loader, self.schedule, saved, self.events, drifts
+
+    def _accumulator(self, state: ModelState) -> GradientAccumulator:
+        parts = state, self.loader, self.precision, self.clock, self.events
+        if not self.forward.objective.whole_batch:
+            return GradientAccumulator(*parts)
+        if policy_in_force(self.config, self.group.size) == "el-che":
+            raise InputError(
+                "a loss over the whole batch needs all workers in each step, and under el-che they step "
+                "apart. Set distributed.policy=balanced."
+            )
+        return BatchLossAccumulator(*parts, self.forward, self.group, self.order)
 
     def _zeros(self) -> Tensor:
         return torch.zeros(self._layout.size, dtype=torch.float32, device=self.forward.device)

@@ -25,6 +25,7 @@ class SavedWeights:
     def __init__(self, module: nn.Module, watches_frozen: bool) -> None:
         self.changed_frozen: set[str] = set()
         self._module = module
+        self._frozen = {name for name, weight in module.named_parameters() if not weight.requires_grad}
         self._marks = self._mark_frozen() if watches_frozen else {}
 
     def complete(self, trainable: Tensors) -> Tensors:
@@ -41,7 +42,8 @@ class SavedWeights:
     def find_changed_frozen(self) -> list[Note]:
         marks = self._mark_frozen() if self._marks else {}
         new = sorted(
-            {name for name, mark in marks.items() if mark != self._marks[name]} - self.changed_frozen
+            {name for name, mark in marks.items() if mark != self._marks.get(name, mark)}
+            - self.changed_frozen
         )
         if not new:
             return []
@@ -52,6 +54,20 @@ class SavedWeights:
             "Rank 0's are saved."
         )
         return [Note(severity="warning", code="frozen-moved", message=message)]
+
+    def find_unfrozen(self) -> list[Note]:
+        new = [
+            n for n, weight in self._module.named_parameters() if weight.requires_grad and n in self._frozen
+        ]
+        if not new:
+            return []
+        self._frozen.difference_update(new)
+        message = (
+            f"Your code has unfrozen {len(new)} weights, such as {new[0]}, but they are not trained: the "
+            "optimizer holds only those that were trainable at the start. Return them trainable, and freeze "
+            "them in the first steps."
+        )
+        return [Note(severity="warning", code="unfrozen", message=message)]
 
     def _mark_frozen(self) -> dict[str, str]:
         # As text, so that NaN equals itself.

@@ -103,6 +103,9 @@ class Scorer:
         return total.cpu(), samples
 
     def metrics(self, total: MetricSums) -> dict[str, float]:
+        if total.features:
+            with self._loaded.running():
+                total.add_batch_losses(self._objective, self._model, self._loaded.device, self._seed)
         return total.metrics(self._objective)
 
     def _open(self, data: FileSource | Target | None) -> Source:
@@ -121,22 +124,25 @@ class Scorer:
 
     def _parts(self, batch: Batch) -> Iterator[tuple[MetricSums, int]]:
         if batch.indices is None:
-            for number, fetched in enumerate(
+            places = self._source.places_in_pass(self._batch_size, batch.rank, self._ranks)
+            for number, (samples, count) in enumerate(
                 self._source.one_pass(self._batch_size, batch.rank, self._ranks)
             ):
-                yield self._sums(batch.rank, number, *fetched)
+                yield self._sums(batch.rank, number, samples, np.fromiter(places, np.int64, count))
             return
 
         def score(indices: Any) -> list[tuple[MetricSums, int]]:
-            return [self._sums(batch.rank, batch.number, self._source.fetch(indices, 0), len(indices))]
+            return [self._sums(batch.rank, batch.number, self._source.fetch(indices, 0), indices)]
 
         yield from in_parts(score, batch.indices)
 
-    def _sums(self, rank: int, number: int, samples: Any, count: int) -> tuple[MetricSums, int]:
-        device, sums = self._loaded.device, MetricSums()
+    def _sums(self, rank: int, number: int, samples: Any, indices: np.ndarray) -> tuple[MetricSums, int]:
+        device, sums, count = self._loaded.device, MetricSums(), len(indices)
         seed_generators(device, self._seed, VALIDATION, rank, number)
         with self._loaded.running():
-            sums.add(self._objective.evaluate(self._model, to_device(samples, device), count), device)
+            sums.add(
+                self._objective.evaluate(self._model, to_device(samples, device), count), indices, device
+            )
         return sums, count
 
 

@@ -134,6 +134,7 @@ _USEFUL_KEYS = (
     "data.val",
     "data.max_length",
     "data.train_on",
+    "batch_loss",
     "eval_step",
     "metrics",
 )

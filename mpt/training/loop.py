@@ -19,6 +19,7 @@ from mpt.engine.rounds import Round, RoundResult
 from mpt.runs.events import Validated
 from mpt.training.checkpointing import CheckpointManager
 from mpt.training.monitoring.metrics import MetricsRecorder
+from mpt.training.monitoring.split_warnings import SplitWarnings
 from mpt.training.monitoring.warnings import RunMonitor
 from mpt.training.planning.planners import BatchPlanner
 from mpt.training.plateau import PlateauWatcher
@@ -42,6 +43,7 @@ class Trainer:
     state: TrainingState
     metrics: MetricsRecorder
     monitor: RunMonitor
+    split_warnings: SplitWarnings
     events: EventQueue
     clock: Clock
     group: Group
@@ -208,6 +210,7 @@ class Trainer:
 
     def _flush(self) -> None:
         self.metrics.flush(self._progress_fields)
+        self.events.send(*self.split_warnings.after_shrinking(self.engine.micro_batch_size))
         self.checkpoints.check()
 
     def _progress_fields(self) -> dict[str, Any]:

@@ -16,7 +16,8 @@ from mpt.training.checkpointing import CheckpointManager
 from mpt.training.loop import Trainer
 from mpt.training.monitoring.metrics import MetricsRecorder
 from mpt.training.monitoring.profiling import profiling
-from mpt.training.monitoring.start import maths_notes, started_event
+from mpt.training.monitoring.split_warnings import SplitWarnings
+from mpt.training.monitoring.start import maths_notes, started_event, users_code_notes
 from mpt.training.monitoring.warnings import RunMonitor
 from mpt.training.planning.build import build_planner
 from mpt.training.plateau import PlateauWatcher
@@ -85,16 +86,18 @@ def start_trainer(
     state = TrainingState(setup, profiles, channels_last, engine, planner, metrics, plateau)
     if checkpoint:
         events.announce(*state.restore(checkpoint))
+    split_warnings = SplitWarnings(group.broadcast(dry_run.split_effects), config, group.size)
     trainer = Trainer(
         engine=engine,
         planner=planner,
         triggers=Triggers(job, context, group.rank, setup.order.steps_per_epoch, setup.total_steps),
-        validator=Validator(setup, engine, precision, folder, group, context),
+        validator=Validator(setup, engine, precision, folder, group, context, events),
         checkpoints=CheckpointManager(job, group, context, events),
         plateau=plateau,
         state=state,
         metrics=metrics,
         monitor=RunMonitor(setup, profiles, engine.divides_update, events),
+        split_warnings=split_warnings,
         events=events,
         clock=clock,
         group=group,
@@ -106,6 +109,9 @@ def start_trainer(
     )
     shares = trainer.next_round().samples if trainer.step < setup.total_steps else [0] * group.size
     events.announce(*maths_notes(job, setup.model, profiles))
+    events.announce(*split_warnings.at_start([each.plan.micro_batch_size for each in profiles], job.check))
+    if group.rank == 0:
+        events.send(*users_code_notes(setup, profiles))
     group.barrier()
     if group.rank == 0:
         # Nothing is written until here, so that a refused start leaves the folder as it was.

@@ -1,18 +1,23 @@
 """Validation and the user's previews, during training."""
 
 import contextlib
+import functools
 from collections.abc import Iterator
 
 import torch
 from torch import nn
 
 from mpt.config.targets import load_target
+from mpt.distributed.collective_guard import forbidding_collectives
+from mpt.distributed.event_queue import EventQueue
 from mpt.distributed.group import Group
 from mpt.engine.base import Engine
 from mpt.engine.micro_batch import seed_generators
 from mpt.precision.mode import Precision
+from mpt.precision.replay import preserved
 from mpt.runs.events import Previewed
 from mpt.runs.folder import RunFolder
+from mpt.tasks.objective import GradientsOnDemand
 from mpt.training.evaluation import Evaluator
 from mpt.training.setup.build import Setup
 from mpt.worker.context import Phase, WorkerContext
@@ -31,16 +36,17 @@ class Validator:
         folder: RunFolder,
         group: Group,
         context: WorkerContext,
+        events: EventQueue,
     ) -> None:
         config = self._config = setup.config
         self._engine, self._folder, self._group, self._context = engine, folder, group, context
-        self._source = setup.val_data
+        self._model, self._source, self._gradients = setup.model, setup.val_data, GradientsOnDemand()
         self._preview = load_target(config.preview, "preview") if config.preview else None
         frozen = (p for p in setup.model.parameters() if not p.requires_grad and p.is_floating_point())
         has_fp32_weights = engine.evaluates_in_fp32 and not any(p.itemsize == 2 for p in frozen)
         in_fp32 = config.precision.fp32_validation and has_fp32_weights
         self._precision = Precision("fp32", setup.device) if in_fp32 else precision
-        self._evaluator = Evaluator(setup.objective, self._precision, config.seed, group, context)
+        self._evaluator = Evaluator(setup.objective, self._precision, config.seed, group, context, events)
 
     def validate(self, most_batches: int | None = None) -> dict[str, float] | None:
         """The `val_*` and `val_ema_*` metrics, or None if a worker was asked to stop."""
@@ -48,7 +54,7 @@ class Validator:
             return {}
         metrics, batch_size = dict[str, float](), self._batch_size()
         for prefix in ("val_", "val_ema_") if self._config.ema else ("val_",):
-            evaluating = self._evaluating(ema=prefix == "val_ema_")
+            evaluating = functools.partial(self._evaluating, ema=prefix == "val_ema_")
             found = self._evaluator.evaluate(
                 evaluating, self._source, batch_size, most_batches, self._most_tokens()
             )
@@ -67,8 +73,8 @@ class Validator:
                 folder.mkdir(parents=True, exist_ok=True)
                 self._context.beat(Phase.EXEMPT)
                 seed_generators(self._precision.device, self._config.seed, _PREVIEW)
-                with self._precision.forward():
-                    self._preview(model, folder, step)
+                with self._precision.forward(), forbidding_collectives():
+                    self._gradients.call(functools.partial(self._preview, model, folder, step))
                 self._context.beat(Phase.WORKING)
             self._context.beat(Phase.WAITING)
         self._group.barrier()
@@ -93,5 +99,5 @@ class Validator:
         # A CUDA graph overwrites its last output, which the user's code may still hold.
         graphed = self._config.train.compile in ("reduce-overhead", "max-autotune")
         eager = torch.compiler.set_stance("force_eager") if graphed else contextlib.nullcontext()
-        with eager, self._engine.evaluating(ema=ema) as model:
+        with eager, preserved(self._model, self._precision.device), self._engine.evaluating(ema=ema) as model:
             yield model

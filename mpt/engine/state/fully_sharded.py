@@ -38,6 +38,7 @@ class FullyShardedState(ShardedState):
     """
 
     evaluates_in_fp32 = True
+    forwards_together = True
 
     def __init__(
         self,

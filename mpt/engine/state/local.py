@@ -24,6 +24,7 @@ class LocalState:
     transport = "none"
     divides_update = False
     evaluates_in_fp32 = True
+    forwards_together = False
 
     def __init__(
         self,

@@ -19,6 +19,7 @@ class ShardedState(ABC):
     """`reducer` carries what is not sharded: the statistics and the model's buffers."""
 
     divides_update = True
+    forwards_together = False
     _averages: Sequence[MovingAverage]  # of this worker's part of the weights
 
     def __init__(self, group: Group, reducer: Reducer, buffers: LiveBuffers, clock: Clock) -> None:

@@ -7,9 +7,11 @@ from torch import nn
 from mpt.engine.profile import WorkerProfile, policy_in_force, takes_local_steps
 from mpt.footprint.samples import has_batch_norm
 from mpt.models.quantize import element_count
-from mpt.optim.groups import muon_summary
+from mpt.optim.groups import group_parameters, muon_summary
+from mpt.optim.resume_trial import resume_notes
 from mpt.runs.events import Note, Started
 from mpt.training.setup.build import Setup
+from mpt.training.setup.users_code import data_notes
 from mpt.worker.job import Job
 
 
@@ -54,6 +56,16 @@ def started_event(
     )
 
 
+def users_code_notes(setup: Setup, profiles: Sequence[WorkerProfile]) -> list[Note]:
+    """Where the state of the user's data set or optimizer does not fare as in a plain loop."""
+    readers = sum(max(1, profile.plan.loader_workers) for profile in profiles)
+    groups = group_parameters(setup.config, setup.model)
+    return [
+        *data_notes(setup.train_data.moving_state(), readers),
+        *resume_notes(setup.config, groups, setup.model),
+    ]
+
+
 def maths_notes(job: Job, model: nn.Module, profiles: Sequence[WorkerProfile]) -> list[Note]:
     config, workers = job.config, len(profiles)
     el_che, said = config.distributed.el_che, {}
@@ -63,12 +75,13 @@ def maths_notes(job: Job, model: nn.Module, profiles: Sequence[WorkerProfile]) -
             "BatchNorm sees only a worker's share of each batch (one pass of it), so the result is not "
             "exactly one device's. Its running statistics are combined by work done."
         )
-    if divided and job.check:
-        said["coupled-samples"] = (
-            "Random draws, and whatever couples the samples of a pass (mixup, contrastive losses), depend on "
-            "how the batch is divided."
+    writes_weights = any(profile.writes_weights for profile in profiles)
+    if writes_weights and config.precision.cast_model:
+        said["writes-halves"] = (
+            "The model writes to its weights in the forward pass. Under precision.cast_model it writes to "
+            "half copies, which the next update replaces. Set precision.cast_model=false."
         )
-    if workers > 1 and any(profile.writes_weights for profile in profiles):
+    if workers > 1 and writes_weights:
         said["writes-weights"] = (
             "The model writes to its weights in the forward pass, and each worker writes its own values. "
             "They take rank 0's at every validation and checkpoint, so the result is not one device's."
@@ -90,4 +103,8 @@ def maths_notes(job: Job, model: nn.Module, profiles: Sequence[WorkerProfile]) -
             f"el-che changes the maths: each worker takes its own optimizer steps on {each}, and the weights "
             "are averaged by work after every window."
         )
-    return [Note(severity="info", code=code, message=message) for code, message in said.items()]
+    warned = ("writes-weights", "writes-halves")
+    return [
+        Note(severity="warning" if code in warned else "info", code=code, message=message)
+        for code, message in said.items()
+    ]

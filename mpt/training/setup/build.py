@@ -28,6 +28,7 @@ from mpt.tasks.objective import Objective
 from mpt.tasks.sample_view import view_samples
 from mpt.training.setup.identity import check_hosts, check_resume, identify
 from mpt.training.setup.memory import as_planned, plan_memory, stepping_down
+from mpt.training.setup.users_code import model_notes, start_training_mode
 from mpt.training.setup.weights import check_dtypes, load_initial_weights, unsaved_state, with_stored_dtype
 from mpt.worker.context import WorkerContext
 from mpt.worker.job import Job, WorkerSpec
@@ -97,7 +98,7 @@ def build_setup(
         with data.train.preserved():
             events.send(*view_samples(data.train, data.task, job.samples))
     model = built.module
-    model.train()
+    events.announce(*start_training_mode(config, model), *model_notes(config, model, objective.functions))
     least = smallest_pass(config, model)
     order = _sample_order(config, data.train.size, least, data.sample_weights)
     events.announce(*check_dtypes(model), *unsaved_state(model))

@@ -33,6 +33,8 @@ from mpt.precision.weight_writes import WeightWrites
 from mpt.runs.events import Compared, WorkerPlan
 from mpt.training.setup.build import Setup
 from mpt.training.setup.pass_size import choose_pass_tokens, sizes_by_tokens, token_budget
+from mpt.training.setup.split_check import SplitCheck, SplitEffects
+from mpt.training.setup.users_code import runs_users_code
 from mpt.worker.job import Job
 
 TIMING_SECONDS = 0.15  # to spend on repeats of one measurement
@@ -49,6 +51,7 @@ class DryRun:
         self._earlier = self._earlier_choice()
         self._micro = setup.spec.micro_batch_size
         self._precision: Precision
+        self.split_effects = SplitEffects()  # rank 0 measures them
         self._watching: Callable[[], contextlib.AbstractContextManager[None]] = contextlib.nullcontext
         self._budget: TokenBudget | None = None
         self._by_tokens = sizes_by_tokens(setup)
@@ -62,14 +65,21 @@ class DryRun:
                 "(train.min_micro_batch_size, which is 2 with BatchNorm)"
             )
         self._prepare_model()
+        with self._forward.code_preserved():
+            profile = self._measure_what_fits()
+        if setup.rank == 0 and runs_users_code(self._config):
+            self.split_effects = SplitCheck(setup, self._precision, self._micro).run()
+        return self._precision, profile
+
+    def _measure_what_fits(self) -> WorkerProfile:
+        setup, least = self._setup, self._setup.min_batch_size
         size = max(least, -(-self._config.train.batch_size // self._workers))
         size = min(size, self._micro or size, setup.train_data.size or size)
         if self._config.model.hf is not None:
             self._prepare_task(size)
         while True:
             try:
-                profile = self._measure(size)
-                return self._precision, profile
+                return self._measure(size)
             except RuntimeError as error:
                 if not is_out_of_memory(error):
                     raise
@@ -255,6 +265,8 @@ class DryRun:
         specs, source = self._job.workers, self._forward.source
         if (given := self._config.data.loader_workers) != "auto":
             return given if source.size is not None else min(given, 1)
+        if source.moving_state():  # each loader would move a copy of its own
+            return 0
         start = time.perf_counter()
         if source.size is None:
             source.fetch(sample.indices + len(sample.indices), 0)  # the first ones are remembered

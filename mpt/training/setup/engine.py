@@ -54,9 +54,12 @@ def build_engine(
         transport=Transport(
             config.distributed, group, setup.backend, setup.device, profiles, bool(setup.spec.cores)
         ),
+        order=setup.order,
         clock=clock,
         events=events,
-        debugger=OverflowDebugger(model, precision, config.precision, group.rank, setup.precision_key),
+        debugger=OverflowDebugger(
+            model, precision, config.precision, group.rank, setup.precision_key, setup.forward.code_preserved
+        ),
         saved_weights=SavedWeights(model, watches_frozen),
         sharded=sharded,
     ).build()

@@ -1,0 +1,84 @@
+"""Warnings that the result depends on how a batch is divided, given once it is divided."""
+
+from mpt.config import Config
+from mpt.engine.profile import policy_in_force
+from mpt.runs.events import Note
+from mpt.training.setup.split_check import LOSS_TOLERANCE, Coupling, SplitEffects
+from mpt.training.setup.users_code import listed
+
+
+class SplitWarnings:
+    """A worker may begin with whole batches, and take smaller passes after it has run out of memory."""
+
+    def __init__(self, effects: SplitEffects, config: Config, workers: int) -> None:
+        whole = (
+            policy_in_force(config, workers) == "el-che" and config.distributed.el_che.local_batch == "whole"
+        )
+        self._effects, self._batch_size = effects, config.train.batch_size
+        self._among_workers, self._in_passes = workers > 1 and not whole, False
+
+    def at_start(self, micro_batch_sizes: list[int | None], checking: bool) -> list[Note]:
+        effects = self._effects
+        self._in_passes = any(map(self._divides, micro_batch_sizes))
+        notes = self._split_notes()
+        if checking and effects.coupling and not (self._among_workers or self._in_passes):
+            message = f"{_coupling(effects.coupling)} Here each batch is one pass, so the result is right."
+            notes.append(Note(severity="info", code="coupled-samples", message=f"{message} {_CURES}"))
+        if effects.created:
+            message = (
+                f"The model creates {listed(effects.created)} in its forward pass. Such a weight is neither "
+                "trained nor saved. Create it in __init__, or call the model once before you return it."
+            )
+            notes.append(Note(severity="warning", code="late-weights", message=message))
+        if effects.unsaved:
+            message = (
+                f"Each pass changes {listed(effects.unsaved)}, which no checkpoint holds, so it starts "
+                "afresh at a resume. Keep it in a buffer if it matters to training."
+            )
+            notes.append(Note(severity="info", code="unsaved-state", message=message))
+        return notes
+
+    def after_shrinking(self, micro_batch_size: int | None) -> list[Note]:
+        if self._in_passes or not self._divides(micro_batch_size):
+            return []
+        said, self._in_passes = {note.code for note in self._split_notes()}, True
+        return [note for note in self._split_notes() if note.code not in said]
+
+    def _divides(self, micro_batch_size: int | None) -> bool:
+        return micro_batch_size is not None and micro_batch_size < self._batch_size
+
+    def _split_notes(self) -> list[Note]:
+        effects, said = self._effects, {}
+        if not (self._among_workers or self._in_passes):
+            return []
+        if effects.coupling:
+            said["coupled-samples"] = (
+                f"{_coupling(effects.coupling)} Here the batch is divided, so this trains another objective "
+                f"than one device would. {_CURES}"
+            )
+        if effects.unmeasured:
+            said["split-unmeasured"] = (
+                "There is too little memory to compare one pass with its halves, so it is not known whether "
+                "the loss depends on how the batch is divided."
+            )
+        by_passes = effects.by_passes if self._in_passes else ()
+        if names := list(dict.fromkeys([*by_passes, *(effects.by_workers if self._among_workers else ())])):
+            said["split-state"] = (
+                f"A pass changes {listed(names)}, and leaves other values there when the batch is divided, "
+                "as it is here. If training depends on them, the result is not one device's."
+            )
+        return [Note(severity="warning", code=code, message=message) for code, message in said.items()]
+
+
+_CURES = (
+    'If the loss compares samples, as a contrastive one does, return {"features": ...} from `step` and set '
+    '`batch_loss`. If it is a sum, or a mean over tokens, return the mean with its count as "weight".'
+)
+
+
+def _coupling(found: Coupling) -> str:
+    if abs(found.whole - found.halves) <= LOSS_TOLERANCE["fp32"] * abs(found.whole):
+        outcome = "another gradient in one pass than in two"
+    else:
+        outcome = f"a loss of {found.whole:.5g} in one pass, and {found.halves:.5g} in two"
+    return f"The loss depends on which samples share a pass: {found.samples} samples give {outcome}."
