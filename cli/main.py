@@ -18,6 +18,7 @@ from mpt_cli.commands.parity import parity
 from mpt_cli.commands.plan import plan
 from mpt_cli.commands.predict import predict
 from mpt_cli.commands.schema import schema
+from mpt_cli.commands.sweep import sweep
 from mpt_cli.commands.train import train
 
 app = typer.Typer(
@@ -29,6 +30,7 @@ app = typer.Typer(
 app.command("train")(train)
 app.command("check")(check)
 app.command("plan")(plan)
+app.command("sweep")(sweep)
 app.command("bench")(bench)
 app.command("inspect-run")(inspect_run)
 app.command("devices")(devices)

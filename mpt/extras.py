@@ -14,6 +14,8 @@ EXTRAS = {
     "wgpu": ("wgpu>=0.33",),
     "tensorboard": ("tensorboard>=2.18",),
     "bitsandbytes": ("bitsandbytes>=0.50",),
+    "wandb": ("wandb>=0.20",),
+    "mlflow": ("mlflow-skinny>=3",),
     "bench": ("accelerate>=1", "lightning>=2.5"),
 }
 

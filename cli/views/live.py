@@ -94,7 +94,7 @@ class RunView:
                 trained_until = event.time
             elif isinstance(event, Ended):
                 unseen.clear()
-            elif isinstance(event, Note) and event.time > trained_until:
+            elif isinstance(event, Note) and event.time > trained_until and event.code != "tracker":
                 unseen.append(event)
         if self._attached and self.run.started:
             unseen = [self.run.started, *self.run.notes]

@@ -21,12 +21,13 @@ def differences(a: Mapping[str, Any], b: Mapping[str, Any]) -> dict[str, tuple[A
 
 
 def portable(config: Config) -> dict[str, Any]:
-    """The config as JSON values, without what may differ among hosts: the name, workers and paths.
+    """The config as JSON values, without what may differ among hosts: name, workers, trackers and paths.
 
     A file target keeps its file's name, and any other path becomes `<path>`. So does an absolute
     path among a target's `args`.
     """
-    tree = config.model_dump(mode="json", exclude={"name": True, "workdir": True, "distributed": {"workers"}})
+    local = {"distributed": {"workers"}, "log": {"wandb", "mlflow", "target"}}
+    tree = config.model_dump(mode="json", exclude={"name": True, "workdir": True, **local})
     for key in (*GLOB_KEYS, *MAYBE_PATH_KEYS, "model.init_from"):
         for parent, name in text_at(tree, key):
             parent[name] = _without_path(parent[name])

@@ -31,6 +31,11 @@ def apply_override(under: Layer, override: str, folder: Path) -> Layer:
     return lay_over(under, over)
 
 
+def read_override_value(name: str, text: str) -> Any:
+    """What `text` stands for in the override `name=text`: a number, a list or the text itself."""
+    return _read(text, tuple(name.split(".")), f'override "{name}={text}"').values
+
+
 def _read(text: str, key: Key, place: str) -> Layer:
     """Only lists, mappings and quotes are YAML. The shell has already unquoted `*.bias` and `run #2`."""
     if key == ("name",) and text.startswith(("[", "{")):

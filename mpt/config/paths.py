@@ -31,7 +31,7 @@ _CALLABLES = (
 _SHORT_FORMS: dict[str, Callable[[Any], Any]] = {
     **dict.fromkeys(("model", "optimizer", "schedule"), name_or_target),
     **dict.fromkeys(_SOURCES, target_or_path),
-    **dict.fromkeys(_CALLABLES, _target_only),
+    **dict.fromkeys((*_CALLABLES, "log.target"), _target_only),
 }
 TARGET_KEYS = tuple(f"{key}.target" for key in _SHORT_FORMS)
 GLOB_KEYS = tuple(f"{source}.{key}" for source in _SOURCES for key in ("path", "labels"))

@@ -8,13 +8,14 @@ from pydantic import Field, PlainValidator, SerializeAsAny
 
 from mpt.config.data import DataConfig
 from mpt.config.distributed import DistributedConfig
+from mpt.config.log import LogConfig
 from mpt.config.model import ModelConfig
 from mpt.config.optimizer import Ema, OptimizerConfig, ScheduleConfig
 from mpt.config.precision import PrecisionConfig
 from mpt.config.section import Conflict, Section, did_you_mean
 from mpt.config.sharding import sharding_conflicts
 from mpt.config.targets import Target, is_target
-from mpt.config.train import CheckpointConfig, LogConfig, TrainConfig
+from mpt.config.train import CheckpointConfig, TrainConfig
 from mpt.config.values import Seed, Text, fold_name
 
 LossName = Literal["cross_entropy", "mse", "l1", "bce"]

@@ -1,4 +1,4 @@
-"""The `train`, `checkpoint` and `log` sections."""
+"""The `train` and `checkpoint` sections."""
 
 from collections.abc import Iterator
 from typing import Annotated, Any, Literal
@@ -110,8 +110,3 @@ class CheckpointConfig(Section):
     )
     keep: Count = Field(2, description="How many of the newest checkpoints stay, beside the best.")
     best: Best | None = Field(Best(), description="Keep the best checkpoint too. `null` turns that off.")
-
-
-class LogConfig(Section):
-    statistics: bool = Field(True, description="Show the loss scaler's statistics while training.")
-    tensorboard: bool = Field(False, description="Write TensorBoard files into the run folder.")

@@ -24,6 +24,7 @@ from mpt.launch.run_folder.resume import find_checkpoint, is_finished, relocatio
 from mpt.launch.run_folder.source_files import edited_code_notes
 from mpt.launch.signals import Signals
 from mpt.launch.supervisor import supervise
+from mpt.launch.tracking import TrackerProcesses, check_trackers
 from mpt.launch.workers.group import LocalWorkerGroup
 from mpt.runs.events import Ended, Note
 from mpt.runs.folder import RunFolder
@@ -45,7 +46,7 @@ def config_notes(config: Config) -> list[Note]:
     notes = [Note(severity="warning", code="devices", message=text) for text in choose_devices(config)[1]]
     if config.checkpoint.best and (doubt := config.checkpoint.best.direction_warning()):
         notes.append(Note(severity="warning", code="best-direction", message=doubt))
-    return notes
+    return [*notes, *check_trackers(config)]
 
 
 def launch(
@@ -125,6 +126,7 @@ def train(
         try:
             recorder.open()
             with guarded_scratch(folder.path, claim.lock) as root:
+                recorder.trackers = TrackerProcesses(config, folder, root, signals)
                 if leader:
                     leader.gather(signals, plain)
                 job = Job(
@@ -172,6 +174,7 @@ class _RestartLoop:
                 if relay is None:  # only now, so that its imports overlap torchrun's
                     view = self.open_view and stack.enter_context(self.open_view(self.recorder.folder))
                     relay = OutputRelay(view or PlainView())
+                    self.recorder.say = relay.say
                 others = self.leader.groups if self.leader else []
                 timeout = self.job.config.distributed.timeout
                 ended, asked_to_stop = supervise(

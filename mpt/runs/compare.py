@@ -28,18 +28,19 @@ def labels(runs: Sequence[Run]) -> list[str]:
 
 
 def config_differences(runs: Sequence[Run]) -> dict[str, list[Any]]:
-    configs = [dict(_flatten(run.config)) for run in runs]
+    configs = [dict(flatten(run.config)) for run in runs]
     keys = dict.fromkeys(key for config in configs for key in config if key != "name")
     values = {key: [config.get(key) for config in configs] for key in keys}
     return {key: row for key, row in values.items() if any(value != row[0] for value in row)}
 
 
-def _flatten(mapping: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+def flatten(mapping: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    """Each value of a nested config, under its dotted key."""
     for key, value in mapping.items():
         if isinstance(value, list) and value and all(isinstance(entry, dict) for entry in value):
             value = dict(enumerate(value))  # as an override names them: distributed.workers.1.precision
         if isinstance(value, dict):
-            yield from _flatten(value, f"{prefix}{key}.")
+            yield from flatten(value, f"{prefix}{key}.")
         else:
             yield f"{prefix}{key}", value
 

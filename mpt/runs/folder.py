@@ -73,6 +73,10 @@ class RunFolder:
     def log(self, rank: int) -> Path:
         return self.path / "logs" / f"rank{rank}.log"
 
+    def tracker_state(self, name: str) -> Path:
+        """A tracker's id for this run, and how far into the workers' events it has been sent."""
+        return self.path / "events" / f".{name}.json"
+
     def trace(self, rank: int) -> Path:
         return self.path / "profile" / f"rank{rank}.json"
 

@@ -32,7 +32,7 @@ class EventReader:
         self.path = path
         self.damaged_lines = 0
         self.torn = False
-        self._offset = offset
+        self.offset = offset
 
     def read(self) -> Iterator[Event]:
         """The events written since the last call."""
@@ -49,7 +49,7 @@ class EventReader:
     def _spaced_lines(self) -> Iterator[tuple[bytes, bytes]]:
         """Yield the new lines. Progress events hold totals, so those of a long file are only sampled."""
         try:
-            unread = self.path.stat().st_size - self._offset
+            unread = self.path.stat().st_size - self.offset
         except (FileNotFoundError, NotADirectoryError):
             return
         if unread <= 0:
@@ -58,10 +58,10 @@ class EventReader:
         held: list[tuple[bytes, bytes]] = []
         for kind, line in self._lines():
             if kind == b"progress":
-                if self._offset < due:
+                if self.offset < due:
                     held = [*held[-1:], (kind, line)]  # two, since the last may be damaged
                     continue
-                due, held = self._offset + unread // _PROGRESS_PER_READ, []
+                due, held = self.offset + unread // _PROGRESS_PER_READ, []
             elif kind == b"started":
                 yield from held
                 due, held = 0, []
@@ -74,12 +74,12 @@ class EventReader:
         except OSError as error:
             raise InputError(f"cannot read {self.path}: {error.strerror}") from None
         with file:
-            file.seek(self._offset)
+            file.seek(self.offset)
             for line in file:
                 self.torn = not line.endswith(b"\n")
                 if self.torn:
                     return
-                self._offset += len(line)
+                self.offset += len(line)
                 if found := _KIND.search(line):
                     if found[1] in _KINDS:
                         yield found[1], line.removeprefix(b"\xef\xbb\xbf")

@@ -19,6 +19,7 @@ from typer.testing import CliRunner
 
 from mpt.config import load_config
 from mpt.launch.multinode.cluster import parse_cluster
+from mpt.sweep.grid import plan_trials
 from mpt_cli.main import app
 from tests.support import sandbox
 from tests.support.cli import run_mpt
@@ -26,7 +27,7 @@ from tests.support.pages import PAGES, ROOT, anchors, blocks, prose
 
 COMMANDS = typer.main.get_command(app).commands
 SHELL_BLOCKS = [block for block in blocks("sh", "text") if block.commands]
-LAUNCHERS = ("train", "check", "bench")
+LAUNCHERS = ("train", "check", "bench", "sweep")
 
 
 def mpt_arguments(words):
@@ -107,6 +108,9 @@ class Shell:
         words = [str(word) for word in options.get("arguments") or ()]
         if arguments[0] == "check":
             words = [str(options["config"]), *(options["overrides"] or ())]
+        if arguments[0] == "sweep":
+            assert plan_trials(Path(options["config"]), options["values"])
+            return run_mpt(*arguments, timeout=900) if self.slow else None
         if resumed := options.get("resume"):
             shutil.rmtree(resumed, ignore_errors=True)
             shutil.copytree(self.stock / "interrupted", resumed)
@@ -212,6 +216,7 @@ def use_schedule(names):
 
 
 USES = {
+    ("trackers.md", "show"): lambda names: names["show"](10, {"loss": 0.52}),
     ("models.md", "step"): use_step_of_a_vae,
     ("models.md", "eval_step"): use_metrics,
     ("porting.md", "step"): use_step_of_the_speller,

@@ -7,14 +7,15 @@ from pathlib import Path
 
 from mpt.checkpoint.durable import atomic_file
 from mpt.config import Config, dump_config
+from mpt.config.secrets import redact, split_secrets
 from mpt.launch.root_cause import failed
 from mpt.launch.run_folder.claim import Claim
 from mpt.launch.run_folder.provenance import describe_launch
 from mpt.launch.run_folder.snapshot import FolderSnapshot
+from mpt.launch.tracking import TrackerProcesses
 from mpt.runs.events import Ended, Event, Launched, Saved, Started, Steps
 from mpt.runs.folder import RunFolder
 from mpt.runs.reader import EventReader, last_event
-from mpt.runs.trackers.forwarder import EventForwarder
 from mpt.runs.writer import EventWriter
 
 _REPORT_SECONDS = 60.0
@@ -23,18 +24,19 @@ _REPORT_SECONDS = 60.0
 class RunRecorder:
     """Writes to the run folder. Until workers have trained, all that was written can be rolled back."""
 
-    def __init__(self, claim: Claim, config: Config, warn: Callable[[str], None]) -> None:
+    def __init__(self, claim: Claim, config: Config, say: Callable[[str], None]) -> None:
         self.folder = folder = claim.folder
         self.resumed = claim.resumed
         self.training = False  # the current workers are past set-up
         self.trained = False  # some workers of this launch have taken a step
-        self._config, self._warn = config, warn
+        self.say = say
+        self.trackers: TrackerProcesses | None = None
+        self._config, self._secrets = split_secrets(config)
         last = last_event(folder.launcher_events, Launched, Ended)
         self._was_completed = isinstance(last, Ended) and last.status == "completed"
         self._snapshot = FolderSnapshot(claim)
         written = folder.worker_events.stat().st_size if folder.worker_events.exists() else 0
         self._events = EventReader(folder.worker_events, offset=written)
-        self._trackers = EventForwarder(folder, config, warn)
         self._report_due = 0.0
         self._warned = False
 
@@ -53,7 +55,9 @@ class RunRecorder:
 
     def begin(self, restart: int) -> None:
         self.training = False
-        self.write(describe_launch(self._config, restart, self.folder))
+        launched = describe_launch(self._config, restart, self.folder)
+        launched.command = [redact(word, self._secrets) for word in launched.command]
+        self.write(launched)
 
     def write(self, event: Event) -> None:
         self._try(_append, self.folder, event)
@@ -61,27 +65,38 @@ class RunRecorder:
     def follow(self, output: Sequence[tuple[int, str]]) -> None:
         """Log workers' output, and keep up with their events."""
         self._try(self._log, output)
-        kinds = set()
-        for event in self._events.read():
-            kinds.add(type(event))
-            self._try(self._trackers.write, event)
+        kinds = {type(event) for event in self._events.read()}
         self.trained = self.trained or Steps in kinds or Saved in kinds
         if Started in kinds:
             self.training = True
             if self.resumed:
                 self._try(_replace, self.folder.config, dump_config(self._config).encode())
+        if self.trained:  # any sooner, they could send events that are then rolled back
+            self._try(self._follow_trackers)
         if not self._report_due or (Saved in kinds and time.monotonic() > self._report_due):
             self._report()
 
     def end(self, ended: Ended) -> None:
         self.write(ended)
-        self._try(self._trackers.close)
         self._report()
+        if self.trackers and self._config.log.trackers and (self.trained or self.training):
+            self._try(self._follow_trackers)
+            for note in self.trackers.finish(ended.status, self.say):
+                self.write(note)
+            self._try(self._follow_trackers)
+            self._report()
 
     def roll_back(self) -> None:
         """Leave the folder as it was found, or not at all."""
-        self._try(self._trackers.close)
         self._snapshot.restore()
+
+    def _follow_trackers(self) -> None:
+        if self.trackers:
+            self.trackers.start()
+            if text := self.trackers.output():
+                self.say(text.rstrip("\n"))
+                with self.folder.log(0).with_stem("log-target").open("a", encoding="utf-8") as file:
+                    file.write(text)
 
     def _log(self, output: Sequence[tuple[int, str]]) -> None:
         for rank, text in output:
@@ -98,7 +113,7 @@ class RunRecorder:
             write(*arguments)
         except Exception as error:
             if not self._warned:
-                self._warn(f"warning: logs and reports in {self.folder.path} may be incomplete: {error}")
+                self.say(f"warning: logs and reports in {self.folder.path} may be incomplete: {error}")
             self._warned = True
 
 

@@ -38,7 +38,7 @@ UNEVEN_ALLOCATOR = ALLOCATOR | {
 CAPPED_ALLOCATOR = {"MALLOC_MMAP_THRESHOLD_": str(2**17), "GLIBC_TUNABLES": ALLOCATOR["GLIBC_TUNABLES"]}
 
 # Schedulers signal every process of a job, and torchrun would answer by killing workers in mid-checkpoint.
-_IGNORING_SIGNALS = ["/bin/sh", "-c", "trap '' INT TERM HUP USR1; exec \"$@\"", "sh"]
+IGNORING_SIGNALS = ["/bin/sh", "-c", "trap '' INT TERM HUP USR1; exec \"$@\"", "sh"]
 
 # This runs before Python does, so a worker that dies while importing torch is still known and heard.
 _ENTER = """\
@@ -96,7 +96,7 @@ def start_torchrun(job: Job, worker: Sequence[str], rendezvous: Rendezvous | Non
     ]
     with (job.scratch / LOG_FILE).open("wb") as log:
         return subprocess.Popen(
-            [*_IGNORING_SIGNALS, *command],
+            [*IGNORING_SIGNALS, *command],
             env=worker_environment(os.environ, job, rendezvous),
             stdout=log,
             stderr=subprocess.STDOUT,

@@ -1,0 +1,36 @@
+"""`mpt sweep`."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+
+def sweep(
+    config: Annotated[Path, typer.Argument(metavar="CONFIG", help="A YAML file.", show_default=False)],
+    values: Annotated[
+        list[str],
+        typer.Argument(
+            metavar="KEY=A,B,C...",
+            help="The values to try, such as optimizer.lr=1e-3,3e-4. A single value applies to every trial.",
+            show_default=False,
+        ),
+    ],
+    run_dir: Annotated[
+        Path, typer.Option(metavar="DIR", help="The folder for the trials' runs.", show_default=False)
+    ],
+    as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object.")] = False,
+) -> None:
+    """Train every combination of some values, one trial on each device. Repeat the line to go on."""
+    from mpt.runs.reports.json_report import strict_json
+    from mpt.sweep.grid import plan_trials
+    from mpt.sweep.sweep import Sweep
+    from mpt_cli.views.sweep import SweepView, print_results
+
+    with Sweep.open(plan_trials(config, values), run_dir) as opened, SweepView(opened, as_json) as view:
+        opened.run(view.refresh)
+    if as_json:
+        print(strict_json(opened.as_json()))
+    else:
+        print_results(opened)
+    raise typer.Exit(opened.exit_status)
