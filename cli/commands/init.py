@@ -1,7 +1,10 @@
 """`mpt init`: a starter project."""
 
+import contextlib
 import enum
+import os
 import shlex
+import shutil
 from pathlib import Path
 from typing import Annotated
 
@@ -14,34 +17,52 @@ class Template(enum.StrEnum):
     OWN_MODEL = "own-model"
     IMAGE_CLASSIFIER = "image-classifier"
     LANGUAGE_MODEL = "language-model"
+    CAUSAL_LM = "causal-lm"
+    CLASSIFICATION = "classification"
+    SEQ2SEQ = "seq2seq"
+    IMAGE_CLASSIFICATION = "image-classification"
+    DPO = "dpo"
+    EMBEDDING = "embedding"
 
 
 def init(
     folder: Annotated[Path, typer.Argument(metavar="[DIR]", help="Where to put it.")] = Path("."),
     template: Annotated[
-        Template, typer.Option(case_sensitive=False, help="What to start from.")
+        Template,
+        typer.Option(
+            case_sensitive=False, metavar="NAME", help=f"What to start from: {', '.join(Template)}."
+        ),
     ] = Template.OWN_MODEL,
 ) -> None:
     """Write a starter project that runs as it is."""
     from mpt.errors import InputError, describe_full_disk
 
-    files = sorted(file for file in (TEMPLATES / template.value).iterdir() if file.is_file())
-    if taken := [file.name for file in files if (folder / file.name).exists()]:
+    source = TEMPLATES / template.value
+    names = sorted(entry.name for entry in source.iterdir() if entry.name != "__pycache__")
+    if taken := [name for name in names if os.path.lexists(folder / name)]:
         raise InputError(f"{folder} already has {', '.join(taken)}. Name another folder: mpt init DIR")
-    written = []
     try:
         folder.mkdir(parents=True, exist_ok=True)
-        for file in files:
-            with (folder / file.name).open("xb") as copy:
-                written.append(folder / file.name)
-                copy.write(file.read_bytes())
+        for name in names:
+            _copy(source / name, folder / name)
     except OSError as error:
-        for path in written:  # or they would block the retry
-            path.unlink()
+        for name in names:  # or they would block the retry
+            with contextlib.suppress(OSError):
+                (shutil.rmtree if (folder / name).is_dir() else os.unlink)(folder / name)
         raise InputError(
             describe_full_disk(error, folder) or f"cannot write to {folder}: {error.strerror}"
         ) from None
     config = shlex.quote(str(folder / "train.yaml"))
-    print(f"Wrote {', '.join(file.name for file in files)} to {folder.absolute()}. Next:")
+    print(f"Wrote {', '.join(names)} to {folder.absolute()}. Next:")
     print(f"  mpt check {config}")
     print(f"  mpt train {config}")
+
+
+def _copy(source: Path, destination: Path) -> None:
+    """Copy the content alone, as an installed package's files may be read-only."""
+    if source.is_file():
+        shutil.copyfile(source, destination)
+        return
+    destination.mkdir()
+    for entry in source.iterdir():
+        _copy(entry, destination / entry.name)

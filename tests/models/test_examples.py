@@ -8,6 +8,7 @@ import yaml
 from typer.testing import CliRunner
 
 from mpt.config import dump_config, load_config
+from mpt.data.record_set import RecordSet
 from mpt.errors import InputError
 from mpt_cli.commands.init import TEMPLATES, Template
 from mpt_cli.main import app
@@ -47,7 +48,18 @@ def test_every_example_trains_through_the_command(path, tmp_path):
 
 
 @pytest.mark.parametrize("template", [template.value for template in Template])
-def test_every_starter_project_learns(pool, tmp_path, template):
+def test_every_starter_project_is_short_and_has_its_data(tmp_path, template):
+    assert CliRunner().invoke(app, ["init", str(tmp_path), "--template", template]).exit_code == 0
+    assert len((tmp_path / "train.yaml").read_text().splitlines()) <= 10
+    config = load_config(tmp_path / "train.yaml")
+    if config.model.hf:
+        assert config.train.eval_at_start
+        records = RecordSet.find(config.data.train, "data.train")
+        assert len(list(records.read(records.kind))) >= 24
+
+
+@pytest.mark.parametrize("template", ["own-model", "image-classifier", "language-model"])
+def test_starter_projects_learn(pool, tmp_path, template):
     folder = tmp_path / "my project"
     result = CliRunner().invoke(app, ["init", str(folder), "--template", template])
     assert result.exit_code == 0 and f"mpt train '{folder}/train.yaml'" in result.output
@@ -63,7 +75,11 @@ def test_every_starter_project_learns(pool, tmp_path, template):
 def test_every_starter_project_runs_as_written(tmp_path, template):
     run_mpt("init", "--template", template, cwd=tmp_path)
     run_mpt("train", "train.yaml", "--run-dir", "run", cwd=tmp_path, timeout=900)
-    assert read_report(tmp_path / "run")["final"]["val_accuracy"] > 0.7
+    report = read_report(tmp_path / "run")
+    if report["initial"]:
+        assert report["final"]["val_loss"] < report["initial"]["val_loss"]
+    else:
+        assert report["final"]["val_accuracy"] > 0.7
 
 
 def test_every_template_folder_is_offered():

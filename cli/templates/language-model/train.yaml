@@ -1,19 +1,10 @@
-# Fine-tune a Hugging Face language model with LoRA. It needs: pip install "mpt-train[hf]"
-# The first run downloads the model (350 MB). Afterwards: mpt export RUN_DIR my-model --merge
+# Fine-tune a language model with LoRA. Afterwards: mpt predict RUN examples.jsonl
 model:
-  hf: distilbert/distilgpt2   # a hub name or a folder
+  hf: distilbert/distilgpt2  # a hub name or a folder; this one is a 350 MB download
   lora: {rank: 8, alpha: 16}  # remove this to train every weight, with an lr near 5e-5
-
 data:
-  # Records of `prompt` and `completion`, of `text`, or of `messages`.
-  train: {path: examples.jsonl}
+  train: examples.jsonl  # records of `prompt` and `completion`, or of `text`
   val_fraction: 0.15
-  max_length: 128
-
-optimizer: {name: adamw, lr: 2e-3, weight_decay: 0}
+optimizer: {lr: 2e-3, weight_decay: 0}
 schedule: {name: cosine, warmup: 10%}
-
-train:
-  epochs: 4
-  batch_size: 8
-  max_grad_norm: 1
+train: {epochs: 4, batch_size: 8, max_grad_norm: 1, eval_at_start: true}
