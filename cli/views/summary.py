@@ -11,6 +11,7 @@ from mpt.runs.findings import find_all
 from mpt.runs.findings.finding import Finding
 from mpt.runs.folder import RunFolder
 from mpt.runs.load import REPORT_ROWS, load_run
+from mpt.runs.next_commands import next_commands
 from mpt.runs.run import Run
 from mpt_cli.views.terminal import STATUS_STYLES, facts, findings_list, make_console, show, table, text
 
@@ -52,6 +53,8 @@ def _results(run: Run) -> Iterator[tuple[str, str]]:
     if started is None or progress is None:
         return
     yield "train", f"loss {units.number(run.train_loss)}{phrases.averaged_over(run)}"
+    if run.initial:
+        yield "at start", phrases.metrics(run.initial.metrics)
     if run.validations:
         last = run.validations[-1]
         when = "" if last.step == run.step else f" at step {last.step:,}"
@@ -85,10 +88,13 @@ def workers(run: Run) -> RenderableType:
 
 
 def print_paths(console: Console, run: Run) -> None:
-    """Print the run's paths and resume command, unwrapped so that each can be copied."""
+    """Print the run's paths and the commands to try next, unwrapped so that each can be copied."""
     report = run.folder.report_html
     paths = {"folder": run.folder.path, "report": report if report.exists() else None}
     console.print()
     for label, value in (paths | {"resume": phrases.resume_command(run)}).items():
         if value:
             console.print(Text.assemble((label.ljust(11), "dim"), text(str(value))), soft_wrap=True)
+    for number, command in enumerate(next_commands(run)):
+        label = "" if number else "next"
+        console.print(Text.assemble((label.ljust(11), "dim"), text(command)), soft_wrap=True)

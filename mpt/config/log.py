@@ -26,6 +26,9 @@ def _read_mlflow(given: Any) -> Any:
 
 class LogConfig(Section):
     statistics: bool = Field(True, description="Show the loss scaler's statistics while training.")
+    answers: int = Field(
+        3, ge=0, description="Held-out prompts that a Hugging Face model answers before and after training."
+    )
     tensorboard: bool = Field(False, description="Write TensorBoard files into the run folder.")
     wandb: Annotated[bool | Arguments, expecting("true, false or arguments for wandb.init")] = Field(
         False, description="Log to Weights & Biases: `true`, or arguments for `wandb.init`."

@@ -43,6 +43,7 @@ class TrainConfig(Section):
     eval_every: Interval | None = Field(
         Interval.model_validate("epoch"), description="How often to validate. `null` is only at the end."
     )
+    eval_at_start: bool = Field(False, description="Validate before the first step too, to show the gain.")
     max_grad_norm: Positive | None = Field(None, description="Clip the combined gradient to this norm.")
     clip_value: Positive | None = Field(None, description="Clip each gradient value to this size.")
     max_time: Seconds | None = Field(None, description="Then write a checkpoint and exit with status 75.")

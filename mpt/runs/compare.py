@@ -61,7 +61,9 @@ def smoothed_loss(run: Run) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
 def validation_curve(run: Run, metric: str = "val_loss") -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """Steps, seconds and values."""
     rows = [
-        (e.step, e.seconds, value) for e in run.validations if (value := e.metrics.get(metric)) is not None
+        (e.step, e.seconds, value)
+        for e in run.validations_from_start
+        if (value := e.metrics.get(metric)) is not None
     ]
     steps, seconds, values = np.array(rows, dtype=float).reshape(-1, 3).T
     return steps, seconds, values

@@ -173,6 +173,21 @@ class Previewed(Event):
 
 
 @dataclass(kw_only=True)
+class Answer:
+    prompt: str
+    reference: str  # the data's own answer
+    text: str  # the model's
+
+
+@dataclass(kw_only=True)
+class Answered(Event):
+    """A generating model's answers to a few held-out prompts, before the first step or after the last."""
+
+    step: int
+    answers: list[Answer]
+
+
+@dataclass(kw_only=True)
 class Saved(Event):
     """A checkpoint is whole on disk."""
 

@@ -4,6 +4,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from mpt.runs.events import (
+    Answered,
     Compared,
     Ended,
     Event,
@@ -44,6 +45,9 @@ class Run:
     series: Series = field(init=False)
     history: list[Progress] = field(default_factory=list)  # evenly spaced; the last is the newest
     validations: list[Validated] = field(default_factory=list)
+    initial: Validated | None = None  # at step 0, which has no checkpoint and so is not among `validations`
+    answers_before: Answered | None = None
+    answers_after: Answered | None = None
     previews: list[Previewed] = field(default_factory=list)
     saves: list[Saved] = field(default_factory=list)
     gain: Gain | None = None
@@ -100,6 +104,10 @@ class Run:
         return {"train_loss": self.train_loss} | usual | validated
 
     @property
+    def validations_from_start(self) -> list[Validated]:
+        return [self.initial, *self.validations] if self.initial else self.validations
+
+    @property
     def workers(self) -> list[WorkerTotals]:
         """Each worker that trains now, and each that left at a resume with work to its name."""
         totals = (
@@ -130,6 +138,12 @@ class Run:
                 self.launches += 1
             case Started():
                 self._rewind(event)
+            case Validated(step=0):
+                self.initial = event
+            case Answered(step=0):
+                self.answers_before = event
+            case Answered():
+                self.answers_after = event
             case Validated():
                 self._add_validation(event)
             case Previewed():
@@ -162,6 +176,8 @@ class Run:
         self.series.truncate(step)
         self.history = [event for event in self.history if event.step <= step]
         self.validations = [event for event in self.validations if event.step <= step]
+        if self.answers_after and self.answers_after.step > step:
+            self.answers_after = None
         self.previews = [event for event in self.previews if event.step <= step]
         self.saves = [event for event in self.saves if event.step <= step]
         self.worker_notes = [note for note in self.worker_notes if (note.step or 0) <= step]

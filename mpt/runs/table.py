@@ -14,14 +14,14 @@ _CHUNK = 10_000
 def columns(run: Run) -> dict[str, np.ndarray]:
     """Equal-length arrays, one row a sync, with validation metrics at their steps and NaN elsewhere."""
     trained = run.series["step"]
-    steps = np.union1d(trained, [event.step for event in run.validations])
+    steps = np.union1d(trained, [event.step for event in run.validations_from_start])
     rows = np.searchsorted(steps, trained)
     table = {}
     for name in run.series.names:
         table[name] = np.full(len(steps), np.nan)
         table[name][rows] = run.series[name]
     table["step"] = steps.astype(np.int64)
-    for event in run.validations:
+    for event in run.validations_from_start:
         row = np.searchsorted(steps, event.step)
         if np.isnan(table["seconds"][row]):
             table["seconds"][row] = event.seconds

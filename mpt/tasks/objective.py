@@ -26,7 +26,7 @@ T = TypeVar("T")
 
 class Objective:
     def __init__(self, config: Config, task: Task) -> None:
-        self._task = task
+        self.task = task
         self._step = load_function(config.step, "step")
         self._eval_step = load_function(config.eval_step, "eval_step") or self._step
         self._eval_key = "eval_step" if config.eval_step else "step"
@@ -43,20 +43,20 @@ class Objective:
     @property
     def functions(self) -> dict[str, object]:
         """The user's code that a training pass runs beside the model, by its key. It may hold state."""
-        named = {"step": self._step, "loss": self._task.criterion.loss, "batch_loss": self._batch_loss}
+        named = {"step": self._step, "loss": self.task.criterion.loss, "batch_loss": self._batch_loss}
         return {key: function for key, function in named.items() if callable(function)}
 
     def prepare(self, model: nn.Module) -> list[Note]:
         """Call it once the model is on its device, before the first pass."""
-        return self._task.prepare(model)
+        return self.task.prepare(model)
 
     @property
     def optimizations(self) -> list[str]:
         """The names of what the fast path does for this model."""
-        return self._task.fast_path.names if self._task.fast_path else []
+        return self.task.fast_path.names if self.task.fast_path else []
 
     def sample_costs(self, source: Source, indices: np.ndarray, shared_prefixes: bool) -> np.ndarray:
-        return self._task.sample_costs(source, indices, shared_prefixes)
+        return self.task.sample_costs(source, indices, shared_prefixes)
 
     def train(self, model: nn.Module, batch: Any, samples: int) -> LossOutput:
         """One pass's loss. With `whole_batch` it is over these samples alone, which suits only trials."""
@@ -65,7 +65,7 @@ class Objective:
         if self.whole_batch:
             return self._trial_loss(model, self._features(model, batch, samples, self._step, "step"))
         if self._step is None:
-            return self._task.loss(model, batch, self._count(batch, samples), score=False)
+            return self.task.loss(model, batch, self._count(batch, samples), score=False)
         return read_output(self._step(model, batch), self._count(batch, samples), "step")
 
     def features(self, model: nn.Module, batch: Any, samples: int) -> Features | None:
@@ -77,7 +77,7 @@ class Objective:
         kind = features[0].device.type
         with torch.autocast(kind, enabled=False) if self._loss_in_fp32 else contextlib.nullcontext():
             if self._batch_loss is None:
-                return self._task.batch_loss(model, *features)
+                return self.task.batch_loss(model, *features)
             return read_output(self._batch_loss(model, *features), len(features[0]), "batch_loss")
 
     def evaluate(self, model: nn.Module, batch: Any, samples: int) -> LossOutput | Features:
@@ -90,7 +90,7 @@ class Objective:
         if self._eval_step is None and self.whole_batch:
             return self._features(model, batch, samples, None, self._eval_key)
         if self._eval_step is None:
-            return self._task.loss(model, batch, self._count(batch, samples), score=True)
+            return self.task.loss(model, batch, self._count(batch, samples), score=True)
         result = self._eval_step(model, batch)
         if self.whole_batch and isinstance(result, Mapping) and "features" in result:
             return read_features(result, samples, self._eval_key)
@@ -101,7 +101,7 @@ class Objective:
     ) -> Features:
         if step is not None:
             return read_features(step(model, batch), samples, key)
-        own = self._task.features if self._task.whole_batch else self._task.forward
+        own = self.task.features if self.task.whole_batch else self.task.forward
         return read_features({"features": own(model, batch)}, samples, "model")
 
     def _trial_loss(self, model: nn.Module, features: Features) -> LossOutput:
@@ -126,8 +126,8 @@ class Objective:
         if ACCURACY in sums:
             right, counted = sums[ACCURACY].tolist()
             found.setdefault("accuracy", right / counted if counted else math.nan)
-        if self._eval_step is None or self._task.whole_batch:
-            found |= self._task.metrics(means, sums)
+        if self._eval_step is None or self.task.whole_batch:
+            found |= self.task.metrics(means, sums)
         if self._metrics is not None:
             own = {name: value for name, value in sums.items() if not name.startswith("mpt.")}
             found |= _read_metrics(self._metrics(own))

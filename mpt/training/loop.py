@@ -63,6 +63,8 @@ class Trainer:
 
     def _run(self, validation_owed: bool, after_round: Callable[[], None]) -> Outcome:
         outcome = None
+        if self.step == 0:
+            self._measure_start()
         if validation_owed or not self._has_steps_to_take():
             outcome = self._act(Due(validate=validation_owed))
         while outcome is None:
@@ -74,8 +76,22 @@ class Trainer:
                     break
             self._record(self.engine.finish_syncs())
             outcome = self._act(self.triggers.take(self.step))
+        if outcome.reason == "completed":
+            self._answer_prompts()
         self.monitor.conclude()
         return outcome
+
+    def _measure_start(self) -> None:
+        """Measure what the end is compared with. No checkpoint is saved, so this is never the best."""
+        if self.validator.validates_at_start():
+            self._validate(Due(validate=True))
+        self._answer_prompts()
+
+    def _answer_prompts(self) -> None:
+        if self.checkpoints.enabled:  # a benchmark has no report
+            with self.metrics.timing("validation_seconds"):
+                self.events.announce(*self.validator.answers(self.step))
+            self.context.beat(Phase.WORKING)
 
     def try_one_round(self) -> None:
         """Train on one round and validate one batch, for `mpt check`."""

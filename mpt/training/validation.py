@@ -15,9 +15,10 @@ from mpt.engine.base import Engine
 from mpt.engine.micro_batch import seed_generators
 from mpt.precision.mode import Precision
 from mpt.precision.replay import preserved
-from mpt.runs.events import Previewed
+from mpt.runs.events import Answered, Event, Note, Previewed
 from mpt.runs.folder import RunFolder
 from mpt.tasks.objective import GradientsOnDemand
+from mpt.training.answers import answer_prompts
 from mpt.training.evaluation import Evaluator
 from mpt.training.setup.build import Setup
 from mpt.worker.context import Phase, WorkerContext
@@ -41,6 +42,7 @@ class Validator:
         config = self._config = setup.config
         self._engine, self._folder, self._group, self._context = engine, folder, group, context
         self._model, self._source, self._gradients = setup.model, setup.val_data, GradientsOnDemand()
+        self._objective, self._events = setup.objective, events
         self._preview = load_target(config.preview, "preview") if config.preview else None
         frozen = (p for p in setup.model.parameters() if not p.requires_grad and p.is_floating_point())
         has_fp32_weights = engine.evaluates_in_fp32 and not any(p.itemsize == 2 for p in frozen)
@@ -62,6 +64,33 @@ class Validator:
                 return None
             metrics |= {prefix + name.removeprefix("val_"): value for name, value in found.items()}
         return metrics
+
+    def validates_at_start(self) -> bool:
+        if self._config.train.eval_at_start and self._source is None:
+            message = "train.eval_at_start has nothing to validate on. Set data.val or data.val_fraction."
+            self._events.announce(Note(severity="warning", code="idle-eval-at-start", message=message))
+        return self._config.train.eval_at_start
+
+    def answers(self, step: int) -> list[Event]:
+        """A generating model's answers to a few held-out prompts, from rank 0, while the others wait."""
+        task, count, events = self._objective.task, self._config.log.answers, list[Event]()
+        if self._source is None or not (count and task.generates and task.pretrained):
+            return []
+        with self._evaluating(ema=False) as model:
+            if self._group.rank == 0:
+                self._context.beat(Phase.EXEMPT)
+                try:
+                    with self._precision.forward(), torch.compiler.set_stance("force_eager"):
+                        events.append(
+                            Answered(step=step, answers=answer_prompts(task, model, self._source, count))
+                        )
+                except Exception as error:  # an illustration is not worth a run
+                    reason = str(error).strip().partition("\n")[0] or type(error).__name__
+                    message = f"The report has no sample answers ({reason}). log.answers: 0 turns them off."
+                    events.append(Note(severity="info", code="no-answers", message=message))
+            self._context.beat(Phase.WAITING)
+        self._group.barrier()
+        return events
 
     def preview(self, step: int) -> list[Previewed]:
         """Run the user's `preview` on rank 0, while the others wait."""

@@ -51,8 +51,8 @@ def write_project(folder):
 def finished_and_interrupted(pool, project):
     """Makes `finished` and `interrupted` in a project, as a launch would leave them."""
     config = CONFIG | {"distributed": {"workers": ["cpu"]}}
-    _close(pool.train(config, project / "finished"), "completed", 0)
-    _close(pool.train(config, project / "interrupted", stop_after=5), "interrupted", 130)
+    close_run(pool.train(config, project / "finished"), "completed", 0)
+    close_run(pool.train(config, project / "interrupted", stop_after=5), "interrupted", 130)
 
 
 def lora_run(pool, project):
@@ -62,11 +62,11 @@ def lora_run(pool, project):
         "data": {"train": tiny_hf.write_records(project / "texts.jsonl", records)},
         "optimizer": {"lr": 1e-3},
     }
-    _close(pool.train(config, project / "lora"), "completed", 0)
+    close_run(pool.train(config, project / "lora"), "completed", 0)
     return project / "lora"
 
 
-def _close(run, status, exit_status):
+def close_run(run, status, exit_status):
     folder = RunFolder(run.folder)
     with contextlib.closing(EventWriter(folder.launcher_events)) as writer:
         writer.write(describe_launch(load_config(folder.config), restart=0))

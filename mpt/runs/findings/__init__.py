@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from mpt.runs.findings.finding import Finding
-from mpt.runs.findings.loss import loss_spikes, worsening_validation
+from mpt.runs.findings.loss import loss_spikes, worse_than_start, worsening_validation
 from mpt.runs.findings.precision import overflows, with_cost, with_settled_scale
 from mpt.runs.findings.speed import speed_findings
 from mpt.runs.findings.trends import exceeded_memory, growing_memory, slowed_workers
@@ -19,6 +19,7 @@ _RULES = (
     overflows,
     loss_spikes,
     worsening_validation,
+    worse_than_start,
 )
 _SEVERITIES = ("error", "warning", "info")
 

@@ -116,3 +116,15 @@ def worsening_validation(run: Run) -> Iterator[Finding]:
     fix = f"train.steps={best_step}" if best_step else None
     evidence = {"best": best, "last": later[-1]}
     yield Finding("warning", "validation-worse", message, fix, None, best_step, cost, evidence=evidence)
+
+
+def worse_than_start(run: Run) -> Iterator[Finding]:
+    if run.initial is None or not run.validations or run.status != "completed":
+        return
+    first, last = (event.metrics.get("val_loss") for event in (run.initial, run.validations[-1]))
+    if first is not None and last is not None and last > first + _WORSE * abs(first):
+        message = (
+            f"Training made validation worse: its loss was {units.number(first)} before the first step, and "
+            f"is {units.number(last)} now. Lower the learning rate, or train for fewer steps."
+        )
+        yield Finding("warning", "worse-than-start", message, evidence={"first": first, "last": last})

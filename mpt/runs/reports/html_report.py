@@ -40,6 +40,7 @@ def run_page(run: Run) -> str:
         wall_seconds=timing.wall_seconds(progress) if progress else 0,
         headroom=list(_headroom(run)),
         confusion=list(confusion_rows(confusion)) if confusion else [],
+        answers=_answers(run),
         previews=load_previews(run),
         config=yaml.safe_dump(run.config, sort_keys=False, allow_unicode=True) if run.config else "",
         plots={
@@ -88,7 +89,9 @@ def _tiles(run: Run) -> Iterator[tuple[str, str]]:
     for name, value in list(run.final_metrics.items())[:10]:
         if value is not None:
             mean = phrases.averaged_over(run) if name == "train_loss" else ""
-            yield name.replace("_", " ") + mean, units.metric(name, value)
+            before = run.initial.metrics.get(name) if run.initial else None
+            origin = "" if before is None else f", from {units.metric(name, before)}"
+            yield name.replace("_", " ") + mean + origin, units.metric(name, value)
     if (progress := run.progress) and progress.train_seconds:
         if progress.tokens:
             yield "tokens/s", units.count(progress.tokens / progress.train_seconds)
@@ -97,6 +100,18 @@ def _tiles(run: Run) -> Iterator[tuple[str, str]]:
             yield "loss scale", units.number(progress.scaler.get("loss_scale"))
     if run.gain:
         yield f"rank {run.gain.alone_rank} alone", f"{run.gain.ratio:.2f}×"
+
+
+def _answers(run: Run) -> list[tuple[Any, ...]]:
+    """Each held-out prompt, with the model's answer before training and after it, where it gave one."""
+    before, after = (
+        {answer.prompt: answer for answer in event.answers} if event else {}
+        for event in (run.answers_before, run.answers_after)
+    )
+    return [
+        (answer, *(side[prompt].text if prompt in side else None for side in (before, after)))
+        for prompt, answer in (before | after).items()
+    ]
 
 
 def _facts(run: Run) -> Iterator[tuple[str, str]]:

@@ -50,6 +50,7 @@ def build_report(run: Run) -> dict[str, Any]:
         "wall_seconds": timing.wall_seconds(progress) if progress else 0.0,
         "samples_per_second": samples / seconds if seconds else 0.0,
         "tokens_per_second": tokens / seconds if tokens and seconds else None,
+        "initial": run.initial.metrics if run.initial else None,
         "final": run.final_metrics,
         "best": {"step": best.step, **best.metrics} if best else None,
         "scaler": _scaler(progress.scaler) if progress else None,

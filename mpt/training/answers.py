@@ -1,0 +1,49 @@
+"""A few held-out prompts, which a generating model answers before and after training, for the report."""
+
+from typing import Any
+
+from torch import nn
+
+from mpt.data.source import Source, spread
+from mpt.runs.events import Answer
+from mpt.tasks.generation import generate
+from mpt.tasks.prediction import REMARK, Sampling
+from mpt.tasks.task import Task
+
+CANDIDATES = 4  # samples looked at for each prompt; the shortest cost least, and read best
+MOST_NEW_TOKENS = 48
+PROMPT_CHARACTERS = 600
+
+
+def answer_prompts(task: Task, model: nn.Module, source: Source, count: int) -> list[Answer]:
+    """The model's greedy answers to `count` prompts of `source`. They are the same prompts each time."""
+    assert task.pretrained is not None
+    pairs: dict[tuple[int, ...], list[int]] = {}
+    for index in spread(source.size or count, CANDIDATES * count):
+        for prompt, reference in task.prompts_of(source.fetch(index[None], 0))[:1]:
+            pairs.setdefault(tuple(prompt), reference)
+    prompts = sorted(filter(None, pairs), key=len)[:count]
+    if not prompts:
+        return []
+    tokenizer = task.pretrained.tokenizer
+    sampling = Sampling(min(MOST_NEW_TOKENS, 8 + 2 * max(len(pairs[prompt]) for prompt in prompts)))
+    written = generate(
+        model, tokenizer, list(map(list, prompts)), sampling, chat=task.trained_on == "messages"
+    )
+    return [
+        Answer(
+            prompt=_ending(_text(tokenizer, prompt)),
+            reference=_text(tokenizer, pairs[prompt][:MOST_NEW_TOKENS])
+            + "…" * (len(pairs[prompt]) > MOST_NEW_TOKENS),
+            text=answer["prediction"] + "…" * (REMARK in answer),
+        )
+        for prompt, answer in zip(prompts, written, strict=True)
+    ]
+
+
+def _text(tokenizer: Any, tokens: Any) -> str:
+    return tokenizer.decode(list(tokens), skip_special_tokens=True).strip()
+
+
+def _ending(text: str) -> str:
+    return text if len(text) <= PROMPT_CHARACTERS else f"…{text[-PROMPT_CHARACTERS:]}"
