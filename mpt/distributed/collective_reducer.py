@@ -81,7 +81,9 @@ class CollectiveReducer(Reducer):
         while len(self._started) < len(self._buckets):
             self._start_next()
         with as_peer_lost():
-            for work in [*self._started, dist.all_reduce(self._rest, group=self._handle, async_op=True)]:
+            if len(self._table) > 1:  # a lone worker that offloads has no process group
+                self._started.append(dist.all_reduce(self._rest, group=self._handle, async_op=True))
+            for work in self._started:
                 work.wait()
         self._reset()
         values = self._table.view(-1)

@@ -152,7 +152,7 @@ def test_unusual_jobs_end_as_they_do_unsharded(pool, tmp_path, arrangement, sect
         return built
 
     plain, sharded = (train(pool, job(sections), tmp_path / n, n, model) for n in ("none", arrangement))
-    assert_weights(sharded.weights(), plain.weights())
+    assert_weights(sharded.weights(), plain.weights(), 2e-4)  # BatchNorm on two samples magnifies rounding
 
 
 def test_a_gradient_that_arrives_in_parts_is_summed_whole(pool, tmp_path):
