@@ -1,7 +1,6 @@
 """A Hugging Face model's config and tokenizer, at one fixed revision. Data and model both need them."""
 
 import contextlib
-import importlib.util
 import json
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -11,11 +10,7 @@ from typing import Any
 
 from mpt.config import Config
 from mpt.errors import InputError, MptError
-
-
-def require_extra(package: str, needed_by: str) -> None:
-    if importlib.util.find_spec(package) is None:
-        raise InputError(f'{needed_by} needs {package}, which is missing: pip install "mpt-train[hf]"')
+from mpt.extras import require
 
 
 @dataclass(frozen=True)
@@ -26,7 +21,7 @@ class Pretrained:
 
     @classmethod
     def find(cls, name: str, revision: str | None, trust_remote_code: bool) -> "Pretrained":
-        require_extra("transformers", "model.hf")
+        require("transformers", "hf", "model.hf")
         if Path(name).is_dir():
             if revision is not None:
                 raise InputError(f"model.revision picks a version on the hub, but {name} is a folder.")
@@ -76,7 +71,7 @@ class Pretrained:
 
     @cached_property
     def image_processor(self) -> Any:
-        require_extra("PIL", "an image model")
+        require("PIL", "hf", "an image model")
         from transformers import AutoImageProcessor
 
         with self.loading("image processor"):

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from mpt.config import ModelConfig
-from mpt.data.pretrained import Pretrained, require_extra
+from mpt.data.pretrained import Pretrained
 from mpt.errors import InputError
 from mpt.extras import require
 from mpt.models.lora import add_lora
@@ -42,7 +42,7 @@ def load_hf(settings: ModelConfig, spec: ModelSpec, pretrained: Pretrained) -> B
     assert spec.head is not None
     adapted = settings.lora is not None
     if adapted:
-        require_extra("peft", "model.lora")
+        require("peft", "hf", "model.lora")
     if settings.quantize:
         require("bitsandbytes", "bitsandbytes", "model.quantize")
     if "trust_remote_code" in settings.args or "revision" in settings.args:

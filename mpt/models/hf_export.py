@@ -9,8 +9,9 @@ import torch
 from torch import Tensor
 
 from mpt.checkpoint.export import cast_weights
-from mpt.data.pretrained import Pretrained, require_extra
+from mpt.data.pretrained import Pretrained
 from mpt.errors import InputError
+from mpt.extras import require
 from mpt.models.hf import quietly
 from mpt.models.merge import merge_adapter
 from mpt.models.restore import restore_model
@@ -38,7 +39,7 @@ def export_pretrained(
 
     Returns what the user must know to use it.
     """
-    require_extra("transformers", "exporting a Hugging Face model")
+    require("transformers", "hf", "exporting a Hugging Face model")
     run = RunFolder(run_dir)
     origin = read_origin(run)
     if merge and not origin.get("lora"):

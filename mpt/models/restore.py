@@ -8,9 +8,10 @@ from torch import Tensor, nn
 
 from mpt.checkpoint.tensors import read_tensors
 from mpt.config import Config
-from mpt.data.pretrained import Pretrained, require_extra
+from mpt.data.pretrained import Pretrained
 from mpt.data.seeding import seed_like_a_script
 from mpt.errors import InputError
+from mpt.extras import require
 from mpt.models.build import build_from_spec, build_own
 from mpt.models.hf import auto_class, quietly
 from mpt.models.lora import restore_lora
@@ -26,7 +27,7 @@ def restore_own(run: RunFolder, config: Config, spec: ModelSpec, weights: dict[s
     seed_like_a_script(config.seed)
     model = build_own(config, spec).float()
     if config.model.lora is not None:
-        require_extra("peft", "loading an adapter")
+        require("peft", "hf", "loading an adapter")
         model, weights = restore_lora(model, run.pretrained), read_tensors(run.frozen) | weights
     _load(model, weights, whole=True, advice="Restore the model's code to what it was in training.")
     return model
@@ -76,7 +77,7 @@ def restore_hf(run: RunFolder, weights: dict[str, Tensor]) -> Any:
     if (run.pretrained / "generation_config.json").is_file():
         model.generation_config = type(model.generation_config).from_pretrained(run.pretrained)
     if origin["lora"]:
-        require_extra("peft", "loading an adapter")
+        require("peft", "hf", "loading an adapter")
         model = restore_lora(model, run.pretrained, origin["revision"])
         weights = weights if from_hub else read_tensors(run.frozen) | weights
     _load(model, weights, not from_hub, advice="Use the versions of transformers and peft that trained it.")

@@ -7,8 +7,9 @@ from torch import nn
 
 from mpt.checkpoint.weights import load_weights
 from mpt.config import ModelConfig
-from mpt.data.pretrained import Pretrained, require_extra
+from mpt.data.pretrained import Pretrained
 from mpt.errors import InputError
+from mpt.extras import require
 from mpt.models.init_from import start_from
 from mpt.models.lora import add_lora, is_transformers_model
 from mpt.models.spec import BuiltModel, ModelSpec
@@ -28,7 +29,7 @@ def finish_own(module: nn.Module, settings: ModelConfig, spec: ModelSpec) -> Bui
             built.notes.append(Note(severity="warning", code="bytes-for-transformers", message=message))
     if settings.lora is None:
         return built
-    require_extra("peft", "model.lora")
+    require("peft", "hf", "model.lora")
     if settings.init_from is not None and starts_base(settings):
         built.notes += start_from(module, settings.init_from, adapter_only=False)[1]
     adapted = built.module = add_lora(module, settings.lora, None, [], None)
