@@ -146,7 +146,8 @@ class RecordSet:
                 message = f'{key}.ignore names "{absent[0]}", which no record has.'
                 warnings.append(Note(severity="warning", code="idle-ignore", message=message))
         if classes and key == "data.train":
-            remarks.append(f"Classes, in order: {listed(classes)}.")
+            numbered = list(classes) == [str(index) for index in range(len(classes))]
+            remarks.append(f"Classes, in order: {f'0 to {classes[-1]}' if numbered else listed(classes)}.")
         said = Note(severity="info", code="data-read", message=" ".join([words, *remarks]))
         return said, [*reader.notes, *warnings]
 

@@ -24,11 +24,12 @@ METADATA_NAMES = re.compile(
     r"(^|[_ ])(ids?|idx|index|uuid|hash|url|link|source|origin|dataset|subset|set|split|lang|language|license"
     r"|meta|metadata|date|time|timestamp|at|year|author|title|name|path|file|filename|version|dump|model)$"
 )
-# Data sets often carry these beside the fields that they were made from.
+# Data sets often carry these beside fields that say the same.
 COPIES: dict[Kind, tuple[str, ...]] = {
     "messages": ("text", "prompt"),
     "completion": ("text",),
     "preference": ("text", "messages"),
+    "image": ("text", "caption"),
 }
 
 

@@ -3,6 +3,7 @@
 import dataclasses
 import itertools
 import reprlib
+import string
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, TypeGuard
 
@@ -45,8 +46,10 @@ def _parts(batch: Any, task: Task) -> Iterator[SamplePart]:
     for name, value in rest.items():
         is_label = name in TARGET_KEYS and _is_integral(value) and value.numel() == 1
         names = task.labels.names or ()
-        named = f" ({names[int(value)]})" if is_label and 0 <= int(value) < len(names) else ""
-        yield SamplePart(name=name, summary=_summary(value) + named)
+        word = names[int(value)] if is_label and 0 <= int(value) < len(names) else ""
+        yield SamplePart(
+            name=name, summary=_summary(value) + (f" ({word})" if word.strip(string.digits) else "")
+        )
 
 
 def _token_parts(rest: dict[str, Any], prefix: str, task: Task) -> Iterator[SamplePart]:
@@ -67,6 +70,8 @@ def _token_parts(rest: dict[str, Any], prefix: str, task: Task) -> Iterator[Samp
     if task.head is CAUSAL_LM and (_same_shape(labels, tokens) or (labels is None and not task.config.step)):
         counted = real.clone() if labels is None else rest.pop(f"{prefix}labels") != IGNORE
         counted[..., 0] = False  # nothing comes before it to predict it from
+    elif not has_decoder and _same_shape(labels, tokens) and tokens.equal(rest[f"{prefix}labels"]):
+        del rest[f"{prefix}labels"]  # a copy of the tokens, which this task does not predict
     rows = tokens.reshape(-1, tokens.shape[-1])
     names = [name] if len(rows) == 1 else [f"{name}[{row}]" for row in range(len(rows))]
     if "preference" in task.kinds and len(rows) == 2:

@@ -39,6 +39,8 @@ def tasks_for(pretrained: Pretrained | None) -> list[type[Task]]:
 
 def kinds_for(model: ModelConfig, pretrained: Pretrained | None) -> list[Kind]:
     """The kinds of record that the named task takes, or else any task that can train this model."""
+    if model.dpo is not None:
+        return ["preference"]
     tasks = tasks_for(pretrained)
     return [
         kind for task in (tasks if _named(model) == "auto" else [TASKS[_named(model)]]) for kind in task.kinds

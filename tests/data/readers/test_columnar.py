@@ -1,11 +1,12 @@
 import datasets
+import pyarrow.parquet
 import pytest
 
 from mpt.config import load_config
 from mpt.errors import InputError
 from mpt.tasks.build import build_data
 from tests.support.building import data_of, whole
-from tests.support.formats import save_csv, save_parquet
+from tests.support.formats import arrow_table, save_csv, save_parquet
 
 RECORDS = [{"text": f"text {number}", "label": number % 2} for number in range(6)]
 FEATURES = datasets.Features(text=datasets.Value("string"), label=datasets.ClassLabel(names=["yes", "no"]))
@@ -58,6 +59,12 @@ def test_a_folder_of_shards_is_read_in_order_and_a_bad_row_is_named(tmp_path):
     save_parquet(folder / "part-1.parquet", [*RECORDS[:2], {"text": "a", "label": None}])
     with pytest.raises(InputError, match=r'part-1\.parquet, row 3: the field "label" must be .* not null'):
         data_of(folder)
+
+
+def test_a_column_that_lies_in_the_names_of_partition_folders_is_read(tmp_path):
+    table = arrow_table([{"text": "ab", "label": label} for label in ("not bad", "bad")])
+    pyarrow.parquet.write_to_dataset(table, tmp_path / "parts", partition_cols=["label"])
+    assert data_of(tmp_path / "parts").class_names == ["bad", "not bad"]
 
 
 @pytest.mark.parametrize("name", ["a.parquet", "a.arrow"])
