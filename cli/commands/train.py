@@ -122,7 +122,8 @@ def _open_view(folder: "RunFolder") -> "contextlib.AbstractContextManager[View]"
 def _print_result(result: "Result") -> None:
     if result.already_finished:
         print(
-            f"{result.ended.message} Nothing is left to do; to train on, raise train.epochs or train.steps."
+            f"{result.ended.message} Nothing is left to do; to train on, raise train.epochs or train.steps, "
+            "or after an early stop, train.early_stopping.patience."
         )
         return
     from mpt_cli.views.summary import print_summary

@@ -48,7 +48,7 @@ def overview(run: Run, findings: list[Finding]) -> Iterator[RenderableType]:
 
 def _results(run: Run) -> Iterator[tuple[str, str]]:
     started, progress = run.started, run.progress
-    if run.ended and run.status == "interrupted":
+    if run.ended and run.ended.message and run.status in ("interrupted", "completed"):
         yield "stopped", run.ended.message
     if started is None or progress is None:
         return

@@ -129,8 +129,8 @@ def _refuse_unfair(config: Config) -> None:
     workers = place_workers(config)
     if any(worker.device != "cpu" for worker in workers):
         raise InputError("--peers compares CPU workers only: add 'distributed.workers=[cpu, cpu]'")
-    if config.step or config.batch_loss or isinstance(config.loss, Target) or config.optimizer.target:
-        raise InputError("--peers needs a named loss and optimizer, and no `step`")
+    if config.step or config.batch_loss or isinstance(config.loss, Target) or not config.optimizer.is_flat:
+        raise InputError("--peers needs a named loss, adamw, adam or sgd, and no `step`")
     if config.train.batch_size % len(workers):
         raise InputError(f"--peers needs a train.batch_size that {len(workers)} workers can share equally")
     if config.distributed.sync_delay:

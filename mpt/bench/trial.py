@@ -18,7 +18,7 @@ Runner = Literal["mpt", "DDP", "Accelerate", "Lightning", "hand-tuned", "Trainer
 WARM_UP = 0.25  # the share of every trial's steps that is left out of its speed, whoever runs it
 MIN_SYNCS = 8  # in a trial that is stopped by the clock
 
-_UNINTERRUPTED = ["preview=null", "checkpoint.every=null", "train.max_time=null"]
+_UNINTERRUPTED = ["preview=null", "checkpoint.every=null", "train.max_time=null", "train.early_stopping=null"]
 ENDLESS = "train.steps=1000000000"
 NO_VALIDATION = ["data.val=null", "data.val_fraction=0", "data.val_collate=null", "train.eval_every=null"]
 
@@ -34,7 +34,10 @@ class Trial(BaseModel):
 
     @classmethod
     def of(cls, config: Config, overrides: Iterable[str] = (), **fields: object) -> "Trial":
-        config = with_overrides(config, [*_UNINTERRUPTED, *overrides])
+        settings = [*_UNINTERRUPTED, *overrides]
+        if config.schedule.name == "plateau" and "train.eval_every=null" in settings:
+            settings.append("schedule.name=constant")  # which it is, without validations
+        config = with_overrides(config, settings)
         return cls.model_validate({"config": config, "workers": place_workers(config), **fields})
 
     @property

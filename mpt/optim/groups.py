@@ -10,7 +10,7 @@ from mpt.config import Config
 from mpt.config.globs import select
 from mpt.errors import InputError
 from mpt.optim.muon import hidden_matrices
-from mpt.runs.units import listed
+from mpt.runs.units import listed, plural
 
 
 @dataclass
@@ -86,4 +86,5 @@ def muon_summary(config: Config, model: nn.Module) -> str:
         shapes[group.options["muon"]] |= group.shapes
     outer = [name for name, shape in shapes[False].items() if len(shape) > 1]
     among = f", among them {listed(outer)}" if outer else ""
-    return f"Muon trains {len(shapes[True])} matrices, and AdamW the other {len(shapes[False])}{among}."
+    rest = f", and AdamW {plural(len(shapes[False]), 'other tensor')}{among}" if shapes[False] else ""
+    return f"Muon trains {len(shapes[True])} matrices{rest}."

@@ -1,8 +1,10 @@
 """The probe's own processes, over gloo, which stands in for NCCL."""
 
+import socket
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+import torch.distributed as dist
 
 from mpt.distributed.probe import Failure, Probe, run_probe
 
@@ -40,3 +42,16 @@ def test_a_hang_ends_at_the_limit(tmp_path):
     assert probe(tmp_path, 1, "hangs", limit_seconds=0.5) == [
         Failure("it gave no answer in 0.5 s", hung=True)
     ]
+
+
+@pytest.mark.long
+def test_ranks_of_several_hosts_meet_in_torchruns_store():
+    listener = socket.create_server(("127.0.0.1", 0))
+    port = listener.getsockname()[1]
+    store = dist.TCPStore("127.0.0.1", port, is_master=True, master_listen_fd=listener.detach())
+    variables = {"GLOO_SOCKET_IFNAME": "lo", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(store.port)}
+    with ThreadPoolExecutor(2) as threads:
+        failures = threads.map(
+            lambda rank: run_probe(Probe("gloo", "cpu", rank, 2, "test"), variables), (0, 1)
+        )
+        assert list(failures) == [None, None]

@@ -215,7 +215,13 @@ def use_schedule(names):
     assert [names["thirds"](step, 9) for step in (2, 3, 8)] == pytest.approx([1, 0.1, 0.01])
 
 
+def use_optimizers(names):
+    optimizers = names["build"]([{"params": list(torch.nn.Linear(2, 2).parameters())}])
+    assert [len(each.param_groups[0]["params"]) for each in optimizers] == [1, 1]
+
+
 USES = {
+    ("optimizers.md", "build"): use_optimizers,
     ("trackers.md", "show"): lambda names: names["show"](10, {"loss": 0.52}),
     ("models.md", "step"): use_step_of_a_vae,
     ("models.md", "eval_step"): use_metrics,

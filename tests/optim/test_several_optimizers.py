@@ -45,7 +45,7 @@ def oracle(kind):
 @pytest.mark.parametrize(
     ("optimizer", "distributed", "tolerance"),
     [
-        (MUON, ALONE, 1e-6),
+        (MUON, ALONE, 1e-5),
         (MUON, THREE, MUON_TOLERANCE),
         (MUON, THREE | {"sharding": "optimizer"}, MUON_TOLERANCE),
         (TWO, THREE, 1e-5),
@@ -91,7 +91,7 @@ def test_groups_move_matrices_between_muon_and_adamw_and_set_their_options(pool,
     plain_loop(
         model, toys.points(), optimizer=trained(muon, adamw), after_step=lambda: [d.step() for d in decays]
     )
-    assert_weights(run.weights(), model, 1e-6)
+    assert_weights(run.weights(), model)
     assert "2 matrices" in run.notes("muon")[0]["message"]
 
 

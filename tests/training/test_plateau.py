@@ -7,6 +7,8 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
+from mpt.bench.trial import NO_VALIDATION, Trial
+from mpt.config import parse_config
 from mpt.config.optimizer import ScheduleConfig
 from mpt.config.train import Best
 from mpt.errors import InputError
@@ -123,3 +125,9 @@ def test_with_nothing_to_watch_it_is_refused(pool, tmp_path, layer, said):
     for asked in {"schedule": PLATEAU}, {"train": {"early_stopping": {"patience": 1}}}:
         with pytest.raises(InputError, match=said):
             pool.train(job(VALIDATED, asked, layer, distributed={"workers": 1}), tmp_path / "run")
+
+
+def test_a_benchmarks_trials_need_no_validation(tmp_path):
+    config = parse_config(job(VALIDATED, schedule=PLATEAU, train={"early_stopping": {}}), tmp_path)
+    timed = Trial.of(config, NO_VALIDATION).config
+    assert (timed.schedule.name, timed.train.early_stopping) == ("constant", None)
