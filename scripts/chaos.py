@@ -5,6 +5,9 @@ A round is one SIGKILL. One run takes several, so that a round costs about one l
 must end with the uninterrupted run's weights, bit for bit. Under every policy each sample must be trained
 once an epoch, and no process may be left. The seed fixes the victims and the steps; the instant within a
 step is the machine's.
+
+One more run then fails inside validation, `metrics`, `preview`, saving and export, by an error, for lack of
+memory or by a kill. A failed validation must leave a checkpoint of its own step, and a failed export nothing.
 """
 
 import argparse
@@ -18,7 +21,7 @@ import subprocess
 import sys
 import tempfile
 import time
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from pathlib import Path
 
 import numpy as np
@@ -28,49 +31,28 @@ from safetensors.numpy import load_file
 POLICIES = ("ddp", "balanced", "el-che")
 SAMPLES, BATCH, EPOCHS = 480, 12, 3
 STEPS = SAMPLES // BATCH * EPOCHS
+EVAL_EVERY = 10
 PATIENCE = 300.0
 MARK = "MPT_CHAOS_FOLDER"
 
 # `visits` has one entry a sample, and its gradient is -1/BATCH for each visit. With plain SGD at a rate of
 # BATCH * 3**epoch it ends as a number in base 3, whose digits are the sample's visits in each epoch.
-JOB = f"""\
-import time
-
-import torch
-from torch import nn
-
-
-class Net(nn.Module):
-    def __init__(self):
-        super().__init__()
-        self.body = nn.Sequential(nn.Linear(4, 16), nn.Tanh(), nn.Dropout(0.2), nn.Linear(16, 1))
-        self.visits = nn.Parameter(torch.zeros({SAMPLES}))
-
-
-def samples():
-    inputs = torch.randn({SAMPLES}, 4, generator=torch.Generator().manual_seed(0))
-    return torch.utils.data.TensorDataset(inputs, torch.arange({SAMPLES}))
-
-
-def step(model, batch):
-    inputs, indices = batch
-    time.sleep(0.001 * len(indices))
-    return (model.body(inputs) - inputs[:, :1].sin()).square().mean() - model.visits[indices].mean()
-
-
-def schedule(step, total_steps):
-    return 3.0 ** (step // {SAMPLES // BATCH})
-"""
 CONFIG = f"""\
-model: {{target: "job.py:Net"}}
-data: {{train: "job.py:samples", loader_workers: 0}}
+model: {{target: "job.py:Net", args: {{size: {SAMPLES}}}}}
+data:
+  train: {{target: "job.py:samples", args: {{size: {SAMPLES}}}}}
+  val: {{target: "job.py:samples", args: {{size: {BATCH}}}}}
+  loader_workers: 0
 step: job.py:step
+eval_step: job.py:eval_step
+metrics: job.py:metrics
+preview: job.py:preview
 optimizer:
   name: sgd
   lr: 0.003
   groups: [{{match: visits, lr_scale: {BATCH / 0.003}}}, {{match: "body.*", momentum: 0.5}}]
-schedule: {{target: "job.py:schedule"}}
-train: {{epochs: {EPOCHS}, batch_size: {BATCH}}}
+schedule: {{target: "job.py:schedule", args: {{steps_per_epoch: {SAMPLES // BATCH}}}}}
+train: {{epochs: {EPOCHS}, batch_size: {BATCH}, eval_every: {EVAL_EVERY}}}
 precision: {{mode: fp32}}
 distributed: {{workers: [cpu, {{device: cpu, slowdown: 1.5}}], el_che: {{local_batch: share}}}}
 checkpoint: {{every: 4}}
@@ -95,6 +77,37 @@ class Kill:
         return cls(victim, rng.randrange(1, STEPS - 8), rng.uniform(0, 0.04))
 
 
+@dataclass(frozen=True)
+class Failure:
+    place: str
+    how: str  # "error", "memory" or "kill"
+    rank: str = "0"
+    step: int = 0  # from this one on
+    spared: int = 0  # visits to the place that pass first
+
+    @classmethod
+    def draw(cls, place: str, how: str, step: int, rng: random.Random) -> "Failure":
+        rank = rng.choice("01") if place in ("validation", "metrics") else "0"
+        return cls(place, how, rank, step, rng.randrange(10) if place == "saving" else 0)
+
+    def order(self, project: Path) -> Path:
+        """Write the file that the job reads, and deletes as it fails."""
+        (path := project / "failure.json").write_text(json.dumps(asdict(self)))
+        return path
+
+
+FAILURES = [
+    ("validation", "kill", 10),
+    ("saving", "kill", 18),
+    ("preview", "error", 50),
+    ("saving", "error", 58),
+    ("metrics", "error", 90),
+    ("preview", "kill", 110),
+    ("validation", "error", STEPS),
+    ("validation", "memory", STEPS),
+]
+
+
 class Run:
     def __init__(self, project: Path, name: str, policy: str) -> None:
         self._project, self._policy = project, policy
@@ -116,6 +129,31 @@ class Run:
             with contextlib.suppress(psutil.NoSuchProcess):
                 victim.kill()
         return self._wait(launcher, allowed=(0, -9 if kill.victim == "launcher" else 1)) != 0
+
+    def fail(self, failure: Failure) -> None:
+        """Start or resume, until the job fails as ordered. A lack of memory must not end it."""
+        order, before = failure.order(self._project), self._saved_step()
+        status = self._wait(self._start(), allowed=(0,) if failure.how == "memory" else (1,))
+        if order.exists():
+            raise Fault(f"{failure} never happened; see {self._log}")
+        saved = self._saved_step()
+        if saved < before or (status and failure.place != "saving" and saved < failure.step):
+            raise Fault(f"{failure} left step {saved} as the newest checkpoint")
+        if failure.step == STEPS and not (self._folder / "model.safetensors").exists():
+            raise Fault(f"{failure} left no model")
+
+    def fail_export(self, how: str, weights: dict[str, np.ndarray]) -> None:
+        """An export that fails leaves no file, and the same command then works."""
+        out = self._project / "exported" / f"{how}.safetensors"
+        out.parent.mkdir(exist_ok=True)
+        command = [sys.executable, self._project / "job.py", "export", self._folder, out]
+        order = Failure("export", how, spared=1).order(self._project)
+        if not subprocess.run(command, capture_output=True).returncode or order.exists() or out.exists():
+            raise Fault(f"the export did not fail as ordered, or left {out}")
+        if (retry := subprocess.run(command, capture_output=True, text=True)).returncode:
+            raise Fault(f"the export cannot be repeated: {retry.stderr}")
+        if not same_weights(load_file(out), weights):
+            raise Fault(f"{out} does not hold the run's weights")
 
     def finish(self) -> dict[str, np.ndarray]:
         self._wait(self._start(), allowed=(0,))
@@ -174,10 +212,35 @@ def processes_of(project: Path) -> dict[psutil.Process, dict[str, str]]:
     return found
 
 
-def torment(project: Path, rounds: int, per_run: int, policies: list[str], rng: random.Random) -> None:
-    (project / "job.py").write_text(JOB)
-    (project / "chaos.yaml").write_text(CONFIG)
-    reference = Run(project, "reference", "ddp").finish() if "ddp" in policies else {}
+def same_weights(one: dict[str, np.ndarray], other: dict[str, np.ndarray]) -> bool:
+    return one.keys() == other.keys() and all(np.array_equal(one[name], other[name]) for name in one)
+
+
+def fail_outside_training(
+    project: Path, policy: str, reference: dict[str, np.ndarray], rng: random.Random
+) -> None:
+    run = Run(project, "failing", policy)
+    for place, how, step in FAILURES:
+        failure = Failure.draw(place, how, step, rng)
+        run.fail(failure)
+        print(f"{how} in {place} on rank {failure.rank}, from step {failure.step}", flush=True)
+    weights = run.finish()
+    if policy == "ddp" and not same_weights(weights, reference):
+        raise Fault("the failing run did not end with the uninterrupted run's weights")
+    for how in ("error", "kill"):
+        run.fail_export(how, weights)
+        print(f"{how} in export", flush=True)
+    print(f"{len(FAILURES) + 2} failures outside training, and nothing lost")
+
+
+def torment(
+    project: Path,
+    rounds: int,
+    per_run: int,
+    policies: list[str],
+    reference: dict[str, np.ndarray],
+    rng: random.Random,
+) -> None:
     done = 0
     for number, policy in enumerate(itertools.cycle(policies), 1):
         run = Run(project, f"run-{number}", policy)
@@ -190,7 +253,7 @@ def torment(project: Path, rounds: int, per_run: int, policies: list[str], rng: 
             when = f"past step {kill.step}" if kill.step else f"{kill.delay:.1f} s into its start"
             print(f"round {done}: {policy}, killed {who} {when}", flush=True)
         weights = run.finish()
-        if policy == "ddp" and any(not np.array_equal(weights[name], reference[name]) for name in reference):
+        if policy == "ddp" and not same_weights(weights, reference):
             raise Fault(f"run-{number} did not end with the uninterrupted run's weights")
         print(f"run {number}: intact", flush=True)
         if done >= rounds:
@@ -202,6 +265,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rounds", type=int, default=50)
     parser.add_argument("--kills-per-run", type=int, default=5)
+    parser.add_argument("--no-failures", action="store_true", help="leave out those outside training")
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--policy", choices=POLICIES, help="default: each in turn")
     options = parser.parse_args()
@@ -210,7 +274,13 @@ def main() -> None:
     project = Path(tempfile.mkdtemp(prefix="chaos-"))
     policies = [options.policy] if options.policy else list(POLICIES)
     try:
-        torment(project, options.rounds, options.kills_per_run, policies, random.Random(options.seed))
+        shutil.copy(Path(__file__).with_name("chaos_job.py"), project / "job.py")
+        (project / "chaos.yaml").write_text(CONFIG)
+        reference = Run(project, "reference", "ddp").finish() if "ddp" in policies else {}
+        rng = random.Random(options.seed)
+        torment(project, options.rounds, options.kills_per_run, policies, reference, rng)
+        if not options.no_failures:
+            fail_outside_training(project, policies[0], reference, rng)
     except Fault as fault:
         sys.exit(f"FAILED: {fault}\nThe runs are kept in {project}")
     finally:
