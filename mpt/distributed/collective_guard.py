@@ -5,6 +5,7 @@ Such a call would meet one of mpt's own on another worker, and gloo answers that
 
 import contextlib
 import functools
+import inspect
 import traceback
 from collections.abc import Callable, Iterator
 from contextvars import ContextVar
@@ -68,7 +69,7 @@ def _guarded(method: Callable[..., Any]) -> Callable[..., Any]:
 def _refuse() -> None:
     """Raise, naming the first caller outside torch, unless the call came through FSDP or a DTensor."""
     function = "a collective"
-    for frame, line in traceback.walk_stack(None):
+    for frame, line in traceback.walk_stack(inspect.currentframe()):
         file = frame.f_code.co_filename
         if file.startswith((f"{_TORCH}/distributed/fsdp/", f"{_TORCH}/distributed/tensor/")):
             return

@@ -118,6 +118,7 @@ class Engine(ABC):
         self._events.announce(
             *self._saved_weights.find_changed_frozen(), *self._saved_weights.find_unfrozen()
         )
+        self._events.announce(*self._saved_weights.find_unlike_buffers(self._group))
         names = ["model"] if self._state.ema_updates() is None else ["model", "ema"]
         return {n: self._saved_weights.complete(self._state.trainable_weights(n == "ema")) for n in names}
 

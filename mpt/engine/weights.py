@@ -1,9 +1,12 @@
 """A model's `state_dict` as it is saved: trainable weights from their masters, and the rest beside them."""
 
+import math
+
 import torch
 from torch import Tensor, nn
 
 from mpt.checkpoint.tensors import Tensors, widened
+from mpt.distributed.group import Group
 from mpt.runs.events import Note
 
 
@@ -25,6 +28,7 @@ class SavedWeights:
     def __init__(self, module: nn.Module, watches_frozen: bool) -> None:
         self.changed_frozen: set[str] = set()
         self._module = module
+        self._unlike: set[str] = set()
         self._frozen = {name for name, weight in module.named_parameters() if not weight.requires_grad}
         self._marks = self._mark_frozen() if watches_frozen else {}
 
@@ -68,6 +72,28 @@ class SavedWeights:
             "them in the first steps."
         )
         return [Note(severity="warning", code="unfrozen", message=message)]
+
+    def find_unlike_buffers(self, group: Group) -> list[Note]:
+        """The workers average only the buffers that the first pass changes. All workers call it alike."""
+        if group.size == 1:
+            return []
+        buffers = {n: t for n, t in saved_tensors(self._module).items() if not isinstance(t, nn.Parameter)}
+        own = {(n, t.shape): t.detach().abs().sum(dtype=torch.float32).item() for n, t in buffers.items()}
+        first, *others = group.gather({key: size for key, size in own.items() if math.isfinite(size)})
+        unlike = {
+            key[0]
+            for other in others
+            for key in first.keys() & other.keys()
+            if not math.isclose(first[key], other[key], rel_tol=1e-4)
+        }
+        if not (new := sorted(unlike - self._unlike)):
+            return []
+        self._unlike.update(new)
+        message = (
+            f"The workers hold different values in {len(new)} buffers, such as {new[0]}, so the result is "
+            "not one device's. They average only those that change in the first pass. Rank 0's are saved."
+        )
+        return [Note(severity="warning", code="unlike-buffers", message=message)]
 
     def _mark_frozen(self) -> dict[str, str]:
         # As text, so that NaN equals itself.

@@ -64,4 +64,6 @@ def smallest_pass(config: Config, model: nn.Module) -> int:
 
 
 def has_batch_norm(model: nn.Module) -> bool:
-    return any(isinstance(module, nn.modules.batchnorm._BatchNorm) for module in model.modules())
+    """Whether a layer normalises by its pass's statistics, as one that is kept in eval mode does not."""
+    norms = (module for module in model.modules() if isinstance(module, nn.modules.batchnorm._BatchNorm))
+    return any(norm.training or not model.training or not norm.track_running_stats for norm in norms)

@@ -44,7 +44,7 @@ def one_device(model=None, loss_of=loss_of, batches=None):
         (UNEQUAL, {}),
         (UNEQUAL, {"shared_memory": False, "bucket_cap_mb": 1e-4}),
         (UNEQUAL, {"sharding": "optimizer"}),
-        (UNEQUAL, {"sharding": "full"}),
+        pytest.param(UNEQUAL, {"sharding": "full"}, marks=pytest.mark.long),
     ],
     ids=["alone", "shared-memory", "buckets", "sharded-optimizer", "fully-sharded"],
 )

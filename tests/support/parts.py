@@ -7,6 +7,8 @@ import torch.nn.functional as F
 from torch import nn
 from torch.utils.data import Dataset, default_collate
 
+from tests.support import toys
+
 WIDTH = 5
 PASSES = 0
 
@@ -117,6 +119,21 @@ class Teacher(nn.Linear):
         return super().forward(x) + self.teacher
 
 
+class LateMean(nn.Module):
+    """Its buffer first changes in the third pass."""
+
+    def __init__(self):
+        super().__init__()
+        self.calls = 0
+        self.register_buffer("mean", torch.zeros(WIDTH))
+
+    def forward(self, x):
+        self.calls += 1
+        if self.calls == 3:
+            self.mean.copy_(x.detach().mean(0))
+        return x - self.mean
+
+
 class Memory(nn.Module):
     """Holds the last pass's mean in a plain tensor."""
 
@@ -161,6 +178,7 @@ OTHER_LAYERS = {
     "act-norm": ActNorm,
     "teacher": Teacher,
     "memory": Memory,
+    "late-mean": LateMean,
     "spectral-norm": lambda: nn.utils.parametrizations.spectral_norm(nn.Linear(WIDTH, WIDTH)),
     "clamped-gradient": clamped_gradient,
 }
@@ -317,6 +335,13 @@ class Merging(nn.Linear):
 
     def forward(self, x):
         return F.linear(x, self.weight if self.merged else self.weight + self.adapter, self.bias)
+
+
+def masked_where_rare():
+    data = toys.points()
+    inputs, labels = data.tensors
+    labels[inputs[:, 0] > 1.2] = -100
+    return data
 
 
 def table():

@@ -104,10 +104,27 @@ def test_on_one_device_only_real_steps_leave_a_mark(pool, tmp_path, choices):
     assert warnings(run) <= {"frozen-moved"}
 
 
+@pytest.mark.parametrize(
+    ("layer", "split", "codes"),
+    [
+        ("running-mean", {"workers": 2}, set()),
+        ("running-mean", {"micro": 4}, {"split-state"}),
+        ("warm-up", {"workers": 2}, set()),
+        ("memory", {"workers": 2}, {"split-state"}),
+        ("late-mean", {"workers": 2}, {"unlike-buffers"}),
+        ("clamped-gradient", {"micro": 4}, {"coupled-samples"}),
+    ],
+)
+def test_state_is_warned_of_just_where_the_split_changes_it(pool, tmp_path, layer, split, codes):
+    run = pool.train(config_of([layer], **split), tmp_path / "run")
+    assert warnings(run) == codes
+    assert agrees(run, plain([layer])) == (not codes)
+
+
 def test_validation_and_replays_leave_no_mark(pool, tmp_path):
     """fp16 replays its first step to sample the ranges."""
     choices = {"layers": ["position-cache", "warm-up", "memory", "teacher"], "step": "AnnealedStep"}
-    half = {"mode": "fp16", "scaler": {"initial_scale": 128}}
+    half = {"mode": "fp16", "scaler": {"initial_scale": 128}, "fp32_modules": ["4"]}
     probed = config_of(**choices, data="counting", precision=half, train={"eval_every": 2})
     probed["data"]["val"], probed["eval_step"] = part("Samples"), part("mean_step")
     run = pool.train(probed, tmp_path / "run")
@@ -150,6 +167,15 @@ def test_a_collective_in_a_step_is_explained(pool, tmp_path, key):
 )
 def test_what_mpt_cannot_follow_is_warned_of(pool, tmp_path, model, code):
     assert code in warnings(pool.train(config_of(model=part(model)), tmp_path / "run"))
+
+
+def test_a_layer_that_only_uncounted_samples_reach_still_moves(pool, tmp_path):
+    config = job(
+        model=toy("Branching"), data={"train": part("masked_where_rare")}, train={"micro_batch_size": 1}
+    )
+    model = seeded(toys.Branching)
+    oracle.plain_loop(model, parts.masked_where_rare())
+    assert_weights(pool.train(config, tmp_path / "run").weights(), model)
 
 
 def test_a_step_that_differentiates_is_validated(pool, tmp_path):
