@@ -9,6 +9,7 @@ from tests.support import toys
 from tests.support.oracle import assert_weights, in_order, job, plain_loop, seeded, toy
 from tests.support.pool import Finished
 from tests.support.pretend_cuda import PretendGpu, Stream, train_on_gpu
+from tests.support.sharded import plan
 
 ADAMW = {"name": "adamw", "lr": 0.01}
 
@@ -19,7 +20,9 @@ def train(request, pool, tmp_path_factory):
     pretend = request.param == "pretend"
 
     def run(devices, *layers, folder=None, stop_after=None, **sections):
-        options = {key: sections.pop(key) for key in ("resume", "profile", "check") if key in sections}
+        options = {
+            key: sections.pop(key) for key in ("resume", "profile", "check", "plan") if key in sections
+        }
         if "cuda:1" in devices and not pretend and torch.cuda.device_count() < 2:
             pytest.skip("needs two GPUs")
         workers = [each if isinstance(each, dict) else {"device": each} for each in devices]
@@ -68,6 +71,22 @@ def test_a_step_waits_for_the_device_once(train, devices):
     }
     short, long = (train(devices, everything, train={"steps": steps}).waits for steps in (2, 6))
     assert long - short == 4
+
+
+@pytest.mark.parametrize("offload", ["none", "optimizer"])
+def test_a_sharded_optimizer_gives_the_plain_loops_weights(train, offload):
+    given = plan(toys.mlp(), "optimizer", 2, offload, keeps_gradients=False)
+    run = train(["cuda:0", "cuda:1"], plan=given, ema={"decay": 0.5}, train={"micro_batch_size": 4})
+    assert_weights(run.weights(), oracle())
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("train", ["real"], indirect=True)
+@pytest.mark.parametrize("offload", ["none", "weights"])
+@pytest.mark.parametrize("devices", [["cuda:0"] * 2, ["cuda:0", "cuda:1"]], ids=["sharing-a-card", "two"])
+def test_full_sharding_gives_the_plain_loops_weights(train, devices, offload):
+    run = train(devices, plan=plan(toys.mlp(), "full", 2, offload), data={"val": toy("points")})
+    assert_weights(run.weights(), oracle())
 
 
 def test_a_masked_batch_adds_nothing_though_its_weight_stays_on_the_device(train):

@@ -7,9 +7,11 @@ import torch
 from safetensors.torch import load_file
 
 from mpt.errors import InputError, MptError
+from tests.fastpath.test_training import job as chat_job
 from tests.support import toys
 from tests.support.oracle import assert_weights, in_order, job, loss_of, plain_loop, seeded, toy
 from tests.support.sharded import Stack, plan
+from tests.support.tiny_lms import tiny_lm
 
 needs_fsdp = pytest.mark.skipif(torch.__version__ < "2.13", reason="sharding: full needs torch 2.13")
 UNEQUAL = [{"device": "cpu"}, {"device": "cpu", "slowdown": 3}, {"device": "cpu", "micro_batch_size": 1}]
@@ -95,7 +97,10 @@ def test_a_lone_worker_offloads(pool, tmp_path, oracle, arrangement):
 def test_a_checkpoint_resumes_under_each_other_arrangement_and_other_workers(pool, tmp_path, oracle):
     legs = [("optimizer", 3), ("full", 2), ("none", 1), ("full", 3), ("optimizer", 2)]
     for number, (arrangement, workers) in enumerate(legs):
-        config, last = stack_job(distributed={"workers": workers}), number == len(legs) - 1
+        config, last = (
+            stack_job(data={"val": None}, distributed={"workers": workers}),
+            number == len(legs) - 1,
+        )
         run = train(
             pool, config, tmp_path / "run", arrangement, resume=number > 0, stop_after=None if last else 1
         )
@@ -153,6 +158,19 @@ def test_unusual_jobs_end_as_they_do_unsharded(pool, tmp_path, arrangement, sect
 
     plain, sharded = (train(pool, job(sections), tmp_path / n, n, model) for n in ("none", arrangement))
     assert_weights(sharded.weights(), plain.weights(), 2e-4)  # BatchNorm on two samples magnifies rounding
+
+
+@pytest.mark.parametrize("lora", [None, {"rank": 2}], ids=["whole", "lora"])
+def test_a_llama_on_the_fast_path_ends_as_it_does_unsharded(pool, tmp_path, lora):
+    config = chat_job(tmp_path, tiny_lm("llama", tie_word_embeddings=True), 2, micro_batch_tokens=48)
+    config["model"]["lora"], runs = lora, {}
+    for sharding in ["none", "optimizer", *["full"] * (torch.__version__ >= "2.13")]:
+        config["distributed"]["sharding"] = sharding
+        run = runs[sharding] = pool.train(config, tmp_path / sharding)
+        (started,) = run.events("started")
+        assert started["sharding"] == sharding and "joined samples" in started["workers"][0]["fast_path"]
+        assert_weights(run.weights(), runs["none"].weights())
+        assert run.metrics == pytest.approx(runs["none"].metrics, rel=1e-4)
 
 
 def test_a_gradient_that_arrives_in_parts_is_summed_whole(pool, tmp_path):
