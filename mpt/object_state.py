@@ -111,7 +111,7 @@ class ObjectState:
                 self._undo.append(lambda: np.copyto(value, copy))
         elif isinstance(value, GENERATORS):
             self._record_generator(place, value)
-        elif isinstance(value, io.IOBase):
+        elif isinstance(value, io.IOBase) and (value.closed or value.seekable() or not value.readable()):
             with contextlib.suppress(OSError, ValueError):
                 if value.readable():
                     self.values[f"{place.name}.tell()"] = position = value.tell()

@@ -1,6 +1,9 @@
 """Users' map-style datasets."""
 
 import contextlib
+import io
+import socket
+import subprocess
 from collections.abc import Iterator, Mapping
 from functools import cached_property
 from typing import Any
@@ -13,6 +16,9 @@ from mpt.data.collate import Collate, stack
 from mpt.data.seeding import RandomState, borrowed_generators, seed_from
 from mpt.data.source import Source, rough_digest, spread
 from mpt.object_state import ObjectState, restored
+
+# Unlike a file, these cannot be opened again, so a fork would share them. Seekable files are not opaque.
+CONNECTIONS = (socket.socket, subprocess.Popen, io.IOBase)
 
 
 class DatasetSource(Source):
@@ -43,6 +49,10 @@ class DatasetSource(Source):
 
     def moving_state(self) -> list[str]:
         return self._marks[1]
+
+    def suits_loaders(self) -> bool:
+        held = ObjectState(self._objects).opaque.values()
+        return not (self.moving_state() or any(isinstance(each, CONNECTIONS) for each in held))
 
     @property
     def _objects(self) -> dict[str, object]:

@@ -38,6 +38,10 @@ class Source(ABC):
         """The names of what changes in a user's data set each time that a sample is read."""
         return []
 
+    def suits_loaders(self) -> bool:
+        """False where a loader process, with its copy of the data set, might give other samples."""
+        return True
+
     def places_in_pass(self, batch_size: int, rank: int, world_size: int) -> Iterator[int]:
         """The index of each sample that `one_pass` gives this worker, in turn."""
         return iter(self._dealt(rank, world_size).tolist())
@@ -100,6 +104,9 @@ class Subset(Source):
 
     def moving_state(self) -> list[str]:
         return self.whole.moving_state()
+
+    def suits_loaders(self) -> bool:
+        return self.whole.suits_loaders()
 
     def has_lengths(self) -> bool:
         return self.whole.has_lengths()

@@ -1,3 +1,4 @@
+import os
 import sys
 
 import numpy as np
@@ -19,6 +20,16 @@ class Records:
     def __getitem__(self, index):
         self.file.seek(1024 * index)
         return np.frombuffer(self.file.read(1024), np.float32)[0]
+
+
+def test_a_data_set_that_holds_a_pipe_gets_no_loaders_unasked(tmp_path):
+    (tmp_path / "records").write_bytes(bytes(60 * 1024))
+    reading, writing = os.pipe()
+    with (tmp_path / "records").open("rb") as file, open(reading, "rb") as pipe, open(writing, "wb"):
+        records = Records(file)
+        assert DatasetSource(records, stack, 0).suits_loaders()
+        records.pipe = pipe
+        assert not DatasetSource(records, stack, 0).suits_loaders()
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="only Linux forks its loaders")

@@ -265,7 +265,7 @@ class DryRun:
         specs, source = self._job.workers, self._forward.source
         if (given := self._config.data.loader_workers) != "auto":
             return given if source.size is not None else min(given, 1)
-        if source.moving_state():  # each loader would move a copy of its own
+        if not source.suits_loaders():
             return 0
         start = time.perf_counter()
         if source.size is None:
