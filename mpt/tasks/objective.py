@@ -15,7 +15,7 @@ from mpt.data.batches import count_samples, outline
 from mpt.data.source import Source
 from mpt.devices.local import is_out_of_memory
 from mpt.errors import InputError
-from mpt.runs.events import Note
+from mpt.runs.events import Confusion, Note
 from mpt.tasks.criterion import ACCURACY, load_function
 from mpt.tasks.features import Features, read_features
 from mpt.tasks.output import LossOutput, read_output
@@ -54,6 +54,11 @@ class Objective:
     def optimizations(self) -> list[str]:
         """The names of what the fast path does for this model."""
         return self.task.fast_path.names if self.task.fast_path else []
+
+    @property
+    def confusion(self) -> Confusion | None:
+        """A classifier's confusion matrix, from the last call of `metrics`."""
+        return self.task.confusion
 
     def sample_costs(self, source: Source, indices: np.ndarray, shared_prefixes: bool) -> np.ndarray:
         return self.task.sample_costs(source, indices, shared_prefixes)

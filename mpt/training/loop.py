@@ -159,7 +159,12 @@ class Trainer:
             if metrics:
                 finite = {name: value if math.isfinite(value) else None for name, value in metrics.items()}
                 self.events.announce(
-                    Validated(step=self.step, seconds=self.metrics.train_seconds, metrics=finite)
+                    Validated(
+                        step=self.step,
+                        seconds=self.metrics.train_seconds,
+                        metrics=finite,
+                        confusion=self.validator.confusion,
+                    )
                 )
             if metrics is not None:
                 self.events.announce(*self.validator.preview(self.step))

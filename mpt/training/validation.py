@@ -15,7 +15,7 @@ from mpt.engine.base import Engine
 from mpt.engine.micro_batch import seed_generators
 from mpt.precision.mode import Precision
 from mpt.precision.replay import preserved
-from mpt.runs.events import Answered, Event, Note, Previewed
+from mpt.runs.events import Answered, Confusion, Event, Note, Previewed
 from mpt.runs.folder import RunFolder
 from mpt.tasks.objective import GradientsOnDemand
 from mpt.training.answers import answer_prompts
@@ -49,6 +49,7 @@ class Validator:
         in_fp32 = config.precision.fp32_validation and has_fp32_weights
         self._precision = Precision("fp32", setup.device) if in_fp32 else precision
         self._evaluator = Evaluator(setup.objective, self._precision, config.seed, group, context, events)
+        self.confusion: Confusion | None = None  # of the last validation, without the moving average
 
     def validate(self, most_batches: int | None = None) -> dict[str, float] | None:
         """The `val_*` and `val_ema_*` metrics, or None if a worker was asked to stop."""
@@ -62,6 +63,8 @@ class Validator:
             )
             if found is None:
                 return None
+            if prefix == "val_":
+                self.confusion = self._objective.confusion
             metrics |= {prefix + name.removeprefix("val_"): value for name, value in found.items()}
         return metrics
 
