@@ -64,7 +64,9 @@ def probe_format(tokenizer: Any, write: Write) -> ChatFormat:
 
     after_question = _between(prompt, _QUESTION)
     question_end = shared_start(_between(asked, _QUESTION), after_question)
-    header = shared_start(after_question, _between(longer, _QUESTION, _ANSWER))[len(question_end) :]
+    generation_prompt = after_question[len(question_end) :]
+    starts = [generation_prompt[: piece.end()] for piece in _PIECES.finditer(generation_prompt)]
+    header = next((start for start in reversed(starts) if start in _between(longer, _QUESTION, _ANSWER)), "")
     user_end = next(iter(tokens.within(after_question)), "")
 
     after_last, after_earlier = _between(last, _ANSWER), _between(longer, _ANSWER, _NEXT)
@@ -75,9 +77,7 @@ def probe_format(tokenizer: Any, write: Write) -> ChatFormat:
     # gpt-oss ends earlier answers with the token that ends every message, and that also ends its reasoning.
     ends = [last_end, call_end] + ([] if earlier_end == user_end and last_end else [earlier_end])
     stop_tokens = tuple(end for end in dict.fromkeys(ends) if end in tokens)
-    return ChatFormat(
-        after_question[len(question_end) :], header, last_end, earlier_end, call_end, stop_tokens
-    )
+    return ChatFormat(generation_prompt, header, last_end, earlier_end, call_end, stop_tokens)
 
 
 def takes_arguments_as_text(write: Write) -> bool:

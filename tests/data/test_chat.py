@@ -188,3 +188,13 @@ def test_stop_tokens(family, stops):
 def test_bad_messages_are_refused(message, error):
     with pytest.raises(BadRecord, match=error):
         read_conversation([user("a"), message], {})
+
+
+def test_a_header_does_not_count_where_the_last_question_is_written_differently():
+    turns = "{% for m in messages %}<turn>{{ m.role }}:{{ m.content }}"
+    turns += "{{ ' /now' if m.role == 'user' and loop.last }}"
+    template = turns + "<end>{% endfor %}{{ '<turn>assistant:' if add_generation_prompt }}"
+    assert learnt(rendered(template, [user("a"), answer("b"), user("c"), answer("d")])) == [
+        "b<end>",
+        "d<end>",
+    ]
