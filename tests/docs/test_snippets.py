@@ -41,6 +41,8 @@ def is_slow(arguments, block):
 
 
 def needs_lora(arguments, block):
+    if arguments[0] in ("eval", "predict", "chat"):
+        return True
     return arguments[0] == "export" and ("--merge" in arguments or block.page.name == "hugging-face.md")
 
 

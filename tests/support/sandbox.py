@@ -44,6 +44,7 @@ def write_project(folder):
     (folder / "net.py").write_text(NET)
     (folder / "data.py").write_text(DATA)
     (folder / "train.yaml").write_text(yaml.safe_dump(CONFIG))
+    tiny_hf.write_records(folder / "test.jsonl", [{"text": text} for text in tiny_hf.sentences(3)])
     for name in ("configs", "examples"):
         shutil.copytree(ROOT / name, folder / name)
 
@@ -59,7 +60,7 @@ def lora_run(pool, project):
     records = [{"text": text} for text in tiny_hf.sentences(8)]
     config = {
         "model": {"hf": tiny_hf.save_gpt(project / "tiny"), "lora": {"rank": 2}},
-        "data": {"train": tiny_hf.write_records(project / "texts.jsonl", records)},
+        "data": {"train": tiny_hf.write_records(project / "texts.jsonl", records), "val_fraction": 0.25},
         "optimizer": {"lr": 1e-3},
     }
     close_run(pool.train(config, project / "lora"), "completed", 0)
