@@ -53,14 +53,14 @@ def cuda_tests(session: Session) -> Result:
 CHECKS = [
     Check("parity", parity),
     Check("NCCL in a group of one", nccl_alone),
+    Check("CUDA tests", cuda_tests),
     Check("llama bf16", Training("llama", "bf16")),
     Check("llama fp16", Training("llama", "fp16")),
     Check("llama fp32", Training("llama", "fp32")),
-    Check("LoRA against Trainer and TRL", fine_tune),
     Check("resnet bf16", Training("resnet", "bf16")),
     Check("resnet fp16", Training("resnet", "fp16")),
     Check("resnet fp32", Training("resnet", "fp32")),
     Check("two workers on one card", Training("llama", "half", workers=2, one_card=True)),
     Check("every card, against DDP", Training("llama", "half", workers="all")),
-    Check("CUDA tests", cuda_tests),
+    Check("LoRA against Trainer and TRL", fine_tune),
 ]

@@ -61,7 +61,8 @@ class PlateauWatcher:
         if stopping is None or stopping.misses < self._most_misses or step == self._total_steps:
             return None
         missed = plural(stopping.misses, "validation")
-        message = f"Stopped early at step {step}, after {missed} without a better {self._metric}."
+        margin = f" by more than {stopping.min_delta:g}" if stopping.min_delta else ""
+        message = f"Stopped early at step {step}: in {missed}, {self._metric} did not improve{margin}."
         if stopping.best_value is not None:
             message += (
                 f" It was {stopping.best_value:.4g} at step {stopping.best_step}. The final weights are the "

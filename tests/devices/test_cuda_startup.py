@@ -12,7 +12,7 @@ from mpt.precision.emulation import EagerMode
 from tests.support import gpu_toys, tiny_hf, toys
 from tests.support.oracle import assert_weights, job, plain_loop, seeded
 from tests.support.pool import Finished
-from tests.support.pretend_cuda import Copy, PretendGpu, train_and_log
+from tests.support.pretend_cuda import Copy, PretendGpu, sum_over_nccl_alone, train_and_log
 
 ONE, TWO = ["cuda:0"], ["cuda:0", "cuda:1"]
 CUDA = torch.device("cuda:0")
@@ -72,6 +72,11 @@ def test_auto_finds_a_way_round_an_nccl_that_hangs(train, needs, link, said):
 def test_a_named_backend_is_taken_untried(train, backend):
     run = train(TWO, distributed={"backend": backend})
     assert (run.started["link"], "probe" in run.log) == (backend, False)
+
+
+@pytest.mark.parametrize("pretend", [True, pytest.param(False, marks=pytest.mark.cuda)])
+def test_the_bucketed_sum_runs_over_nccl_with_one_card(pool, pretend):
+    assert pool.call(1, sum_over_nccl_alone, pretend) == [([0, 1, 2, 3], 14)]
 
 
 def test_nccl_is_refused_for_workers_that_it_cannot_join(train):

@@ -24,8 +24,13 @@ from torch._C import TensorBase
 from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils._pytree import tree_leaves
 
+from mpt.devices.local import activate
+from mpt.distributed.backend import Backend, start_nccl
+from mpt.distributed.collective_reducer import CollectiveReducer, cut_buckets
+from mpt.distributed.reducer import BufferSizes
+from mpt.distributed.step_stats import StepStats
 from mpt.precision.emulation import EagerMode
-from tests.support.pool import train_on_rank
+from tests.support.pool import StandInContext, train_on_rank
 
 CPU = torch.device("cpu")
 # Tensors that torch makes for itself in C++ could be meant for either side.
@@ -351,3 +356,17 @@ def train_and_log(group, job, hardware, environment):
     with PretendGpu(**hardware).installed() as gpu, mock.patch.object(dist, "destroy_process_group"):
         os.environ.update(environment)
         return train_on_rank(group, job, None, lambda: gpu.log.append("sync")), gpu.log
+
+
+def sum_over_nccl_alone(group, pretend):
+    """For `Pool.call`: mpt's bucketed sum in an NCCL group of one. Returns the sum and its squared norm."""
+    device = torch.device("cuda:0")
+    with pretend_gpu() if pretend else contextlib.nullcontext():
+        activate(device, tf32=False)
+        backend = Backend("nccl", start_nccl(group, device, StandInContext(0)))
+        buckets = cut_buckets([0, 2, 4], [0, 1], elements=2)
+        reducer = CollectiveReducer(group, BufferSizes(4, 0, 1), device, backend=backend, buckets=buckets)
+        reducer.payload.copy_(torch.arange(4))
+        reducer.mark_ready(1)
+        squares = reducer.reduce(StepStats(1), with_norm=True).squares
+        return reducer.payload.tolist(), squares
