@@ -128,7 +128,7 @@ def test_validation_and_replays_leave_no_mark(pool, tmp_path):
     probed = config_of(**choices, data="counting", precision=half, train={"eval_every": 2})
     probed["data"]["val"], probed["eval_step"] = part("Samples"), part("mean_step")
     run = pool.train(probed, tmp_path / "run")
-    assert run.events("range_sampled") and len(run.events("validated")) == 3
+    assert run.events("rangesampled") and len(run.events("validated")) == 3
     assert_weights(run.weights(), plain(**choices, data="counting"), 2e-3)
 
 
