@@ -283,19 +283,20 @@ class PretendGpu:
             return group
 
         def checked(collective):
-            def run(tensor, *, group, **options):
+            def run(tensor, *args, group, **options):
                 assert side(tensor) == GPU or group not in self._nccl, "NCCL was given a CPU tensor"
                 assert self.current_stream().may_use(tensor), (
                     "a collective races with the stream that wrote its input"
                 )
                 with _disable_current_modes():
-                    return collective(tensor, group=group, **options)
+                    return collective(tensor, *args, group=group, **options)
 
             return run
 
         return {
             "new_group": make,
             "all_reduce": checked(dist.all_reduce),
+            "reduce": checked(dist.reduce),
             "broadcast": checked(dist.broadcast),
         }
 

@@ -63,6 +63,7 @@ def test_two_workers_train_what_neither_can_hold_and_the_report_says_how(pool, t
 def test_a_worker_with_less_room_takes_smaller_passes_unless_told_otherwise(pool, tmp_path):
     sections = {"train": {"batch_size": 50}, "distributed": {"sharding": "none"}}
     run = on_cards(pool, tmp_path / "run", 100, 12.45, **sections)
+    assert not run.notes("memory-estimate")
     roomy, tight = run.events("started")[0]["workers"]
     assert roomy["micro_batch_size"] is None and tight["micro_batch_size"] < 25
     assert_weights(run.weights(), a_plain_loops([list(range(50))] * 2))
