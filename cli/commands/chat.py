@@ -1,6 +1,7 @@
 """`mpt chat`."""
 
 import contextlib
+import io
 import re
 import sys
 from collections.abc import Iterator
@@ -45,6 +46,8 @@ def chat(
     if not session.has_history:
         say("This model was not trained on conversations, so it takes each line as a prompt of its own.")
     typing = sys.stdin.isatty()
+    if isinstance(sys.stdin, io.TextIOWrapper):
+        sys.stdin.reconfigure(encoding=None if typing else "utf-8-sig", errors="replace")
     if typing:
         say("/clear forgets the conversation. Ctrl-C stops an answer, and Ctrl-D or /exit leaves.")
     for line in _typed_lines() if typing else (line.rstrip("\r\n") for line in sys.stdin):

@@ -47,7 +47,20 @@ def read_conversation(messages: Any, record: Mapping[str, Any]) -> Conversation:
     ]
     documents = _parsed(record.get("documents"), list, '"documents"')
     options |= {name: value for name, value in (("tools", tools), ("documents", documents)) if value}
+    if any(isinstance(message, dict) and message.get("role") == "function_call" for message in messages):
+        messages = list(map(_from_sharegpt_tools, messages))
     return Conversation([_message(given, f"message {n}") for n, given in enumerate(messages, 1)], options)
+
+
+def _from_sharegpt_tools(message: Any) -> Any:
+    """ShareGPT files give a call a turn of its own, as JSON, and call its result an observation."""
+    role = message.get("role") if isinstance(message, dict) else None
+    if role != "function_call":
+        return message | {"role": "tool"} if role == "observation" else message
+    content = message.get("content")
+    several = isinstance(content, list) or str(content).lstrip().startswith("[")
+    calls = _parsed(content, list if several else dict, "value of a function_call")
+    return message | {"role": "assistant", "content": "", "tool_calls": calls if several else [calls]}
 
 
 def _message(given: Any, place: str) -> Message:

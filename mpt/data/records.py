@@ -23,3 +23,13 @@ class Example:
     counted: list[Span] | None = None  # None: all of it
     label: str | None = None
     remarks: Sequence[str] = ()  # what to report of its record; each goes on from "3 of 10 records ..."
+
+
+def require_encodable(text: str) -> None:
+    """JSON can spell half of a surrogate pair, which no tokenizer takes."""
+    try:
+        text.encode()
+    except UnicodeEncodeError as error:
+        raise BadRecord(
+            f"the text holds {text[error.start]!a}, which is half of a character. Remove it"
+        ) from None

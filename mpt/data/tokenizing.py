@@ -13,7 +13,7 @@ from mpt.data.encoders import Encoded, Encoder
 from mpt.data.progress import ProgressBar
 from mpt.data.readers import OnRead, TextReader
 from mpt.data.record_set import RecordSet, errors_at
-from mpt.data.records import BadRecord, Example, Kind
+from mpt.data.records import Example, Kind, require_encodable
 from mpt.data.token_cache import Summary, Tokens, TokenWriter, cached_tokens
 from mpt.errors import InputError
 from mpt.runs.events import Note
@@ -103,7 +103,9 @@ def _groups(records: RecordSet, how: RecordEncoding, writer: TokenWriter, on_rea
     for fields, record in records.read(how.kind, on_read):
         with errors_at(record.place):
             how.check(record.fields)
-            examples = [_encodable(example) for example in how.examples(fields)]
+            examples = how.examples(fields)
+            for example in examples:
+                require_encodable(example.text)
         for remark in dict.fromkeys(remark for example in examples for remark in example.remarks):
             writer.remark(remark, record.place)
         if not all(example.text.strip() for example in examples):
@@ -116,15 +118,6 @@ def _groups(records: RecordSet, how: RecordEncoding, writer: TokenWriter, on_rea
             group, characters = [], 0
     if group:
         yield group
-
-
-def _encodable(example: Example) -> Example:
-    try:
-        example.text.encode()
-    except UnicodeEncodeError as error:
-        half = ascii(example.text[error.start])
-        raise BadRecord(f"the text holds {half}, which is half of a character. Remove it") from None
-    return example
 
 
 def _write_group(group: Group, encoding: RecordEncoding, writer: TokenWriter) -> None:

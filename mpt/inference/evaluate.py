@@ -35,7 +35,7 @@ def evaluate_model(
     request: ModelRequest, data: FileSource | Target | None, workers: list[WorkerSpec]
 ) -> dict[str, float]:
     """The `val_*` metrics, the `val_ema_*` ones of a run that keeps an average, and `samples`."""
-    data = readable(data, KEY, answers=True) if isinstance(data, FileSource) else data
+    data = readable(data, request.config, KEY, answers=True) if isinstance(data, FileSource) else data
     metrics, samples, notes = _score(request, data, workers)
     for note in notes:
         say(f"{'note' if note.severity == 'info' else note.severity}: {note.message}")

@@ -11,6 +11,7 @@ from torch import nn
 
 from mpt.config import Config, FileSource, Target
 from mpt.config.globs import select
+from mpt.data.readers import ArrayReader
 from mpt.data.record_set import RecordSet
 from mpt.data.source import Source
 from mpt.devices.local import activate, is_out_of_memory, typed_errors
@@ -99,11 +100,16 @@ def in_parts(run: Callable[[Any], list[Result]], inputs: Any) -> list[Result]:
     return in_parts(run, inputs[:half]) + in_parts(run, inputs[half:])
 
 
-def readable(source: FileSource, key: str, answers: bool) -> FileSource:
+def readable(source: FileSource, config: Config, key: str, answers: bool) -> FileSource:
     """`source`, but without the settings taken from the run's own files where they do not fit these."""
-    plain = FileSource(path=source.path)
-    for candidate in (source, source.model_copy(update={"pack": None}), plain):
+    inherited = [own.fields for own in (config.data.val, config.data.train) if isinstance(own, FileSource)]
+    candidates = [source, FileSource(path=source.path, fields=source.fields)]
+    candidates += [FileSource(path=source.path)] if source.fields in inherited else []
+    opened = []
+    for candidate in candidates:
         with contextlib.suppress(InputError):
-            _ = RecordSet.find(candidate, key, answers=answers).kind
-            return candidate
-    return source
+            records = RecordSet.find(candidate, key, answers=answers)
+            opened.append(candidate)
+            if isinstance(records.reader, ArrayReader) or records.kind:
+                return candidate
+    return opened[0] if opened else candidates[-1]

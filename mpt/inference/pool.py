@@ -3,6 +3,7 @@
 import contextlib
 import multiprocessing
 import os
+import pickle
 import signal
 import time
 import traceback
@@ -121,9 +122,14 @@ class InferencePool(Generic[State]):
             _send(worker, self._load)
 
 
+def _post(pipe: Connection, message: object) -> None:
+    # `send` would pass each tensor through shared memory, and keep a file descriptor open for it.
+    pipe.send_bytes(pickle.dumps(message))
+
+
 def _send(worker: _Worker, message: object) -> None:
     try:
-        worker.pipe.send(message)
+        _post(worker.pipe, message)
     except OSError:
         raise _lost(worker) from None
 
@@ -153,11 +159,11 @@ def _serve(pipe: Connection, spec: WorkerSpec) -> None:
         load = pipe.recv()
         try:
             state = load(spec)
-            pipe.send(None)
+            _post(pipe, None)
             while True:
                 function, item = pipe.recv()
-                pipe.send(_run(function, state, item, spec))
+                _post(pipe, _run(function, state, item, spec))
         except MptError as error:
-            pipe.send((InputError if isinstance(error, InputError) else MptError)(str(error)))
+            _post(pipe, (InputError if isinstance(error, InputError) else MptError)(str(error)))
         except Exception:
-            pipe.send(MptError(f"the worker on {spec.device} failed\n{traceback.format_exc().rstrip()}"))
+            _post(pipe, MptError(f"the worker on {spec.device} failed\n{traceback.format_exc().rstrip()}"))

@@ -11,12 +11,12 @@ from typing import Any
 import numpy as np
 
 from mpt.config import FileSource, Target
-from mpt.data.batches import to_device
+from mpt.data.batches import leaves, to_device
 from mpt.data.progress import ProgressBar
 from mpt.data.readers import ArrayReader, Record, find_reader
 from mpt.data.readers.base import PREDICTION_KEY as KEY
 from mpt.data.record_set import RecordSet, errors_at
-from mpt.data.records import BadRecord
+from mpt.data.records import BadRecord, require_encodable
 from mpt.engine.micro_batch import seed_generators
 from mpt.errors import InputError
 from mpt.inference.loading import in_parts, load_model, readable
@@ -44,7 +44,7 @@ def predict_rows(job: PredictJob, workers: list[WorkerSpec]) -> Generator[Row, N
     """The rows as they become known. What was cut or renamed is said on standard error at the end."""
     batch_size = job.model.batch_size(workers)
     if isinstance(job.source, FileSource):
-        job = replace(job, source=readable(job.source, KEY, answers=False))
+        job = replace(job, source=readable(job.source, job.model.config, KEY, answers=False))
     own_code = isinstance(job.source, Target)
     remarks: collections.Counter[str] = collections.Counter()
     firsts: dict[str, str] = {}
@@ -58,6 +58,9 @@ def predict_rows(job: PredictJob, workers: list[WorkerSpec]) -> Generator[Row, N
             if not (total := sum(1 for _ in reader.records(files))):
                 raise InputError(f"{job.source.path} holds no records.")
             answered = _records(pool, reader.records(files), batch_size)
+        # Its answer also shows that a model has loaded, so that the bar's estimate leaves the loading out.
+        if not pool.call(Predictor.generates, None) and job.sampling != Sampling():
+            say("note: this model writes no text, so --max-new-tokens and --temperature do nothing.")
         bar = ProgressBar("Predicting", total)
         for index, (record, prediction) in enumerate(answered):
             row, said = _row(index, record, prediction)
@@ -82,6 +85,9 @@ class Predictor:
             self._samples = trained.open(job.source, KEY)
         else:
             self._read = self._reading(job.source)
+
+    def generates(self, _: None) -> bool:
+        return self._task.generates
 
     def size(self, _: None) -> int:
         if self._samples is None or self._samples.size is None:
@@ -110,8 +116,11 @@ class Predictor:
 
     def _predict_records(self, records: Sequence[Record]) -> list[Prediction]:
         try:
+            inputs = list(map(self._read, records))
+            for text in _texts(inputs):
+                require_encodable(text)
             with self._loaded.running():
-                return self._task.predict(self._model, list(map(self._read, records)), self._job.sampling)
+                return self._task.predict(self._model, inputs, self._job.sampling)
         except BadRecord:
             if len(records) > 1:  # one at a time, to find which it is
                 return [prediction for record in records for prediction in self._predict_records([record])]
@@ -146,7 +155,7 @@ def _records(
     def batches() -> Iterator[list[Record]]:
         numbered = enumerate(records)
         while window := list(itertools.islice(numbered, BATCHES_SORTED * batch_size)):
-            window.sort(key=lambda entry: -_length(entry[1].fields))
+            window.sort(key=lambda entry: -sum(map(len, _texts(entry[1].fields))))
             for start in range(0, len(window), batch_size):
                 sent.append(window[start : start + batch_size])
                 yield [record for _, record in sent[-1]]
@@ -161,10 +170,8 @@ def _records(
             position += 1
 
 
-def _length(value: Any) -> int:
-    if isinstance(value, dict | list):
-        return sum(map(_length, value.values() if isinstance(value, dict) else value))
-    return len(value) if isinstance(value, str) else 0
+def _texts(value: Any) -> Iterator[str]:
+    return (leaf for leaf in leaves(value) if isinstance(leaf, str))
 
 
 def _row(index: int, record: Record, prediction: Prediction) -> tuple[Row, list[str]]:

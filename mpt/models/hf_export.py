@@ -1,6 +1,7 @@
 """A Hugging Face run as a folder that `from_pretrained` loads."""
 
 import contextlib
+import re
 import shutil
 from pathlib import Path
 from typing import Any
@@ -9,6 +10,7 @@ import torch
 from torch import Tensor
 
 from mpt.checkpoint.export import cast_weights
+from mpt.config import load_config
 from mpt.data.pretrained import Pretrained
 from mpt.errors import InputError
 from mpt.extras import require
@@ -22,6 +24,7 @@ from mpt.runs.folder import RunFolder
 MODEL_FILES = ("config.json", "generation_config.json")
 ADAPTER_CONFIG = "adapter_config.json"
 MOST_NAMES_SHOWN = 50
+_IDLE_ARGUMENTS = re.compile(r"drop|dtype|label|attn_implementation|use_cache")  # after training, that is
 _QUANTIZED_BASES = {
     kind: f"The adapter was trained on a base in {kind}. For the same outputs, load that base with "
     f"quantization_config=BitsAndBytesConfig({arguments}), or export with --merge."
@@ -63,6 +66,8 @@ def export_pretrained(
     remarks = [_QUANTIZED_BASES[origin["quantize"]]] if adapter and origin.get("quantize") else []
     if adapter and origin.get("task", "").endswith("classification"):
         remarks.append(_head_remark(model.config))
+    if adapter and origin.get("hf"):
+        remarks += _argument_remarks(load_config(run.config).model.args)
     if not (run.pretrained / "generation_config.json").is_file():
         return remarks
     added = _save_stop_tokens(
@@ -77,6 +82,12 @@ def export_pretrained(
         f"The adapter was taught to stop at {' and '.join(added)}, where its base model goes on. Pass "
         f"generate() eos_token_id={model.generation_config.eos_token_id}, or export with --merge.",
     ]
+
+
+def _argument_remarks(args: dict[str, Any]) -> list[str]:
+    """An adapter keeps none of `model.args`, and some of them change what its base model computes."""
+    changed = ", ".join(f"{key}={value!r}" for key, value in args.items() if not _IDLE_ARGUMENTS.search(key))
+    return [f"To load this adapter, pass from_pretrained {changed}, as the run did."] if changed else []
 
 
 def _head_remark(config: Any) -> str:

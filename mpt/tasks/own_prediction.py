@@ -18,6 +18,10 @@ from mpt.errors import InputError
 from mpt.tasks.prediction import Prediction, class_predictions
 
 
+class _Keywords(dict[str, Any]):
+    """A batch's several inputs, which the model takes by name."""
+
+
 def batch_of(records: Sequence[Mapping[str, Any]], model: nn.Module, config: Config) -> Any:
     """The records' inputs, scaled and collated as those of an array file are in training."""
     rows = [_array(record, model) for record in records]
@@ -34,7 +38,7 @@ def batch_of(records: Sequence[Mapping[str, Any]], model: nn.Module, config: Con
 def predict_own(model: nn.Module, batch: Any, config: Config, names: list[str] | None) -> list[Prediction]:
     inputs = _input_of(batch)
     try:
-        output = model(inputs)
+        output = model(**inputs) if isinstance(inputs, _Keywords) else model(inputs)
     except TypeError as error:
         if config.step is None:
             raise
@@ -79,8 +83,9 @@ def _input_of(batch: Any) -> Any:
         return batch
     if isinstance(batch, tuple | list) and len(batch) in (1, 2):
         return batch[0]
-    if isinstance(batch, Mapping) and len(inputs := [key for key in batch if key not in TARGET_KEYS]) == 1:
-        return batch[inputs[0]]
+    if isinstance(batch, Mapping):
+        inputs = _Keywords({key: value for key, value in batch.items() if key not in TARGET_KEYS})
+        return next(iter(inputs.values())) if len(inputs) == 1 else inputs
     raise InputError(
         f"mpt predict needs inputs, or samples of (input, target), but a batch is {outline(batch)}."
     )

@@ -90,6 +90,14 @@ def test_openais_older_function_fields_are_read_as_tools():
     assert result == rendered("qwen2", [user("Tide?"), calling({"port": "Brest"})], tools=TOOLS)
 
 
+def test_sharegpts_turns_for_a_call_and_its_result_are_read_as_tools():
+    call = {"role": "function_call", "content": '{"name": "tide", "arguments": {"port": "Brest"}}'}
+    result = rendered("qwen2", [user("Tide?"), call, {"role": "observation", "content": "5"}])
+    assert result == rendered(
+        "qwen2", [user("Tide?"), calling({"port": "Brest"}), {"role": "tool", "content": "5"}]
+    )
+
+
 def test_a_turn_of_weight_zero_is_context():
     messages = [user("2+2?"), answer("Nine.", weight=0), user("Sure?"), answer("Four.", weight=1)]
     assert learnt(rendered("qwen2", messages)) == ["Four.<end>"]

@@ -83,6 +83,9 @@ def test_bad_input_is_named_and_nothing_is_lost(mpt, sorter, tmp_path):
     assert out.read_text() == "earlier"
     mpt.refuses("would replace the input", "predict", run, file, "--out", file)
     mpt.refuses("must end in .jsonl, .csv or .parquet", "predict", run, file, "--out", "a.xlsx")
+    mpt.refuses('asks for "bdy"', "predict", run, file, "--field", "text=bdy")
+    (tmp_path / "b.jsonl").write_text('{"text": "cat"}\n{"text": "\\ud83d"}\n')
+    mpt.refuses("b.jsonl:2: .* half of a character", "predict", run, tmp_path / "b.jsonl")
     mpt.refuses("needs a model that writes text", "chat", run)
     mpt.refuses("does nothing to a trained model", "eval", run, "optimizer.lr=1")
     mpt.refuses("is not a run folder", "eval", tmp_path)

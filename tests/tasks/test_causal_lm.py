@@ -106,16 +106,20 @@ def test_an_export_stops_at_the_end_marker_that_it_was_taught(pool, tmp_path):
 def test_an_adapter_on_a_tied_weight_merges_to_the_runs_loss(pool, tmp_path, tied):
     base = save_llama(tmp_path / "base", TEMPLATES["qwen2"], tie_word_embeddings=True)
     run = train(
-        pool, tmp_path, {"hf": base, "lora": {"targets": ["v_proj", *tied]}}, [{"messages": CHAT}] * 2, 8
+        pool,
+        tmp_path,
+        {"hf": base, "args": {"rms_norm_eps": 1e-3}, "lora": {"targets": ["v_proj", *tied]}},
+        [{"messages": CHAT}] * 2,
+        8,
     )
-    [advice] = export(run, tmp_path / "adapter")
-    assert "stop at <end>" in advice
+    arguments, stop = export(run, tmp_path / "adapter")
+    assert "rms_norm_eps=0.001" in arguments and "stop at <end>" in stop
     assert export(run, tmp_path / "merged", merge=True) == []
     batch = whole(data_of(tmp_path / "a.jsonl", model={"hf": base}).train)
     load = transformers.AutoModelForCausalLM.from_pretrained
     for model in (
         load(tmp_path / "merged"),
-        peft.PeftModel.from_pretrained(load(base), tmp_path / "adapter"),
+        peft.PeftModel.from_pretrained(load(base, rms_norm_eps=1e-3), tmp_path / "adapter"),
     ):
         assert model(**batch).loss.item() == pytest.approx(run.metrics["val_loss"], abs=1e-5)
 
