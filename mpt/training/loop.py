@@ -18,7 +18,7 @@ from mpt.engine.clock import Clock
 from mpt.engine.rounds import Round, RoundResult
 from mpt.runs.events import Validated
 from mpt.training.checkpointing import CheckpointManager
-from mpt.training.monitoring.metrics import MetricsRecorder
+from mpt.training.monitoring.metrics import MetricsRecorder, Total
 from mpt.training.monitoring.split_warnings import SplitWarnings
 from mpt.training.monitoring.warnings import RunMonitor
 from mpt.training.planning.planners import BatchPlanner
@@ -83,13 +83,14 @@ class Trainer:
 
     def _measure_start(self) -> None:
         """Measure what the end is compared with. No checkpoint is saved, so this is never the best."""
+        # It counts as start-up, since the time left is estimated from what validation has cost a step.
         if self.validator.validates_at_start():
-            self._validate(Due(validate=True))
-        self._answer_prompts()
+            self._validate(Due(validate=True), "startup_seconds")
+        self._answer_prompts("startup_seconds")
 
-    def _answer_prompts(self) -> None:
+    def _answer_prompts(self, total: Total = "validation_seconds") -> None:
         if self.checkpoints.enabled:  # a benchmark has no report
-            with self.metrics.timing("validation_seconds"):
+            with self.metrics.timing(total):
                 self.events.announce(*self.validator.answers(self.step))
             self.context.beat(Phase.WORKING)
 
@@ -152,9 +153,9 @@ class Trainer:
                 self._write_final()
             self.group.barrier()  # no worker may fail before rank 0 has written
 
-    def _validate(self, due: Due) -> dict[str, float] | None:
+    def _validate(self, due: Due, total: Total = "validation_seconds") -> dict[str, float] | None:
         """Returns None if the run is stopping, and then owes this validation to its resume."""
-        with self.metrics.timing("validation_seconds"):
+        with self.metrics.timing(total):
             metrics = None if due.signal or due.diverged else self.validator.validate()
             if metrics:
                 finite = {name: value if math.isfinite(value) else None for name, value in metrics.items()}

@@ -38,6 +38,9 @@ class Totals:
     workers: list[list[float]] = field(default_factory=list)
 
 
+Total = Literal["startup_seconds", "validation_seconds", "checkpoint_seconds"]
+
+
 class MetricsRecorder:
     """Rounds are only noted as they end, and worked out together at the next flush."""
 
@@ -69,7 +72,7 @@ class MetricsRecorder:
         self._totals.startup_seconds += seconds
 
     @contextlib.contextmanager
-    def timing(self, total: Literal["validation_seconds", "checkpoint_seconds"]) -> Iterator[None]:
+    def timing(self, total: Total) -> Iterator[None]:
         start = time.perf_counter()
         yield
         setattr(self._totals, total, getattr(self._totals, total) + time.perf_counter() - start)
