@@ -16,7 +16,7 @@ EXTRAS = {
     "bitsandbytes": ("bitsandbytes>=0.50",),
     "wandb": ("wandb>=0.20",),
     "mlflow": ("mlflow-skinny>=3",),
-    "bench": ("accelerate>=1", "lightning>=2.5"),
+    "bench": ("accelerate>=1", "lightning>=2.5", "trl>=1"),
 }
 
 

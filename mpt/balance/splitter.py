@@ -45,7 +45,8 @@ class BatchSplitter:
     """Shares of a batch by measured speed, from a cost model with a fixed part and a part per sample.
 
     Counts are multiples of `quantum` where the batch allows it, and none is between 0 and `minimum`.
-    `fixed_seconds` is each worker's fixed cost a step, if known; it is fitted as shares vary.
+    `fixed_seconds` is each worker's fixed cost a step, if known; it is fitted as shares vary. The first
+    shares follow `speed_hint`, or else `speeds`.
     """
 
     def __init__(
@@ -56,6 +57,7 @@ class BatchSplitter:
         quantum: int = 1,
         fixed_seconds: Sequence[float] | None = None,
         speed_hint: tuple[int, float] | None = None,
+        speeds: Sequence[float] | None = None,
     ) -> None:
         if min(workers, minimum, quantum) < 1:
             raise ValueError("workers, minimum and quantum must each be at least 1")
@@ -67,7 +69,8 @@ class BatchSplitter:
         self._quantum = quantum
         self._costs = [CostModel(fixed if 0 < fixed < math.inf else 0.0) for fixed in fixed_seconds]
         self._rests = [_Rest() for _ in range(workers)]
-        speeds = hinted_speeds(workers, speed_hint)
+        if speed_hint or not speeds:
+            speeds = hinted_speeds(workers, speed_hint)
         self._plan = _Plan([speed / sum(speeds) for speed in speeds])
 
     @property

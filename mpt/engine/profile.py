@@ -19,6 +19,7 @@ class WorkerProfile:
     scalars: list[str]  # that its step logs
     fixed_seconds: float  # the cost of a pass, whatever its samples
     by_tokens: bool = False  # its samples' lengths are known, and may decide its share
+    speed: float | None = None  # in tokens of cost a second, for the shares of the first steps
 
     def state_dict(self) -> dict[str, Any]:
         """What a resume needs in order to choose the same precision and pass size on the same hardware."""

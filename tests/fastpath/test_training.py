@@ -117,7 +117,7 @@ def test_the_pass_size_doubles_while_that_pays(rates, most, tried, chosen):
 
 
 def test_packed_records_are_kept_apart_on_request(pool, tmp_path):
-    folder, texts = tiny_hf.save_gpt(tmp_path / "model"), tiny_hf.sentences(6)
+    folder, texts = tiny_hf.save_gpt(tmp_path / "model"), tiny_hf.sentences(5)
     model, tokenizer = (
         kind.from_pretrained(folder) for kind in (transformers.GPT2LMHeadModel, transformers.AutoTokenizer)
     )
@@ -134,6 +134,7 @@ def test_packed_records_are_kept_apart_on_request(pool, tmp_path):
             "model": {"hf": folder},
             "data": {"train": source | {"pack": pack}, "max_length": length},
             "train": {"steps": 1, "batch_size": 2},
+            "optimizer": SGD,
             "precision": {"mode": "fp32"},
             "distributed": {"workers": 1},
         }

@@ -56,10 +56,12 @@ def _splitter(config: Config, profiles: Sequence[WorkerProfile], least: int) -> 
             f"distributed.el_che.speed_hint.slow_rank is {hint.slow_rank}, "
             f"and the ranks are 0 to {workers - 1}"
         )
+    speeds = [profile.speed for profile in profiles if profile.speed]
     return BatchSplitter(
         workers,
         minimum=least,
         quantum=max(1, config.train.batch_size // (COMPILED_SIZES * workers)) if config.train.compile else 1,
         fixed_seconds=[profile.fixed_seconds for profile in profiles],
         speed_hint=(hint.slow_rank, hint.ratio) if hint else None,
+        speeds=speeds if len(speeds) == workers else None,
     )

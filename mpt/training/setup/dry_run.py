@@ -37,6 +37,7 @@ from mpt.training.setup.split_check import SplitCheck, SplitEffects
 from mpt.training.setup.users_code import runs_users_code
 from mpt.worker.job import Job
 
+CPU_PROBE_TOKENS = 320  # enough to keep a CPU busy. A full pass would only make the start slower
 TIMING_SECONDS = 0.15  # to spend on repeats of one measurement
 
 
@@ -153,7 +154,11 @@ class DryRun:
     def _first_samples(self, size: int) -> np.ndarray:
         order = self._setup.order
         indices = order.batch(self._first_step())[:size]
-        return self._budget.cut(indices, None, self._setup.min_batch_size)[0] if self._budget else indices
+        if (budget := self._budget) is None:
+            return indices
+        if self._forward.device.type == "cpu":
+            budget = replace(budget, tokens=min(budget.tokens, CPU_PROBE_TOKENS))
+        return budget.cut(indices, None, self._setup.min_batch_size)[-1]
 
     def _pass(self, size: int) -> MicroBatch:
         return MicroBatch(self._forward, self._first_step(), 0, 0, self._first_samples(size)).loaded()
@@ -194,6 +199,7 @@ class DryRun:
         profile = WorkerProfile(
             plan=self._plan(choice, loader_workers),
             by_tokens=self._by_tokens,
+            speed=self._speed(sample, seconds),
             requested=self._requested,
             launch=f"{socket.gethostname()} {self._job.scratch}",
             layout_seconds=layout,
@@ -206,6 +212,13 @@ class DryRun:
         )
         frozen.settle(self._precision.name)
         return profile
+
+    def _speed(self, sample: MicroBatch, seconds: float) -> float | None:
+        if not self._by_tokens:
+            return None
+        setup = self._setup
+        cost = setup.objective.sample_costs(setup.train_data, sample.indices, False).sum()
+        return float(cost / (seconds * setup.spec.slowdown))
 
     def _lengths_need_loading(self) -> bool:
         """Whether `auto` would load every sample here, which the loaders are there to avoid."""
