@@ -46,7 +46,7 @@ def describe(trials: list[Path], slow: bool) -> str:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--trials", type=int, default=12)
-    parser.add_argument("--steps", type=int, default=600)
+    parser.add_argument("--steps", type=int, default=100)
     parser.add_argument("--ratio", type=float, default=2.3)
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as name:

@@ -35,11 +35,19 @@ def test_a_stuck_and_raising_tracker_neither_stops_training_nor_leaks_its_token(
 def test_credentials_are_split_from_the_settings_around_them(tmp_path):
     given = config(
         tmp_path,
-        wandb={"project": "tokenizers", "settings": {"api_key": "abc"}, "config": {"max_tokens": "many"}},
+        wandb={
+            "project": "tokenizers",
+            "settings": {"api_key": "abc"},
+            "config": {"max_tokens": "many", "sort_key": "loss"},
+        },
         mlflow={"tracking_uri": "https://me:pw@example.org/x?token=xyz&a=1"},
     )
     log = split_secrets(given)[0].log
-    assert log.wandb == {"project": "tokenizers", "settings": {}, "config": {"max_tokens": "many"}}
+    assert log.wandb == {
+        "project": "tokenizers",
+        "settings": {},
+        "config": {"max_tokens": "many", "sort_key": "loss"},
+    }
     assert log.mlflow.tracking_uri == "https://example.org/x?a=1"
 
 
