@@ -5,6 +5,7 @@ import os
 from collections.abc import Callable
 from typing import TypeVar
 
+import psutil
 import torch
 
 from mpt.errors import InputError
@@ -12,8 +13,11 @@ from mpt.errors import InputError
 Result = TypeVar("Result")
 
 
-def in_child(function: Callable[[], Result], seconds: float) -> Result:
-    """Return what `function` does. Raises `ChildProcessError` if it fails or is late, but for bad input."""
+def in_child(function: Callable[[], Result], idle_seconds: float = 15, busy_seconds: float = 300) -> Result:
+    """Return what `function` does. Raises `ChildProcessError` if it fails, but for bad input.
+
+    It has failed too once it has stood idle, as in a collective that nobody joins, or computed for that long.
+    """
     ours, theirs = multiprocessing.Pipe(duplex=False)
 
     def run() -> None:
@@ -32,8 +36,11 @@ def in_child(function: Callable[[], Result], seconds: float) -> Result:
         with theirs:
             child.start()
         try:
-            if not ours.poll(seconds):
-                raise ChildProcessError(f"it took over {seconds:g} s")
+            process, used = psutil.Process(child.pid), 0.0
+            while not ours.poll(idle_seconds):
+                before, used = used, sum(process.cpu_times()[:2])
+                if used == before or used > busy_seconds:
+                    raise ChildProcessError("it did not finish")
             result = ours.recv()
         except EOFError:
             raise ChildProcessError("its process died") from None

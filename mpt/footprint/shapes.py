@@ -93,6 +93,10 @@ class AllocationCounter(EagerMode):
             return False if dtype == torch.bool else 1.0 if dtype.is_floating_point else 1
         if func is _aten.nonzero.default:
             return _empty((args[0].numel(), args[0].ndim), torch.int64)
+        if func is _aten._grouped_mm.default:  # of a mixture of experts; its meta kernel takes bf16 alone
+            first, second = args[:2]
+            shape = (len(args[2]),) if first.ndim == second.ndim == 2 else ()
+            return _empty((*shape, *first.shape[:-1], second.shape[-1]), first.dtype)
         if func in _INDEXING:
             args = (args[0], [part for index in args[1] for part in _positions(index)], *args[2:])
         key = (func, _signature(args), _signature(list(kwargs.items())))
@@ -143,12 +147,12 @@ def _empty(shape: Sequence[int], dtype: torch.dtype) -> ShapeTensor:
     return ShapeTensor(torch.empty(shape, dtype=dtype, device="meta"))
 
 
-def _like(meta: Tensor) -> ShapeTensor:
-    return ShapeTensor(torch.empty_strided(meta.shape, meta.stride(), dtype=meta.dtype, device="meta"))
+def _like(tensor: Tensor) -> ShapeTensor:
+    return ShapeTensor(torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device="meta"))
 
 
 def _meta(tensor: Tensor) -> Tensor:
-    return tensor.meta if isinstance(tensor, ShapeTensor) else tensor.detach().to("meta")
+    return tensor.meta if isinstance(tensor, ShapeTensor) else _like(tensor).meta
 
 
 def _map(function: Callable[[Tensor], Any], value: Any) -> Any:

@@ -29,7 +29,7 @@ def test_an_allocation_past_a_cpu_workers_cap_fails_as_on_a_full_gpu():
             inside = [can_allocate(size * MIB) for size in (50, 1200)]
         return inside, torch.empty(1200 * MIB, dtype=torch.uint8).numel() > 0
 
-    assert in_child(attempts, 60) == ([True, False], True)
+    assert in_child(attempts) == ([True, False], True)
 
 
 @pytest.mark.cuda
@@ -48,11 +48,11 @@ def test_a_child_leaves_nothing_behind_and_its_failures_are_told_apart():
         raise InputError("bad")
 
     cache = []
-    assert in_child(lambda: cache.append(1) or len(cache), 60) == 1
+    assert in_child(lambda: cache.append(1) or len(cache)) == 1
     assert cache == []
     with pytest.raises(InputError, match="bad"):
-        in_child(refuse, 60)
+        in_child(refuse)
     with pytest.raises(ChildProcessError, match="ZeroDivisionError"):
-        in_child(lambda: 1 / 0, 60)
-    with pytest.raises(ChildProcessError, match="took over"):
-        in_child(lambda: time.sleep(60), 0.05)
+        in_child(lambda: 1 / 0)
+    with pytest.raises(ChildProcessError, match="did not finish"):
+        in_child(lambda: time.sleep(60), idle_seconds=0.05)

@@ -31,8 +31,6 @@ from mpt.tasks.build import Data
 from mpt.worker.job import Job, WorkerSpec
 from mpt.worker.retry import MemoryRetry, RetryNeeded
 
-TRACING_SECONDS = 300  # a step that runs a collective of its own would wait for ever
-
 
 def plan_memory(
     job: Job, spec: WorkerSpec, model: nn.Module, data: Data, group: Group, events: EventQueue
@@ -90,9 +88,7 @@ def _decide(
     batches = longest_batches(data.train, least, config.train.batch_size)
     try:
         # A traced pass runs the user's code, on tensors that must not end up in any cache of theirs.
-        return in_child(
-            lambda: plan_job(config, model, data.task, batches, lengths, devices), TRACING_SECONDS
-        )
+        return in_child(lambda: plan_job(config, model, data.task, batches, lengths, devices))
     except ChildProcessError as error:
         return plan_without_tracing(config, model, least, devices, str(error))
 
