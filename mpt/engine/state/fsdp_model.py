@@ -78,6 +78,9 @@ class FullyShardedModel:
         # For a step that runs the model again after a backward pass of its own.
         model.register_forward_pre_hook(lambda *_: self.gather_root(), prepend=True)
         for module in model.modules():
+            if hasattr(module, "generate"):
+                # transformers would have every worker generate in step, where here each does so on its own.
+                vars(module)["_is_fsdp_managed_module"] = False
             for name, buffer in module.named_buffers(recurse=False):
                 setattr(module, name, buffer.to(device))
 
