@@ -4,7 +4,8 @@
 
 lora, full  one worker against transformers.Trainer and TRL, on conversations of uneven length
 equal-rows  the same with LoRA, on rows of 256 tokens that all count
-workers     LoRA on one one-thread worker, on two, and on two at a simulated 2.3 to 1
+workers     LoRA on one one-thread worker, on two, and on two at a simulated 2.3 to 1,
+            all in passes of 1,024 tokens
 
 It needs the hub and the `hf` and `bench` extras. It exits 1 if a contender does not reach mpt's loss.
 """
@@ -60,7 +61,7 @@ def job(case: str, steps: int) -> Config:
 
 
 def against_peers(config: Config, options: argparse.Namespace, progress: TrialCounter) -> Report:
-    ours, peers = contender(config, "mpt"), []
+    ours, peers = contender(with_overrides(config, [f"train.micro_batch_tokens={options.tokens}"]), "mpt"), []
     for peer in options.peer or PEERS:
         if options.setup != "tuned":
             peers.append(contender(config, peer))
@@ -83,7 +84,12 @@ def across_workers(config: Config, options: argparse.Namespace, progress: TrialC
     """All take the same steps to the same losses, so the ratio of speeds is that of the time to any loss."""
     results: list[TokenResult] = []
     for name, workers in WORKERS.items():
-        results.append(contender(with_overrides(config, [f"distributed.workers={workers}"]), "mpt"))
+        results.append(
+            contender(
+                with_overrides(config, [f"distributed.workers={workers}", "train.micro_batch_tokens=1024"]),
+                "mpt",
+            )
+        )
         results[-1].name = name
     progress.expect(options.rounds * len(results))
     with WorkerPool.open(results[-1].trial.config) as pool:
@@ -125,6 +131,7 @@ def main() -> None:
     parser.add_argument("cases", nargs="*", default=cases)
     parser.add_argument("--steps", type=int, default=8, help="in each trial; the first quarter is not timed")
     parser.add_argument("--rounds", type=int, default=3, help="interleaved trials of each contender")
+    parser.add_argument("--tokens", default="auto", help="mpt's train.micro_batch_tokens, against the peers")
     parser.add_argument("--peer", action="append", choices=PEERS, help="only this peer")
     parser.add_argument("--setup", choices=["defaults", "tuned"], help="only this set-up of each peer")
     options, failed = parser.parse_args(), False

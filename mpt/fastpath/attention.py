@@ -17,6 +17,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from mpt.fastpath.linear import recomputable
 from mpt.fastpath.rows import Layout
 
 PREFIX = "per_sample_"
@@ -91,7 +92,7 @@ def _attention(
         parts = [part.index_select(0, layout.spread) for part in parts]
     plain = own == "sdpa" and mask is None and not options.get("dropout") and options.get("softcap") is None
     if plain and query.is_cuda and (kernel := _torch_varlen(query, key, value)):
-        output = kernel(*(part.to(value.dtype) for part in parts), layout, options.get("scaling"))
+        outputs = [kernel(*(part.to(value.dtype) for part in parts), layout, options.get("scaling"))]
     else:
         outputs = []
         for sample in zip(*(part.split(layout.lengths) for part in parts), strict=True):
@@ -99,10 +100,16 @@ def _attention(
             own_mask = None if mask is None else mask[..., :length, :length]
             heads_first = (part.transpose(0, 1)[None] for part in sample)
             outputs.append(attend(module, *heads_first, own_mask, **options)[0].squeeze(0))
-        output = torch.cat(outputs) if len(outputs) > 1 else outputs[0]
-    if layout.gather is not None:
-        output = output.index_select(0, layout.gather)
-    return output[None], None
+    if len(outputs) == 1 and layout.gather is None:
+        return outputs[0][None], None
+    # Attention keeps each sample's output for its backward pass, so the row need not be kept as well.
+    join = functools.partial(_join, layout.gather)
+    return recomputable(join(*outputs), join, *outputs)[None], None
+
+
+def _join(gather: Tensor | None, *outputs: Tensor) -> Tensor:
+    row = torch.cat(outputs) if len(outputs) > 1 else outputs[0]
+    return row if gather is None else row.index_select(0, gather)
 
 
 Varlen = Callable[[Tensor, Tensor, Tensor, Layout, float | None], Tensor]

@@ -104,7 +104,9 @@ class _ChunkedCrossEntropy(torch.autograd.Function):
             slopes.scatter_(1, columns, torch.where(inside, -missed, slopes.gather(1, columns)))
             slopes = slopes.mul_(gradient).to(part.dtype)
             for_hidden.add_(slopes @ part)
-            if for_weight is not None:
+            if for_weight is not None and weight.dtype == hidden.dtype:
+                torch.mm(slopes.T, hidden, out=for_weight[words])
+            elif for_weight is not None:
                 for_weight[words] = slopes.T @ hidden
             if for_bias is not None:
                 for_bias[words] = slopes.sum(0)

@@ -61,7 +61,9 @@ def add_adapter(output: Tensor, x: Tensor, down: Tensor, up: Tensor, scale: floa
 
 
 def _recipe(x: Tensor) -> Recipe:
-    recipe = getattr(x, "recipe", None)
+    base = x._base
+    reshaped = base is not None and base.numel() == x.numel() and base.is_contiguous() and x.is_contiguous()
+    recipe = getattr(base if reshaped and hasattr(base, "recipe") else x, "recipe", None)
     return recipe if recipe and recipe.version == x._version else Recipe(Tensor.detach, (x,), 0)
 
 

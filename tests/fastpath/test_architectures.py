@@ -208,3 +208,31 @@ def test_a_batch_with_nothing_to_learn_and_one_with_an_unknown_label():
     batch["labels"][0, 8] = VOCABULARY
     with pytest.raises(Exception, match=f"label {VOCABULARY}, but the model's vocabulary"):
         path.token_losses(batch)
+
+
+def test_a_quantized_base_takes_the_whole_path(tmp_path):
+    pytest.importorskip("bitsandbytes")
+    from transformers import AutoModelForCausalLM, BitsAndBytesConfig
+
+    tiny_lm("llama", hidden_size=64, intermediate_size=128, head_dim=16).save_pretrained(tmp_path)
+    nf4 = BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4")
+    base = AutoModelForCausalLM.from_pretrained(tmp_path, quantization_config=nf4, device_map="cpu")
+    model, batch = with_lora(base).train(), chat_batch()
+    expected = gradients_of(model, own_loss(model, batch))
+    path, failed = checked(model)
+    assert not failed
+    found = gradients_of(model, path.token_losses(batch).losses.mean())
+    assert all((found[name] - value).norm() < 1e-3 * value.norm() for name, value in expected.items())
+
+
+@pytest.mark.long
+def test_a_compiled_model_follows_rows_of_changing_shapes():
+    model, batches = (
+        with_lora(tiny_lm("llama")),
+        [chat_batch(), chat_batch((20, 9)), chat_batch((12, 13, 25))],
+    )
+    expected = [gradients_of(model, own_loss(model, batch)) for batch in batches]
+    path, _ = checked(model, compiled=True)
+    model.compile(backend="aot_eager")
+    for batch, gradients in zip(batches, expected, strict=True):
+        assert_same(model, path, batch, gradients)
