@@ -55,7 +55,7 @@ def _workers(started: Started) -> Iterator[RenderableType]:
             str(plan.rank),
             f"{plan.host}/{plan.device}" if several_hosts else plan.device,
             phrases.precision(plan),
-            *map(str, (plan.share, plan.micro_batch_size or "all", plan.threads, plan.loader_workers)),
+            *map(str, (plan.share, _micro_batch(plan), plan.threads, plan.loader_workers)),
         ]
         for plan in started.workers
     ]
@@ -64,9 +64,16 @@ def _workers(started: Started) -> Iterator[RenderableType]:
     yield facts((f"rank {plan.rank}", choice(plan)) for plan in started.workers)
 
 
+def _micro_batch(plan: WorkerPlan) -> str:
+    tokens = plan.micro_batch_tokens and units.plural(plan.micro_batch_tokens, "token")
+    return ", ".join(str(limit) for limit in (plan.micro_batch_size, tokens) if limit) or "all"
+
+
 def choice(plan: WorkerPlan) -> str:
-    """A worker's hardware, and why it has its precision."""
-    return plan.hardware + (f"\n{plan.precision}: {plan.precision_reason}" if plan.precision_reason else "")
+    """A worker's hardware, why it has its precision, and what its fast path does."""
+    precision = plan.precision_reason and f"{plan.precision}: {plan.precision_reason}"
+    fast_path = f"fast path: {', '.join(plan.fast_path)}" if plan.fast_path else ""
+    return "\n".join(filter(None, (plan.hardware, precision, fast_path)))
 
 
 def _comparison(compared: Compared) -> Iterator[RenderableType]:

@@ -27,6 +27,11 @@ FALLBACKS = {
     Optimization.CHUNKED_HEAD: "The model's own head makes the logits, and not in chunks",
 }
 
+UNSUITED = {
+    Optimization.JOINED: "the model's attention depends on a token's place in the row",
+    Optimization.CHUNKED_HEAD: "it is not a plain linear layer in the worker's precision",
+}
+
 
 class Mismatch(Exception):
     """Its message says how an optimization changed the result."""
@@ -40,7 +45,8 @@ class _Result:
 
 def choose_optimizations(path: FastPath, compiled: bool = False) -> dict[Optimization, str]:
     """Leave `path` with every candidate that passes. Returns the others, each with the reason."""
-    candidates, failed = path.candidates(compiled), {}
+    candidates = path.candidates(compiled)
+    failed = {each: reason for each, reason in UNSUITED.items() if each not in candidates}
     with _probing(path.model):
         checker = _Checker(path)
         if checker.changes_logits and Optimization.CHUNKED_HEAD in candidates:

@@ -120,8 +120,9 @@ def test_recomputed_and_fp32_modules(wrap):
     model, batch = with_lora(tiny_lm("llama")), chat_batch()
     expected = gradients_of(model, own_loss(model, batch))
     wrap(model)
+    head_is_wrapped = "forward" in vars(model.get_output_embeddings())
     path, failed = checked(model)
-    assert not failed
+    assert list(failed) == [Opt.CHUNKED_HEAD] * head_is_wrapped
     assert_same(model, path, batch, expected)
 
 
