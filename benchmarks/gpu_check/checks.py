@@ -49,6 +49,9 @@ def cuda_tests(session: Session) -> Result:
     return Result("failed", summary, counts, output[-OUTPUT_KEPT:])
 
 
+# The Llama's state takes 1.1 GiB, which the second worker cannot hold.
+CAPS = ("distributed.workers.0.memory=2GiB", "distributed.workers.1.memory=1GiB")
+
 # Those that say the most come first, in case a slow card runs out of time.
 CHECKS = [
     Check("parity", parity),
@@ -62,5 +65,9 @@ CHECKS = [
     Check("resnet fp32", Training("resnet", "fp32")),
     Check("two workers on one card", Training("llama", "half", workers=2, one_card=True)),
     Check("every card, against DDP", Training("llama", "half", workers="all")),
+    Check("sharding: optimizer, planned under caps", Training("llama", "half", workers=2, overrides=CAPS)),
+    Check("offload: optimizer", Training("llama", "half", overrides=("distributed.offload=optimizer",))),
+    Check("sharding: full", Training("llama", "half", workers=2, overrides=("distributed.sharding=full",))),
+    Check("offload: weights", Training("llama", "half", overrides=("distributed.offload=weights",))),
     Check("LoRA against Trainer and TRL", fine_tune),
 ]

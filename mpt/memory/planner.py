@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 from mpt.memory.arrangements import Budgets, Roles, arrange, samples_by_speed
 from mpt.memory.budget import CHECKPOINTING_SPEED, Budget
-from mpt.memory.estimate import pass_bytes, state_bytes, tensor_bytes
+from mpt.memory.estimate import FP32, pass_bytes, state_bytes, tensor_bytes
 from mpt.memory.inputs import Device, Role, Workload
 from mpt.memory.plan import Plan, WorkerMemory
 from mpt.runs.units import memory
@@ -146,7 +146,7 @@ def _as_plan(budgets: Budgets, chosen: _Candidate) -> Plan:
     samples = samples_by_speed(budgets, chosen.roles)
     return Plan(
         workers=tuple(
-            _used(budget, chosen.roles[index], samples[index])
+            _used(budget, chosen.roles[index], samples[index], len(samples) == 1)
             if index in chosen.roles
             else _left_out(budgets, index, chosen)
             for index, budget in budgets.items()
@@ -162,19 +162,30 @@ def _as_plan(budgets: Budgets, chosen: _Candidate) -> Plan:
     )
 
 
-def _used(budget: Budget, role: Role, samples: int) -> WorkerMemory:
-    workload, device = budget.workload, budget.device
-    size, largest = _pass_size(budget, role, samples), budget.largest_pass(role)
+def _expected_bytes(budget: Budget, role: Role, samples: int, alone: bool) -> int:
+    """The peak of a worker's tensors on its expected share. Room is kept for any share, so for more."""
+    workload, device, size = budget.workload, budget.device, _pass_size(budget, role, samples)
+    if _accumulates(budget, role, samples):
+        return tensor_bytes(workload, device, role, size)
+    if role.sharding == "none" and alone:
+        # With no buffer to sum in, the gradients of a step's only pass grow as its activations are freed.
+        overlap = min(FP32 * workload.model.whole.trainable, pass_bytes(workload, device, role, size))
+        return tensor_bytes(workload, device, role, size) - overlap
     # Whole gradients are kept only between passes.
-    held = replace(role, keeps_gradients=role.keeps_gradients and _accumulates(budget, role, samples))
+    return min(
+        tensor_bytes(workload, device, each, size) for each in (role, replace(role, keeps_gradients=False))
+    )
+
+
+def _used(budget: Budget, role: Role, samples: int, alone: bool) -> WorkerMemory:
+    workload, device, largest = budget.workload, budget.device, budget.largest_pass(role)
     limit = largest if largest < workload.batch_size else None
     # fp32 at most doubles a pass, which spares a trace of its own.
     in_fp32 = state_bytes(workload, replace(device, half=False), role).device
     in_fp32 += 2 * pass_bytes(workload, device, role, budget.smallest_pass)
     return WorkerMemory(
         memory_bytes=device.memory_bytes,
-        peak_bytes=device.overhead_bytes
-        + min(tensor_bytes(workload, device, each, size) for each in (role, held)),
+        peak_bytes=device.overhead_bytes + _expected_bytes(budget, role, samples, alone),
         state_share=role.state_share,
         micro_batch_size=device.micro_batch_size or limit,
         micro_batch_tokens=limit * workload.lengths.longest if limit and workload.lengths else None,

@@ -116,3 +116,12 @@ def test_transposed_layers_are_quantized_and_a_half_precision_trains(pool, tmp_p
     in_fp32 = pool.train(config, tmp_path / "fp32").series("loss")
     in_half = pool.train(config | {"precision": {"mode": "bf16"}}, tmp_path / "bf16").series("loss")
     assert in_half == pytest.approx(in_fp32, abs=0.02) and in_half[-1] < in_half[0]
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("kind", SETTINGS)
+def test_a_gpu_trains_as_a_cpu_does(pool, base, tmp_path, kind):
+    config = qlora_job(base, tmp_path, kind)
+    on_cpu = pool.train(config, tmp_path / "cpu").series("loss")
+    config["distributed"]["workers"] = ["cuda:0"]
+    assert pool.train(config, tmp_path / "gpu").series("loss") == pytest.approx(on_cpu, rel=0.02)

@@ -35,3 +35,12 @@ def test_weights_in_channels_last_are_updated(pool, tmp_path):
     pool.train(config, tmp_path / "run", stop_after=2)
     run = pool.train(config, tmp_path / "run", resume=True)
     assert_weights(run.weights(), trained(seeded(wide_convnet), toys.images(), in_order(24)), 1e-3)
+
+
+@pytest.mark.cuda
+def test_on_a_gpu_it_follows_adamw_through_a_resume(pool, tmp_path):
+    config = job(model=toy("mlp", width=600), optimizer=EIGHT_BIT, distributed={"workers": ["cuda:0"]})
+    exact = pool.train(config | {"optimizer": EIGHT_BIT | {"name": "adamw"}}, tmp_path / "exact")
+    pool.train(config, tmp_path / "run", stop_after=4)
+    run = pool.train(config, tmp_path / "run", resume=True)
+    assert run.series("loss") == pytest.approx(exact.series("loss"), rel=0.05, abs=0.02)
