@@ -72,6 +72,9 @@ class FullyShardedModel:
             unit.unshard()
             self.gathered |= {name: model.get_parameter(name) for name in names}
             unit.reshard()
+            # Its first weight is the last to get a gradient, after which FSDP2 waits to sum them.
+            for name in [name for name in names if self.gathered[name].requires_grad][:1]:
+                self.gathered[name].register_hook(self._computed)
         self._root.reset_iter_state()
         for block in blocks.values():
             self._time_waits(block)
@@ -120,6 +123,7 @@ class FullyShardedModel:
             # FSDP2 sums the root's gradients when a backward pass that it has seen ends.
             self._root(torch.zeros((), device=self._device, requires_grad=True)).backward()
         self._collectives.finish_pass()
+        self._waited()
 
     @contextlib.contextmanager
     def independent(self) -> Iterator[None]:
@@ -166,13 +170,9 @@ class FullyShardedModel:
     def _time_waits(self, block: nn.Module) -> None:
         """Time the waits around a block as waits, or a fast worker would seem as slow as the rest."""
         block.register_forward_pre_hook(self._computed, prepend=True)
-        block.register_forward_pre_hook(self._before_block, with_kwargs=True)
+        block.register_forward_pre_hook(self._waited)
         block.register_forward_hook(self._after_block, prepend=True)
         block.register_forward_hook(lambda _, __, output: _on_gradient(output, self._waited))
-
-    def _before_block(self, _: nn.Module, args: Any, kwargs: Any) -> None:
-        self._waited()
-        _on_gradient((args, kwargs), self._computed)
 
     def _after_block(self, _: nn.Module, __: Any, output: Any) -> Any:
         # An in-place op on a view would drop the hook that gathers the block for its backward pass.
@@ -185,6 +185,7 @@ class FullyShardedModel:
 
     def _reached_block(self, *_: Any) -> None:
         self._reached_a_block = True
+        self._computed()
 
     def _computed(self, *_: Any) -> None:
         if not self.is_independent:
