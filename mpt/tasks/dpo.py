@@ -24,6 +24,7 @@ from mpt.data.tokenizing import RecordEncoding, Sample
 from mpt.errors import InputError
 from mpt.fastpath.path import FastPath
 from mpt.models.spec import CAUSAL_LM, BuiltModel
+from mpt.runs.events import Note
 from mpt.tasks.causal_lm import CausalLM
 from mpt.tasks.continuation import continue_records, split_last_answers
 from mpt.tasks.output import LossOutput
@@ -32,7 +33,7 @@ from mpt.tasks.reference_cache import cached_rows, weights_digest
 from mpt.tasks.task import Task
 
 ANSWERS = ("chosen", "rejected")
-PASS_TOKENS = 2048  # in one pass of the reference model
+PASS_TOKENS = 1024  # in one pass of the reference model
 
 
 @dataclass(frozen=True)
@@ -120,6 +121,12 @@ class DPO(Task):
 
     def adapt(self, built: BuiltModel) -> None:
         """Turn the base model's dropout off, since its noise would count as reward."""
+        if self.config.model.quantize and not self._base_is_reference:
+            message = (
+                "The reference is the adapter of model.init_from on the unquantized base, so the rewards "
+                "do not start at 0. To avoid that, export that run with --merge and name it in model.hf."
+            )
+            built.notes.append(Note(severity="warning", code="unquantized-reference", message=message))
         for name, module in built.module.named_modules():
             if isinstance(module, nn.Dropout) and "lora_dropout" not in name:
                 module.p = 0.0
@@ -180,11 +187,8 @@ def _reference_rows(
     assert source.lengths is not None
     pairs = max(1, PASS_TOKENS // int(source.lengths[indices].max()))
     parts = (source.fetch(indices[at : at + pairs], 0) for at in range(0, len(indices), pairs))
-    return (
-        torch.cat([_log_probabilities(FastPath(model), to_device(part, place())) for part in parts])
-        .cpu()
-        .numpy()
-    )
+    rows = [_log_probabilities(FastPath(model), to_device(part, place())) for part in parts]
+    return torch.cat(rows).cpu().numpy()
 
 
 @contextlib.contextmanager
@@ -211,6 +215,7 @@ def _evaluating_on(model: nn.Module, device: torch.device) -> Iterator[Callable[
         for tensor, data in tensors:
             tensor.data = data
         model.cpu()
+        torch.cuda.empty_cache()
         for module, training in modes.items():
             module.training = training
 

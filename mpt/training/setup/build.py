@@ -109,6 +109,8 @@ def build_setup(
         events.announce(*check_resume(saved, identity, total_steps))
     plan = job.plan or plan_memory(job, spec, model, data, group, events)
     config, spec = as_planned(job.config, spec, plan.workers[group.rank])
+    if not job.check:  # before a checkpoint's weights replace those that the run started from
+        data.task.precompute(lambda: model, device)
     with stepping_down(plan, spec, group.rank):
         # The dry run places the other frozen weights, in the precision that it picks.
         if plan.sharding == "none":
@@ -116,8 +118,6 @@ def build_setup(
         frozen_sha256 = load_initial_weights(job, group, built, checkpoint)
         if config.model.quantize:
             quantize_layers(model, config.model.quantize, device, config.precision.fp32_modules)
-    if not job.check:
-        data.task.precompute(lambda: model, device)
     return Setup(
         config=config,
         rank=group.rank,
