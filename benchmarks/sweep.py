@@ -48,6 +48,7 @@ def main() -> None:
     parser.add_argument("--trials", type=int, default=12)
     parser.add_argument("--steps", type=int, default=100)
     parser.add_argument("--ratio", type=float, default=2.3)
+    parser.add_argument("--alone", type=int, help="time only this many trials alone, and scale that up")
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as name:
         folder, random = Path(name), np.random.default_rng(0)
@@ -57,7 +58,8 @@ def main() -> None:
             y=random.integers(10, size=4096),
         )
         (folder / "train.yaml").write_text(CONFIG)
-        alone, first = sweep(folder, [1], options.trials, options.steps)
+        alone, first = sweep(folder, [1], options.alone or options.trials, options.steps)
+        alone *= options.trials / len(first)
         totals = [load_run(path).workers[0] for path in first]
         busy = statistics.median(each.compute_seconds + each.optimizer_seconds for each in totals)
         slowdown = 1 + (options.ratio - 1) * alone / options.trials / busy

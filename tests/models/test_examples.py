@@ -45,6 +45,9 @@ def test_every_example_trains_through_the_command(path, tmp_path):
     assert (report["status"], report["steps"]) == ("completed", 4)
     assert math.isfinite(report["final"]["val_loss"])
     assert (report["scaler"] is not None) == (path.stem == "quickstart")
+    # The quick start asks for emulated fp16, which is warned of only where it is measured to be slower.
+    warnings = [each for each in report["findings"] if each["severity"] != "info"]
+    assert [each["message"] for each in warnings if each["code"] != "slow-precision"] == []
 
 
 @pytest.mark.parametrize("template", [template.value for template in Template])

@@ -12,7 +12,12 @@ from mpt.runs.trackers.scalars import TaggedScalars
 class WandbTracker:
     def __init__(self, run: TrackedRun) -> None:
         given: dict[str, Any] = run.log.wandb if isinstance(run.log.wandb, dict) else {}
-        defaults = {"name": run.config.name, "id": run.id, "resume": "allow", "allow_val_change": True}
+        defaults: dict[str, Any] = {
+            "name": run.config.name,
+            "id": run.id,
+            "resume": "allow",
+            "allow_val_change": True,
+        }
         config = run.config.model_dump(mode="json") | given.get("config", {})
         self._run = wandb.init(**defaults | given | {"config": config, "reinit": "finish_previous"})
         self.id: str = self._run.id
