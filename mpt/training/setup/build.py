@@ -28,7 +28,7 @@ from mpt.tasks.objective import Objective
 from mpt.tasks.sample_view import view_samples
 from mpt.training.setup.identity import check_hosts, check_resume, identify
 from mpt.training.setup.memory import as_planned, plan_memory, stepping_down
-from mpt.training.setup.users_code import start_training_mode
+from mpt.training.setup.users_code import model_notes, start_training_mode
 from mpt.training.setup.weights import check_dtypes, load_initial_weights, unsaved_state, with_stored_dtype
 from mpt.worker.context import WorkerContext
 from mpt.worker.job import Job, WorkerSpec
@@ -94,8 +94,8 @@ def build_setup(
         built = build_model(config, data)
         objective = build_objective(config, built, data)
     # On a resume, no weight starts from random values: the checkpoint replaces them all.
-    model_notes = [note for note in built.notes if not (job.checkpoint and note.code == "fresh-weights")]
-    events.announce(*backend.notes, *data.readings, *data.notes, *model_notes)
+    built_notes = [note for note in built.notes if not (job.checkpoint and note.code == "fresh-weights")]
+    events.announce(*backend.notes, *data.readings, *data.notes, *built_notes)
     if group.rank == 0 and job.samples:
         with data.train.preserved():
             events.send(*view_samples(data.train, data.task, job.samples))
