@@ -124,9 +124,6 @@ class ObjectState:
             self._queue += [(place, value.func), (place, value.args), (place, value.keywords)]
         elif isinstance(value, types.FunctionType):
             self._record_function(place, value)
-        elif isinstance(value, types.ModuleType):
-            if _is_users(value.__name__):
-                self._record_attributes(_Place(value.__name__.rpartition(".")[2]), vars(value))
         elif isinstance(value, type):
             self._record_class(value)
         elif not self._record_instance(place, value):
@@ -147,12 +144,16 @@ class ObjectState:
         self._queue.append((place, kind))
         if isinstance(table := getattr(value, "__dict__", None), dict):
             self._record_attributes(place, table, is_module)
+        if isinstance(value, torch.jit.ScriptModule):  # its tables lie in C++
+            held = [*value.named_buffers(recurse=False), *value.named_parameters(recurse=False)]
+            self._undo += [functools.partial(setattr, value, *each) for each in held]
+            self._queue += [(place.attribute(n, True), each) for n, each in (*held, *value.named_children())]
         for base in () if is_module else kind.__mro__:
             for slot in vars(base).values() if "__slots__" in vars(base) else ():
                 if isinstance(slot, types.MemberDescriptorType):
                     with contextlib.suppress(AttributeError):  # not assigned yet
-                        self._queue.append((place.attribute(slot.__name__), held := slot.__get__(value)))
-                        self._undo.append(functools.partial(slot.__set__, value, held))
+                        self._queue.append((place.attribute(slot.__name__), item := slot.__get__(value)))
+                        self._undo.append(functools.partial(slot.__set__, value, item))
         return True
 
     def _record_attributes(
@@ -191,12 +192,19 @@ class ObjectState:
             with contextlib.suppress(ValueError):  # not assigned yet
                 self._undo.append(functools.partial(setattr, cell, "cell_contents", cell.cell_contents))
                 self._queue.append((place.attribute(name), cell.cell_contents))
-        table = function.__globals__
-        for name in _names_in(function.__code__):
-            self._undo.append(functools.partial(_rebind, table, name, table.get(name, ...)))
-            self._queue += (
-                [(_Place(name), table[name])] if name in table and not name.startswith("__") else []
-            )
+        self._record_globals(function.__globals__, _names_in(function.__code__))
+
+    def _record_globals(self, own: dict[str, Any], names: list[str]) -> None:
+        """Those with these names, in a function's own file and in the users' modules that it names."""
+        tables = [own]
+        for table in tables:
+            for name in names:
+                value = table.get(name, ...)
+                if not isinstance(value, types.ModuleType):
+                    self._undo.append(functools.partial(_rebind, table, name, value))
+                    self._queue += [] if value is ... or name.startswith("__") else [(_Place(name), value)]
+                elif _is_users(value.__name__) and not any(vars(value) is each for each in tables):
+                    tables.append(vars(value))
 
     def _record_class(self, kind: type) -> None:
         if _is_users(kind.__module__):
@@ -330,10 +338,10 @@ def _names_in(code: types.CodeType) -> list[str]:
 
 
 def _rebind(table: dict[str, Any], name: str, value: Any) -> None:
-    if value is ...:
-        table.pop(name, None)
-    else:
+    if value is not ...:
         table[name] = value
+    elif not isinstance(table.get(name), types.ModuleType):  # a second import would not bind it again
+        table.pop(name, None)
 
 
 def _address(tensor: Tensor) -> int | None:

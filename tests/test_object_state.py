@@ -10,6 +10,7 @@ import torch
 from torch import nn
 
 from mpt.object_state import ObjectState, mark_written, restored
+from tests.support import parts
 
 CALLS = 0
 
@@ -113,6 +114,24 @@ def test_only_a_weight_that_is_known_to_be_written_is_copied():
     mark_written(model.bias)
     copies = [name for name, value in ObjectState({"m": model}).values.items() if torch.is_tensor(value)]
     assert copies == ["m.bias"]
+
+
+@pytest.mark.filterwarnings("ignore:.*jit")
+def test_a_scripted_modules_buffers_are_put_back():
+    model = torch.jit.script(nn.Sequential(nn.BatchNorm1d(2)))
+    with restored({"model": model}):
+        model(torch.arange(6.0).view(3, 2))
+    torch.testing.assert_close(model.state_dict(), nn.Sequential(nn.BatchNorm1d(2)).state_dict())
+
+
+def test_a_variable_of_another_of_the_users_files_is_put_back():
+    def step():
+        parts.PASSES += 1
+
+    before = parts.PASSES
+    with restored({"step": step}):
+        step()
+    assert before == parts.PASSES
 
 
 def test_other_libraries_objects_are_left_alone():
