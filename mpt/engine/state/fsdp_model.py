@@ -48,7 +48,7 @@ class FullyShardedModel:
         self._model, self._group, self._device, self._clock = model, group, device, clock
         handle = _lone_group() if group.size == 1 else handle or dist.group.WORLD
         self._collectives = BlockCollectives(group, handle, device)
-        self._reached_a_block = False
+        self._reached_a_block = self._waiting = False
         # FSDP2 cannot cut a single number, so every worker keeps those, and their masters beside the shards.
         self.scalars = {name: p for name, p in model.named_parameters() if p.ndim == 0}
         self._masters = {
@@ -93,7 +93,9 @@ class FullyShardedModel:
 
     def gather_root(self) -> None:
         """Gather the weights outside the blocks. They stay whole until the end of a backward pass."""
+        self._computed()
         self._root.unshard()
+        self._waited()
 
     def local_weight(self, name: str) -> Tensor:
         """This worker's rows of a parameter."""
@@ -122,6 +124,7 @@ class FullyShardedModel:
         if not self._reached_a_block:
             # FSDP2 sums the root's gradients when a backward pass that it has seen ends.
             self._root(torch.zeros((), device=self._device, requires_grad=True)).backward()
+        self._computed()
         self._collectives.finish_pass()
         self._waited()
 
@@ -188,12 +191,14 @@ class FullyShardedModel:
         self._computed()
 
     def _computed(self, *_: Any) -> None:
-        if not self.is_independent:
+        if not (self.is_independent or self._waiting):
             self._clock.work(Column.COMPUTE)
+            self._waiting = True
 
     def _waited(self, *_: Any) -> None:
-        if not self.is_independent:
+        if self._waiting:
             self._clock.lap(Column.SYNC)
+            self._waiting = False
 
 
 def _separable_blocks(model: nn.Module) -> dict[str, nn.Module]:
