@@ -46,7 +46,7 @@ class BatchSplitter:
 
     Counts are multiples of `quantum` where the batch allows it, and none is between 0 and `minimum`.
     `fixed_seconds` is each worker's fixed cost a step, if known; it is fitted as shares vary. The first
-    shares follow `speed_hint`, or else `speeds`.
+    shares follow `speed_hint`, or else `speeds`, in units a second.
     """
 
     def __init__(
@@ -71,6 +71,9 @@ class BatchSplitter:
         self._rests = [_Rest() for _ in range(workers)]
         if speed_hint or not speeds:
             speeds = hinted_speeds(workers, speed_hint)
+        else:  # the first step, which pays for fresh memory, is then one reading among others
+            for cost, speed in zip(self._costs, speeds, strict=True):
+                cost.rate = speed
         self._plan = _Plan([speed / sum(speeds) for speed in speeds])
 
     @property

@@ -3,6 +3,7 @@ import itertools
 import numpy as np
 import pytest
 
+from mpt.balance import BatchSplitter
 from mpt.balance.samples import deal_by_cost, joined_passes, padded_passes
 
 
@@ -56,3 +57,10 @@ def test_padded_groups_part_only_where_that_saves_more_than_a_pass():
     assert [sorted(lengths[own]) for own in padded_passes(lengths, 1024, None)] == [[190, 200], [10, 11, 12]]
     assert len(padded_passes(lengths, 100_000, None)) == 1
     assert sorted(map(len, padded_passes(lengths, 1, None, minimum=2))) == [2, 3]
+
+
+def test_measured_speeds_set_the_first_shares_and_outlast_one_slow_step():
+    splitter = BatchSplitter(2, speeds=[70.0, 30.0])
+    assert [len(own) for own in splitter.deal(np.ones(100))] == [70, 30]
+    splitter.report([70, 30], [1.0, 1.5])
+    assert 0.27 < splitter.shares[1] < 0.3
