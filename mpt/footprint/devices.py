@@ -10,7 +10,7 @@ from mpt.worker.job import WorkerSpec
 MIB = 2**20
 CUDA_CONTEXT_BYTES = 600 * MIB  # the driver's, the libraries' and NCCL's, outside torch's allocator
 CUDA_WORKSPACE_BYTES = 96 * MIB  # cuBLAS's, inside it
-CPU_RUNTIME_BYTES = 64 * MIB  # what a process gains once it trains: kernels' code and buffers, gloo
+CPU_RUNTIME_BYTES = 32 * MIB  # what a process gains once it trains: kernels' code and buffers, gloo
 
 
 def free_host_memory() -> int:

@@ -74,6 +74,8 @@ class AllocationCounter(EagerMode):
             return _run_in_place(func, args, kwargs) if types else func(*args, **kwargs)
         result = self._run_on_shapes(func, args, kwargs) if types else self._run_if_small(func, args, kwargs)
         _map(self._count, result)
+        if func is _aten.add.Tensor and not torch.is_grad_enabled():
+            return result  # autograd sums two gradients in place, unless they are of a subclass
         # oneDNN and cuDNN copy a convolution's operands into a layout of their own.
         workspace = _total_bytes([args, result]) if func in _CONVOLUTIONS else 0
         self.peak = max(self.peak, self._live + workspace)

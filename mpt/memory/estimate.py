@@ -1,5 +1,6 @@
 """How many bytes one worker holds in a given role."""
 
+import heapq
 from dataclasses import dataclass
 
 from mpt.memory.inputs import Compute, Device, Role, Weights, Workload
@@ -52,7 +53,8 @@ def _optimizer_sharded(workload: Workload, device: Device, role: Role) -> tuple[
     weights = workload.model.whole
     cast = role.cast_model and device.half
     kept = weights.frozen_bytes(device.half) + weights.trainable * (2 if cast else FP32)
-    in_flight = min(2 * max(BUCKET_BYTES, FP32 * max(workload.model.tensors)), FP32 * weights.trainable)
+    buckets = sum(max(BUCKET_BYTES, FP32 * size) for size in heapq.nlargest(2, workload.model.tensors))
+    in_flight = min(buckets, FP32 * weights.trainable)
     # On the device, the masters are views of fp32 working weights, and the owned gradients of the whole.
     on_device = role.offload == "none" or device.is_cpu
     kept += FP32 * weights.trainable if role.keeps_gradients else in_flight
