@@ -234,13 +234,13 @@ def _on_counted_tokens(
     return output.new_zeros(flat.shape).index_copy(0, positions, output).view(hidden.shape)
 
 
-@torch.compiler.disable
+@torch._disable_dynamo  # torch.compiler.disable would import torch._dynamo, which takes seconds, in every run
 def _counted_head(forward: Callable[[Tensor], Tensor], hidden: Tensor) -> Tensor:
     running = _pass_with(Optimization.COUNTED_HEAD)
     return forward(hidden if running is None else hidden.flatten(0, 1)[running.rows.positions][None])
 
 
-@torch.compiler.disable
+@torch._disable_dynamo
 def _chunked_head(head: Any, hidden: Tensor) -> Tensor:
     """Returns each counted token's loss in place of its logits."""
     if (running := _pass_with(Optimization.CHUNKED_HEAD)) is None:
