@@ -6,6 +6,7 @@ The `long` tests start the workers too.
 
 import importlib.util
 import json
+import math
 import re
 import shutil
 import tomllib
@@ -222,7 +223,15 @@ def use_optimizers(names):
     assert [len(each.param_groups[0]["params"]) for each in optimizers] == [1, 1]
 
 
+def use_batch_loss(names):
+    model, rows = torch.nn.Identity(), torch.eye(2)
+    model.log_scale = torch.tensor(0.0)
+    features = names["embed"](model, {"query": rows, "document": rows})["features"]
+    assert names["info_nce"](model, *features).item() == pytest.approx(math.log(1 + 1 / math.e))
+
+
 USES = {
+    ("own-code.md", "embed"): use_batch_loss,
     ("optimizers.md", "build"): use_optimizers,
     ("trackers.md", "show"): lambda names: names["show"](10, {"loss": 0.52}),
     ("models.md", "step"): use_step_of_a_vae,
