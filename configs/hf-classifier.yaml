@@ -1,5 +1,5 @@
 # A text classifier. Records with a label select the task, and their labels name the classes.
-# It needs `pip install "mpt-train[hf]"`, and downloads the model (270 MB).
+# It needs `pip install ".[hf]"` in mpt's clone, and downloads the model (270 MB).
 model:
   hf: distilbert/distilbert-base-uncased
   freeze: ["distilbert.embeddings.*"]

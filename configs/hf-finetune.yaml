@@ -1,5 +1,5 @@
 # Fine-tune every weight of a Hugging Face language model on plain text.
-# It needs `pip install "mpt-train[hf]"`, and downloads the model (350 MB).
+# It needs `pip install ".[hf]"` in mpt's clone, and downloads the model (350 MB).
 model:
   hf: distilbert/distilgpt2
 

@@ -1,5 +1,5 @@
 # LoRA on conversations. Only the assistant's tokens count in the loss.
-# It needs `pip install "mpt-train[hf]"`, and downloads the model (350 MB).
+# It needs `pip install ".[hf]"` in mpt's clone, and downloads the model (350 MB).
 model:
   hf: distilbert/distilgpt2
   lora: {rank: 8, alpha: 16, targets: [c_attn, c_fc]}

@@ -20,9 +20,13 @@ EXTRAS = {
 }
 
 
+def install_command(extra: str) -> str:
+    return shlex.join([sys.executable, "-m", "pip", "install", *EXTRAS[extra]])
+
+
 def require(module: str, extra: str, needed_by: str) -> ModuleType:
     """Import `module`, or say which command installs the extra that has it."""
     if importlib.util.find_spec(module.partition(".")[0]) is None:
-        command = shlex.join([sys.executable, "-m", "pip", "install", *EXTRAS[extra]])
+        command = install_command(extra)
         raise InputError(f"{needed_by} needs {module}, which comes with mpt's {extra} extra. Run: {command}")
     return importlib.import_module(module)

@@ -11,6 +11,7 @@ from mpt.bench.results import LOCAL_STEPS, Ratio, Report, Result, TrialCounter, 
 from mpt.bench.trial import ENDLESS, NO_VALIDATION, Runner, Trial
 from mpt.config import Config, Target, with_overrides
 from mpt.errors import InputError
+from mpt.extras import install_command
 from mpt.launch.placement import place_workers
 
 AS_DOCUMENTED: tuple[Runner, ...] = ("DDP", "Accelerate", "Lightning")
@@ -51,7 +52,7 @@ class Case:
 def require_peers(cases: Sequence[Case]) -> None:
     packages = {peer.lower() for case in cases for peer in case.peers} & {"accelerate", "lightning"}
     if missing := sorted(name for name in packages if importlib.util.find_spec(name) is None):
-        raise InputError(f"--peers needs {' and '.join(missing)}: install mpt with its `bench` extra")
+        raise InputError(f"--peers needs {' and '.join(missing)}. Run: {install_command('bench')}")
 
 
 def compare_config(config: Config, progress: TrialCounter, seconds: float, rounds: int) -> Report:

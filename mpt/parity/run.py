@@ -6,6 +6,7 @@ import re
 from mpt.devices.discovery import discover
 from mpt.devices.errors import DeviceError, InitializationFailed, InvalidValue
 from mpt.devices.selection import require_device, select_devices
+from mpt.extras import install_command
 from mpt.parity.checks import Results
 
 
@@ -43,7 +44,7 @@ def _torch_results(backend: str, repeats: int) -> list[Results]:
 
 def _wgpu_results(repeats: int) -> list[Results]:
     if importlib.util.find_spec("wgpu") is None:
-        raise InitializationFailed("wgpu is not installed: pip install 'mpt-train[wgpu]'")
+        raise InitializationFailed(f"wgpu is not installed. Run: {install_command('wgpu')}")
 
     from mpt.parity.wgpu_backend import check_adapter, find_adapters
 
