@@ -6,11 +6,14 @@ kernel, which keeps a length × length matrix for each head. With the key and va
 memory-efficient kernel takes the call.
 """
 
+import functools
+from collections.abc import Callable
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.jit._builtins import _register_builtin
 
 from mpt.devices.inventory import ComputeCapability
 
@@ -21,17 +24,25 @@ _torch_attention = F.scaled_dot_product_attention
 
 def avoid_math_attention(capability: ComputeCapability) -> None:
     """Have `F.scaled_dot_product_attention` repeat grouped heads wherever the flash kernel cannot run."""
-    has_flash = capability >= FLASH_CAPABILITY
+    F.scaled_dot_product_attention = _attention(capability >= FLASH_CAPABILITY)
 
+
+@functools.cache  # TorchScript knows the function by its id, so it must live on
+def _attention(has_flash: bool) -> Callable[..., Tensor]:
     def scaled_dot_product_attention(
         query: Tensor, key: Tensor, value: Tensor, attn_mask: Tensor | None = None, *args: Any, **kwargs: Any
     ) -> Tensor:
         grouped = kwargs.get("enable_gqa") and query.is_cuda and not query.is_nested
         if grouped and not (has_flash and attn_mask is None and _runs_in_half(query)):
             key, value = _repeated(key, query.shape[-3]), _repeated(value, query.shape[-3])
-        return _torch_attention(query, key, value, attn_mask, *args, **kwargs)
+        args = (query, key, value, attn_mask, *args)
+        if attn_mask is not None and type(attn_mask).__name__ == "CausalBias":
+            # It holds no values, and acts only when it is called for the function that F has now.
+            return attn_mask.__torch_function__(F.scaled_dot_product_attention, (), args, kwargs)
+        return _torch_attention(*args, **kwargs)
 
-    F.scaled_dot_product_attention = scaled_dot_product_attention  # type: ignore[assignment]
+    _register_builtin(scaled_dot_product_attention, "aten::scaled_dot_product_attention")
+    return scaled_dot_product_attention
 
 
 def _runs_in_half(query: Tensor) -> bool:

@@ -85,13 +85,15 @@ def _forbid_spilling(device: torch.device) -> None:
     torch.cuda.set_per_process_memory_fraction(room / total, device)
 
 
-def seed_device(device: torch.device, seed: int) -> None:
-    """Seed a GPU's generator, and leave the dropout state of cuDNN's RNNs as it is.
+def seed_device(device: torch.device, seed: int, rnn_dropout: bool = False) -> None:
+    """Seed a GPU's generator, and only with `rnn_dropout` the dropout state of cuDNN's RNNs.
 
     After `torch.cuda.manual_seed`, the next such RNN waits for the device and builds that state again. The
     request for it is a flag on the generator, and `graphsafe_get_state` gives another one on the same state.
     """
-    if device.type == "cuda":
+    if device.type == "cuda" and rnn_dropout:
+        torch.cuda.manual_seed(seed)
+    elif device.type == "cuda":
         torch.cuda.default_generators[device.index or 0].graphsafe_get_state().manual_seed(seed)
 
 

@@ -20,7 +20,7 @@ from mpt.tasks.features import Features
 from mpt.tasks.objective import LossOutput, Objective
 
 
-def seed_generators(device: torch.device, *key: int) -> None:
+def seed_generators(device: torch.device, *key: int, rnn_dropout: bool = False) -> None:
     """Seed torch, Python and numpy from the key alone, so that no random state needs saving."""
     seed = 0
     for part in key:
@@ -28,7 +28,7 @@ def seed_generators(device: torch.device, *key: int) -> None:
         seed ^= seed >> 29
     seed >>= 32
     torch.default_generator.manual_seed(seed)
-    seed_device(device, seed)
+    seed_device(device, seed, rnn_dropout)
     random.seed(seed)
     np.random.seed(seed)
 
@@ -67,16 +67,17 @@ class MicroBatch:
             return context.objective.train(context.model, batch, len(self.indices))
 
     def features(self, batch: Any) -> Features | None:
-        """In place of `run`, for a loss over the whole batch."""
-        with self._running(batch) as context:
+        """In place of `run`, for a loss over the whole batch. Its second round must repeat every draw."""
+        with self._running(batch, rnn_dropout=True) as context:
             return context.objective.features(context.model, batch, len(self.indices))
 
     @contextlib.contextmanager
-    def _running(self, batch: Any) -> Iterator[ForwardContext]:
+    def _running(self, batch: Any, rnn_dropout: bool = False) -> Iterator[ForwardContext]:
         context = self._context
         if context.source.size is None and self._batch is None:
             self._batch = batch  # a stream cannot go back for it
-        seed_generators(context.device, context.seed, self.step, context.rank, self._number)
+        key = context.seed, self.step, context.rank, self._number
+        seed_generators(context.device, *key, rnn_dropout=rnn_dropout)
         with forbidding_collectives():
             yield context
 

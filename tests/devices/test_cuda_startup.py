@@ -5,8 +5,9 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
+from mpt.devices.attention import avoid_math_attention
 from mpt.devices.errors import DeviceRuntimeError
-from mpt.devices.local import activate
+from mpt.devices.local import activate, seed_device
 from mpt.errors import InputError
 from mpt.precision.emulation import EagerMode
 from tests.support import gpu_toys, tiny_hf, toys
@@ -145,6 +146,12 @@ def test_steps_leave_cudnns_rnn_dropout_state_alone_and_the_run_says_so(train):
     assert "resume" in run.notes("rnn-dropout")[0]["message"]
 
 
+def test_both_rounds_of_a_batch_loss_start_cudnns_rnn_dropout_afresh(train):
+    sections = {"model": gpu_toy("Recurrent"), "batch_loss": "tests.support.contrastive:hardest"}
+    log = train(ONE, train={"steps": 2, "micro_batch_size": 4}, **sections).log
+    assert log[log.index("sync") :].count("RNN dropout state reset") == 2 * 3
+
+
 def test_cudnn_finding_no_engine_leads_to_smaller_passes(train):
     run = train(ONE, model=gpu_toy("NoEngine", room=3))
     assert run.started["workers"][0]["micro_batch_size"] == 3
@@ -191,6 +198,34 @@ def test_transformers_grouped_heads_are_repeated_where_the_flash_kernel_cannot_r
     torch.testing.assert_close(found, expected)
 
 
+def causal_attention(heads: torch.Tensor) -> torch.Tensor:
+    return F.scaled_dot_product_attention(heads, heads, heads, is_causal=True)
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit.script")
+def test_the_wrapped_attention_can_be_scripted_and_takes_torchs_causal_bias(monkeypatch):
+    from torch.nn.attention.bias import causal_lower_right
+
+    heads = torch.randn(1, 2, 5, 8)
+    expected = causal_attention(heads)
+    monkeypatch.setattr(F, "scaled_dot_product_attention", F.scaled_dot_product_attention)
+    avoid_math_attention((8, 0))
+    torch.testing.assert_close(torch.jit.script(causal_attention)(heads), expected)
+    last = F.scaled_dot_product_attention(heads[:, :, 3:], heads, heads, attn_mask=causal_lower_right(2, 5))
+    torch.testing.assert_close(last, expected[:, :, 3:])
+
+
+@pytest.mark.cuda
+def test_seeding_with_rnn_dropout_repeats_cudnns_masks():
+    activate(CUDA, tf32=False)
+    rnn, inputs = nn.LSTM(8, 8, num_layers=2, dropout=0.5).to(CUDA), torch.ones(4, 4, 8, device=CUDA)
+    with torch.no_grad():
+        seed_device(CUDA, 1, rnn_dropout=True)
+        first = rnn(inputs)[0]
+    seed_device(CUDA, 1, rnn_dropout=True)
+    torch.testing.assert_close(rnn(inputs)[0], first)
+
+
 @pytest.mark.cuda
 def test_grouped_attention_in_fp32_takes_less_memory_than_its_scores():
     activate(CUDA, tf32=False)
@@ -203,8 +238,6 @@ def test_grouped_attention_in_fp32_takes_less_memory_than_its_scores():
 
 @pytest.mark.cuda
 def test_seeding_repeats_draws_on_a_real_card():
-    from mpt.devices.local import seed_device
-
     activate(CUDA, tf32=False)
     draws = [seed_device(CUDA, seed) or torch.rand(4, device=CUDA).tolist() for seed in (1, 2, 1)]
     assert draws[0] == draws[2] != draws[1]

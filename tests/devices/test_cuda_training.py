@@ -5,8 +5,8 @@ import torch
 
 from mpt.data.batches import pinned
 from mpt.runs.folder import RunFolder
-from tests.support import toys
-from tests.support.oracle import assert_weights, in_order, job, plain_loop, seeded, toy
+from tests.support import contrastive, toys
+from tests.support.oracle import assert_weights, in_order, job, plain_loop, seeded, sgd, toy
 from tests.support.pool import Finished
 from tests.support.pretend_cuda import PretendGpu, Stream, train_on_gpu
 from tests.support.sharded import plan
@@ -23,9 +23,9 @@ def train(request, pool, tmp_path_factory):
         options = {
             key: sections.pop(key) for key in ("resume", "profile", "check", "plan") if key in sections
         }
-        if "cuda:1" in devices and not pretend and torch.cuda.device_count() < 2:
-            pytest.skip("needs two GPUs")
         workers = [each if isinstance(each, dict) else {"device": each} for each in devices]
+        if "cuda:1" in (each["device"] for each in workers) and not pretend and torch.cuda.device_count() < 2:
+            pytest.skip("needs two GPUs")
         # Buckets so small that a toy model's syncs start during its backward pass too.
         config = job({"distributed": {"workers": workers, "bucket_cap_mb": 2**-12}}, *layers, **sections)
         given = pool.job(config, folder or tmp_path_factory.mktemp("run"), **options)
@@ -87,6 +87,22 @@ def test_a_sharded_optimizer_gives_the_plain_loops_weights(train, offload):
 def test_full_sharding_gives_the_plain_loops_weights(train, devices, offload):
     run = train(devices, plan=plan(toys.mlp(), "full", 2, offload), data={"val": toy("points")})
     assert_weights(run.weights(), oracle())
+
+
+@pytest.mark.parametrize("devices", [["cuda:0"] * 2, ["cuda:0", "cuda:1"]], ids=["sharing-a-card", "two"])
+def test_a_batch_loss_gives_the_plain_loops_weights(train, devices):
+    model = seeded(contrastive.Encoder)
+    optimizer = sgd(model.parameters())
+    for indices in in_order():
+        optimizer.zero_grad()
+        contrastive.loss(model, *contrastive.embed(model, toys.points()[indices])["features"]).backward()
+        optimizer.step()
+    names = {"model": "Encoder", "step": "embed", "batch_loss": "loss"}
+    targets = {key: {"target": f"tests.support.contrastive:{name}"} for key, name in names.items()}
+    # One worker keeps its graph, and the other takes two rounds.
+    workers = [{"device": devices[0]}, {"device": devices[1], "micro_batch_size": 2}]
+    run = train(workers, targets, data={"val": toy("points")})
+    assert_weights(run.weights(), model, 1e-4)
 
 
 def test_a_masked_batch_adds_nothing_though_its_weight_stays_on_the_device(train):

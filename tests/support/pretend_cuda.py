@@ -37,7 +37,7 @@ CPU = torch.device("cpu")
 HOST, GPU, EITHER = "host", "gpu", "either"
 FACTORIES = ("empty", "zeros", "ones", "full", "arange", "tensor", "rand", "randn", "empty_like")
 AUTOCAST = ("autocast", "is_autocast_enabled", "get_autocast_dtype")
-MAY_MIX = ("copy_", "_foreach_copy_", "index", "index_put_", "set_")
+MAY_MIX = ("copy_", "_foreach_copy_", "index", "index_put", "index_put_", "set_")
 READ_BACKS = ("_local_scalar_dense", "equal", "nonzero", "masked_select")
 
 

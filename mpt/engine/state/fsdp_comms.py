@@ -20,6 +20,9 @@ from mpt.distributed.group import Group, as_peer_lost
 from mpt.errors import MptError
 
 _IDLE = -1
+# torch 2.13 renamed these two, and warns of the old names.
+_all_gather = getattr(dist, "all_gather_single", dist.all_gather_into_tensor)
+_reduce_scatter = getattr(dist, "reduce_scatter_single", dist.reduce_scatter_tensor)
 
 
 @dataclass(frozen=True)
@@ -80,7 +83,7 @@ class BlockCollectives:
         self._require_agreement(len(self._blocks) + block)
         with _communicating():
             if dist.get_backend(self._handle) == "nccl":
-                dist.reduce_scatter_tensor(output, gradients, group=self._handle)
+                _reduce_scatter(output, gradients, group=self._handle)
             else:  # gloo's own reduce-scatter is an all-reduce, which sends twice as much
                 received = torch.empty_like(parts)
                 dist.all_to_all_single(received, parts, group=self._handle)
@@ -101,7 +104,7 @@ class BlockCollectives:
     def _gather(self, output: Tensor, own: Tensor) -> None:
         with _communicating():
             if dist.get_backend(self._handle) == "nccl":
-                dist.all_gather_into_tensor(output, own, group=self._handle)
+                _all_gather(output, own, group=self._handle)
             else:  # gloo's own all-gather goes through a second buffer of the output's size
                 parts = output.view(self._group.size, -1)
                 parts[self._group.rank].copy_(own)
