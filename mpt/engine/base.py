@@ -77,6 +77,11 @@ class Engine(ABC):
         return self._loader.tokens
 
     @property
+    def has_divided(self) -> bool:
+        """Whether this worker has cut, or is about to cut, a batch into several passes."""
+        return self._loader.has_divided
+
+    @property
     def base_lr(self) -> float:
         return self._state.base_lr
 

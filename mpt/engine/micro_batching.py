@@ -31,6 +31,7 @@ class MicroBatchLoader:
     ) -> None:
         self._budget = budget
         self.size = size  # shrinks when memory runs out
+        self.has_divided = False  # whether a batch has taken several passes
         self._context, self._minimum = context, minimum
         self._prefetcher = Prefetcher(context.source, context.device, loader_workers)
         self._unread = 0
@@ -43,6 +44,7 @@ class MicroBatchLoader:
 
     def prefetch(self, batch: LocalBatch) -> None:
         batch.prefetched = self._cut(batch, self._passes)
+        self.has_divided |= len(batch.prefetched) > 1
         for indices in batch.prefetched:
             self._prefetcher.push(indices, batch.epoch)
 
@@ -67,6 +69,7 @@ class MicroBatchLoader:
                 MicroBatch(self._context, batch.step, batch.epoch, number, indices)
                 for number, indices in enumerate(cuts)
             ]
+        self.has_divided |= len(micro_batches) > len(batches)
         if stale:
             self.drop_unread()
         return micro_batches

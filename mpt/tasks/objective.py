@@ -68,7 +68,7 @@ class Objective:
         if batch is None:
             return LossOutput(torch.zeros(()), 0)
         if self.whole_batch:
-            return self._trial_loss(model, self._features(model, batch, samples, self._step, "step"))
+            return self.trial_loss(model, self._features(model, batch, samples, self._step, "step"))
         if self._step is None:
             return self.task.loss(model, batch, self._count(batch, samples), score=False)
         return read_output(self._step(model, batch), self._count(batch, samples), "step")
@@ -109,7 +109,8 @@ class Objective:
         own = self.task.features if self.task.whole_batch else self.task.forward
         return read_features({"features": own(model, batch)}, samples, "model")
 
-    def _trial_loss(self, model: nn.Module, features: Features) -> LossOutput:
+    def trial_loss(self, model: nn.Module, features: Features) -> LossOutput:
+        """The `batch_loss` of these rows, which may be fewer than a batch has."""
         tensors = features.tensors
         try:
             output = self.batch_loss(model, tensors)

@@ -232,7 +232,7 @@ class Trainer:
 
     def _flush(self) -> None:
         self.metrics.flush(self._progress_fields)
-        self.events.send(*self.split_warnings.after_shrinking(self.engine.micro_batch_size))
+        self.events.send(*self.split_warnings.during_training(self.engine.has_divided))
         self.checkpoints.check()
 
     def _progress_fields(self) -> dict[str, Any]:

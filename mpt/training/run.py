@@ -109,7 +109,8 @@ def start_trainer(
     )
     shares = trainer.next_round().samples if trainer.step < setup.total_steps else [0] * group.size
     events.announce(*maths_notes(job, setup.model, profiles))
-    events.announce(*split_warnings.at_start([each.plan.micro_batch_size for each in profiles], job.check))
+    sizes = [each.plan.micro_batch_size for each in profiles]
+    events.announce(*split_warnings.at_start(sizes, any(group.gather(engine.has_divided)), job.check))
     if group.rank == 0:
         events.send(*users_code_notes(setup, profiles))
     group.barrier()

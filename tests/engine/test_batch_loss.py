@@ -61,6 +61,14 @@ def test_training_and_validation_equal_one_devices(pool, tmp_path, workers, dist
     assert not run.notes("coupled-samples")
 
 
+@pytest.mark.parametrize(("step", "warned"), [("centred_embed", True), ("noisy_embed", False)])
+def test_features_that_depend_on_the_pass_are_warned_of(pool, tmp_path, step, warned):
+    run = pool.train(config_of(2, step=own(step), train={"steps": 1}), tmp_path / "run")
+    assert ["into `batch_loss`" in note["message"] for note in run.notes("coupled-samples")] == [
+        True
+    ] * warned
+
+
 def test_the_loss_scale_is_undone_on_workers_of_unlike_precision(pool, tmp_path):
     workers = [UNEQUAL[0] | {"precision": "fp16"}, UNEQUAL[1], {"device": "cpu", "precision": "fp16"}]
     run = pool.train(config_of(workers, precision={"scaler": {"initial_scale": 512}}), tmp_path / "run")

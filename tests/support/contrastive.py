@@ -32,8 +32,8 @@ def embed(model, batch, room=None):
 def loss(model, left, right, labels):
     """It depends on the order of the rows, and uses weights of its own."""
     scores = F.normalize(model.head(left)) @ F.normalize(model.head(right)).T * model.log_scale.exp()
-    each = F.cross_entropy(scores, torch.arange(len(scores)), reduction="none")
-    return (each * (1 + labels) * torch.linspace(0.5, 1.5, len(each))).mean() / 2
+    each = F.cross_entropy(scores, torch.arange(len(scores), device=scores.device), reduction="none")
+    return (each * (1 + labels) * torch.linspace(0.5, 1.5, len(each)).to(each.device)).mean() / 2
 
 
 def recording_embed(model, batch, folder):
@@ -43,6 +43,21 @@ def recording_embed(model, batch, folder):
         with (Path(folder) / "passes").open("a") as file:
             print(int(torch.is_grad_enabled()), result["features"][0].sum().item(), file=file)
     return result
+
+
+def centred_embed(model, batch):
+    inputs, labels = batch
+    return embed(model, (inputs - inputs.mean(0), labels))
+
+
+def noisy_embed(model, batch):
+    inputs, labels = batch
+    return embed(model, (inputs + 0.3 * torch.randn_like(inputs), labels))
+
+
+def spread_loss(output, target):
+    """A `loss` that compares the samples of a pass."""
+    return output.flatten(0, -2).mean(0).square().mean() + output[:, 0].std(0).mean()
 
 
 def hardest(model, output, target):

@@ -8,7 +8,7 @@ from mpt.training.setup.users_code import listed
 
 
 class SplitWarnings:
-    """A worker may begin with whole batches, and take smaller passes after it has run out of memory."""
+    """A worker may begin with whole batches, and divide them once memory or its token budget runs out."""
 
     def __init__(self, effects: SplitEffects, config: Config, workers: int) -> None:
         whole = (
@@ -17,13 +17,16 @@ class SplitWarnings:
         self._effects, self._batch_size = effects, config.train.batch_size
         self._among_workers, self._in_passes = workers > 1 and not whole, False
 
-    def at_start(self, micro_batch_sizes: list[int | None], checking: bool) -> list[Note]:
+    def at_start(self, micro_batch_sizes: list[int | None], divided: bool, checking: bool) -> list[Note]:
+        """`divided` says that a worker cuts its first batch, as it may by tokens under any size."""
         effects = self._effects
-        self._in_passes = any(map(self._divides, micro_batch_sizes))
+        self._in_passes = divided or any(map(self._divides, micro_batch_sizes))
         notes = self._split_notes()
         if checking and effects.coupling and not (self._among_workers or self._in_passes):
             message = f"{_coupling(effects.coupling)} Here each batch is one pass, so the result is right."
-            notes.append(Note(severity="info", code="coupled-samples", message=f"{message} {_CURES}"))
+            notes.append(
+                Note(severity="info", code="coupled-samples", message=f"{message} {_cures(effects.coupling)}")
+            )
         if effects.created:
             message = (
                 f"The model creates {listed(effects.created)} in its forward pass. Such a weight is neither "
@@ -38,8 +41,8 @@ class SplitWarnings:
             notes.append(Note(severity="info", code="unsaved-state", message=message))
         return notes
 
-    def after_shrinking(self, micro_batch_size: int | None) -> list[Note]:
-        if self._in_passes or not self._divides(micro_batch_size):
+    def during_training(self, divided: bool) -> list[Note]:
+        if self._in_passes or not divided:
             return []
         said, self._in_passes = {note.code for note in self._split_notes()}, True
         return [note for note in self._split_notes() if note.code not in said]
@@ -54,7 +57,12 @@ class SplitWarnings:
         if effects.coupling:
             said["coupled-samples"] = (
                 f"{_coupling(effects.coupling)} Here the batch is divided, so this trains another objective "
-                f"than one device would. {_CURES}"
+                f"than one device would. {_cures(effects.coupling)}"
+            )
+        if effects.balances_experts:
+            said["router-loss"] = (
+                "The experts' load-balancing loss is a statistic of the tokens in one pass. Here the batch "
+                "is divided, so it differs from that of one pass over the whole batch."
             )
         if effects.unmeasured:
             said["split-unmeasured"] = (
@@ -70,10 +78,13 @@ class SplitWarnings:
         return [Note(severity="warning", code=code, message=message) for code, message in said.items()]
 
 
-_CURES = (
-    'If the loss compares samples, as a contrastive one does, return {"features": ...} from `step` and set '
-    '`batch_loss`. If it is a sum, or a mean over tokens, return the mean with its count as "weight".'
-)
+def _cures(found: Coupling) -> str:
+    if found.in_features:
+        return "A sample's features depend on the others'. Move what compares samples into `batch_loss`."
+    return (
+        'If the loss compares samples, as a contrastive one does, return {"features": ...} from `step` and '
+        'set `batch_loss`. If it is a sum, or a mean over tokens, return the mean with its count as "weight".'
+    )
 
 
 def _coupling(found: Coupling) -> str:

@@ -70,6 +70,8 @@ class DryRun:
             profile = self._measure_what_fits()
         if setup.rank == 0 and runs_users_code(self._config):
             self.split_effects = SplitCheck(setup, self._precision, self._micro).run()
+        if setup.objective.task.fast_path and "aux_loss" in profile.scalars:
+            self.split_effects = replace(self.split_effects, balances_experts=True)
         return self._precision, profile
 
     def _measure_what_fits(self) -> WorkerProfile:

@@ -8,7 +8,7 @@ import math
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -16,12 +16,15 @@ import torch
 from torch import Tensor, nn
 
 from mpt.devices.local import is_out_of_memory, tf32_allowed
-from mpt.engine.micro_batch import MicroBatch
+from mpt.distributed.collective_guard import forbidding_collectives
+from mpt.engine.micro_batch import MicroBatch, seed_generators
+from mpt.errors import InputError
 from mpt.object_state import Drawn, ObjectState
 from mpt.precision.compare import sample_gradient, without_dropout
 from mpt.precision.emulation import HALVES
 from mpt.precision.mode import Precision
 from mpt.precision.replay import preserved
+from mpt.tasks.features import join_rows
 from mpt.training.setup.build import Setup
 
 SAMPLES = 8
@@ -39,6 +42,7 @@ class Coupling:
     samples: int
     whole: float
     halves: float
+    in_features: bool = False  # under `batch_loss`, which gets all rows either way
 
 
 @dataclass(frozen=True)
@@ -50,6 +54,7 @@ class SplitEffects:
     unsaved: Sequence[str] = ()  # state that each pass moves on, and that no checkpoint holds
     created: Sequence[str] = ()  # weights that a pass adds to the model
     unmeasured: bool = False  # for lack of memory
+    balances_experts: bool = False  # mpt adds a router's loss, which is known to depend on the pass
 
 
 @dataclass(frozen=True)
@@ -86,7 +91,9 @@ class SplitCheck:
         with self._from_the_start() as before:
             whole = self._pass(self._whole, gradients=True)
             once = self._state()
-        coupling = None if self._forward.objective.whole_batch else self._coupling(whole)
+        coupling = (
+            self._feature_coupling(whole) if self._forward.objective.whole_batch else self._coupling(whole)
+        )
         created = [name for name in once.parameters if name not in before.parameters]
         changed = _changes(before, once)
         if not changed:
@@ -103,16 +110,42 @@ class SplitCheck:
             )
         return SplitEffects(coupling, by_passes, by_workers, [n for n in moving if n not in saved], created)
 
+    def _feature_coupling(self, whole: _Result) -> Coupling | None:
+        try:
+            found = self._coupling(replace(whole, gradients={}))
+        except InputError:  # the halves' rows differ in shape, which training refuses if it meets that
+            return None
+        return found and replace(found, in_features=True)
+
+    def _in_halves(self, trial: int = 0, gradients: bool = False) -> _Result:
+        objective = self._forward.objective
+        if not objective.whole_batch:
+            return _combined([self._fresh_pass(half, trial, gradients) for half in self._halves])
+        parts = []
+        for places in np.array_split(np.arange(len(self._whole)), 2):
+            with self._from_the_start(trial):
+                micro_batch, batch = self._fetched(self._whole[places], trial)
+                with self._precision.forward():
+                    features = micro_batch.features(batch)
+            if features:
+                parts.append((places, features.detached()))
+                last = features
+        if not parts:
+            return _Result(0.0, 0.0, {})
+        with self._from_the_start(trial), self._precision.forward(), forbidding_collectives():
+            seed_generators(self._forward.device, self._forward.seed, trial)  # for the loss's own draws
+            output = objective.trial_loss(self._model, replace(last, tensors=join_rows(parts)))
+        return _Result(output.loss.item(), float(output.weight), {})
+
     def _coupling(self, whole: _Result) -> Coupling | None:
-        halves = _combined([self._fresh_pass(half, gradients=True) for half in self._halves])
+        halves = self._in_halves(gradients=True)
         if not math.isfinite(whole.loss):
             return None
         if self._agree(whole.loss, halves.loss) and not _gradients_differ(whole, halves):
             return None
         losses, start = [(whole.loss, halves.loss)], time.perf_counter()
         for trial in range(1, TRIALS):
-            parts = [self._fresh_pass(half, trial) for half in self._halves]
-            losses.append((self._fresh_pass(self._whole, trial).loss, _combined(parts).loss))
+            losses.append((self._fresh_pass(self._whole, trial).loss, self._in_halves(trial).loss))
             if trial == 2 and np.allclose(losses, losses[0], 1e-5, 0, True):  # no draws have a say
                 return Coupling(len(self._whole), *losses[0])
             late = len(losses) >= FEWEST_TRIALS and time.perf_counter() - start > PATIENCE_SECONDS
@@ -154,11 +187,14 @@ class SplitCheck:
         with self._from_the_start(trial):
             return self._pass(indices, trial, gradients)
 
-    def _pass(self, indices: np.ndarray, trial: int = 0, gradients: bool = False) -> _Result:
+    def _fetched(self, indices: np.ndarray, trial: int) -> tuple[MicroBatch, Any]:
         micro_batch, source = MicroBatch(self._forward, trial, trial, 0, indices), self._forward.source
         with source.preserved() as before:
             before.reseed(trial)
-            batch = micro_batch.fetch()
+            return micro_batch, micro_batch.fetch()
+
+    def _pass(self, indices: np.ndarray, trial: int = 0, gradients: bool = False) -> _Result:
+        micro_batch, batch = self._fetched(indices, trial)
         with self._precision.forward():
             output = micro_batch.run(batch)
         sampled = {}
