@@ -71,6 +71,14 @@ def _alpaca_text(values: Values) -> Values:
 
 
 def _preference(values: Values) -> Values:
+    beside = {name: values.pop(name) for name in TEMPLATE_FIELDS if name in values}
+    found = _prompt_and_answers(values)
+    if isinstance(found["prompt"], str) and (given := [name for name, value in beside.items() if value]):
+        raise BadRecord(f'"{given[0]}" needs a chat template. Give the prompt or the answers as messages')
+    return found | beside
+
+
+def _prompt_and_answers(values: Values) -> Values:
     """The prompt, and what follows it in each answer. Answers may repeat the prompt or hold it alone."""
     prompt, chosen, rejected = (values.get(name) for name in ("prompt", "chosen", "rejected"))
     if not any(isinstance(value, list) for value in (prompt, chosen, rejected)):
@@ -123,8 +131,10 @@ LAYOUTS = (
         convert=lambda values: _conversation(values, values["messages"]),
     ),
     COMPLETION,
-    Layout("preferences", "preference", {"prompt": as_text_or_messages}, _ANSWERS, convert=_preference),
-    Layout("preferences", "preference", _ANSWERS, convert=_preference),
+    Layout(
+        "preferences", "preference", {"prompt": as_text_or_messages}, _ANSWERS, TEMPLATE_FIELDS, _preference
+    ),
+    Layout("preferences", "preference", _ANSWERS, optional=TEMPLATE_FIELDS, convert=_preference),
     Layout(
         "ShareGPT conversations",
         "messages",

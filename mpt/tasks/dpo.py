@@ -49,9 +49,18 @@ class PreferenceEncoding(RecordEncoding):
             end = self.encoder.tokenizer.eos_token or ""
             return [Example(prompt), *(Example(prompt + fields[a].removesuffix(end) + end) for a in ANSWERS)]
         chat = self.encoder.chat
-        wholes = (read_conversation(prompt + fields[answer], fields) for answer in ANSWERS)
-        texts = [chat.render(whole, answers_only=False).text for whole in wholes]
-        return [Example(chat.prompt(read_conversation(prompt, fields))), *map(Example, texts)]
+        asked, examples = read_conversation(prompt, fields), []
+        for answer in ANSWERS:
+            whole = read_conversation(prompt + fields[answer], fields)
+            # The prompt never counts, whatever its weights.
+            weights = [message.pop("weight", 1) for message in whole.messages]
+            if 0 in weights[len(prompt) :]:
+                raise BadRecord(
+                    f'"{answer}" has a turn of weight 0, but dpo compares whole answers. Remove it'
+                )
+            written = chat.render(whole, answers_only=False)
+            examples.append(Example(written.text, remarks=written.remarks))
+        return [Example(chat.prompt(asked)), *examples]
 
     def encode(self, examples: list[Example]) -> list[Encoded]:
         return self.encoder.encode(examples, special=not self.chats)

@@ -103,3 +103,20 @@ def test_pairs_that_teach_nothing_are_reported_and_idle_keys_refused(tmp_path, g
         data_of(source, model={"hf": gpt}, loss="mse")
     with pytest.raises(InputError, match=r"model\.dpo does nothing"):
         data_of(write_records(tmp_path / "b.jsonl", [{"text": "a"}]), model={"hf": gpt, "dpo": {"beta": 1}})
+
+
+def test_tools_reach_the_template_and_what_it_drops_is_reported(tmp_path, gpt):
+    tools = [{"type": "function", "function": {"name": "look_up"}}]
+    source = write_records(tmp_path / "a.jsonl", [CHATS[0] | {"tools": tools}])
+    said = [note.message for note in data_of(source, model={"hf": gpt}).notes]
+    assert ['"tools" that the chat template leaves out' in message for message in said] == [True]
+
+    tokenizer = transformers.AutoTokenizer.from_pretrained(gpt)
+    tokenizer.chat_template = "{{ tools | tojson }}" + tiny_hf.TEMPLATE
+    tokenizer.save_pretrained(folder := shutil.copytree(gpt, tmp_path / "with-tools"))
+    batch = whole(data_of(source, model={"hf": str(folder)}).train)
+    chosen = batch["input_ids"][0, 0][batch["attention_mask"][0, 0] != 0]
+    messages = CHATS[0]["prompt"] + CHATS[0]["chosen"]
+    assert tokenizer.decode(chosen) == tokenizer.apply_chat_template(messages, tools=tools, tokenize=False)
+    with pytest.raises(InputError, match='"tools" needs a chat template'):
+        data_of(write_records(tmp_path / "b.jsonl", [TEXTS[0] | {"tools": tools}]), model={"hf": gpt})
