@@ -1,5 +1,6 @@
 """`mpt eval`: a model's validation metrics, on its own validation data or on other data."""
 
+import contextlib
 import dataclasses
 import functools
 from collections.abc import Iterator
@@ -7,16 +8,21 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from mpt.checkpoint import store
+from mpt.checkpoint.manifest import Damaged
 from mpt.config import FileSource, Target
 from mpt.data.batches import to_device
 from mpt.data.progress import ProgressBar
 from mpt.data.source import Source
 from mpt.engine.micro_batch import seed_generators
 from mpt.errors import InputError
+from mpt.inference.inputs import explaining_keys
 from mpt.inference.loading import in_parts, load_model, readable
 from mpt.inference.pool import InferencePool
-from mpt.inference.request import ModelRequest, say
+from mpt.inference.request import ModelRequest, say_notes
 from mpt.runs.events import Note
+from mpt.runs.folder import RunFolder
+from mpt.runs.saved_config import load_saved_config
 from mpt.training.evaluation import VALIDATION, MetricSums
 from mpt.worker.job import WorkerSpec
 
@@ -36,9 +42,9 @@ def evaluate_model(
 ) -> dict[str, float]:
     """The `val_*` metrics, the `val_ema_*` ones of a run that keeps an average, and `samples`."""
     data = readable(data, request.config, KEY, answers=True) if isinstance(data, FileSource) else data
-    metrics, samples, notes = _score(request, data, workers)
-    for note in notes:
-        say(f"{'note' if note.severity == 'info' else note.severity}: {note.message}")
+    with explaining_keys(KEY) if data else contextlib.nullcontext():
+        metrics, samples, notes = _score(request, data, workers)
+    say_notes(notes)
     if request.config.ema and request.run_dir is not None:
         averaged = _score(dataclasses.replace(request, ema=True), data, workers)[0]
         metrics |= {f"val_ema_{name.removeprefix('val_')}": value for name, value in averaged.items()}
@@ -79,6 +85,8 @@ class Scorer:
         trained = self._loaded.trained
         self._model, self._objective, self._notes = trained.model, trained.objective, trained.task.notes
         self._source = self._loaded.val or self._open(data)
+        if data is None:
+            self._notes += _changed_data_notes(request, self._source)
         trained.task.prepare(self._model)
 
     def plan(self, _: None) -> tuple[list[Batch], list[Note]]:
@@ -144,6 +152,26 @@ class Scorer:
                 self._objective.evaluate(self._model, to_device(samples, device), count), indices, device
             )
         return sums, count
+
+
+def _changed_data_notes(request: ModelRequest, source: Source) -> list[Note]:
+    """Warn if `source` is no longer the validation data that the newest checkpoint has a mark of."""
+    if request.run_dir is None:
+        return []
+    run, settings, marks = RunFolder(request.run_dir), request.config.data, {}
+    with contextlib.suppress(IndexError, KeyError, Damaged):
+        marks = store.read_state(store.listed(run.checkpoints)[-1])["identity"]["data"]
+    if not marks.get("val_content") or settings != load_saved_config(run).data:  # or it is overridden
+        return []
+    if (marks["val_samples"], marks["val_content"]) == (source.size, source.digest()):
+        return []
+    message = "data.val has changed since the run, so these figures do not compare with its report's."
+    if settings.val is None:
+        message = (
+            "data.train has changed since the run, so data.val_fraction may hold out samples that the "
+            "model was trained on, and these figures may be too good. Score other data with --data PATH."
+        )
+    return [Note(severity="warning", code="data-changed", message=message)]
 
 
 class _Indices(Source):

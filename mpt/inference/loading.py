@@ -16,6 +16,7 @@ from mpt.data.record_set import RecordSet
 from mpt.data.source import Source
 from mpt.devices.local import activate, is_out_of_memory, typed_errors
 from mpt.errors import InputError
+from mpt.inference.inputs import plainer_sources
 from mpt.inference.request import ModelRequest
 from mpt.precision.mode import Precision
 from mpt.precision.modules import fp32_parameters, keep_fp32
@@ -71,6 +72,7 @@ def _untrained(config: Config, val: Target | FileSource | None) -> tuple[Trained
         )
     data = build_data(config)
     model = build_model(config, data).module.eval()
+    data.task.notes[:] = data.notes  # those on the reading of the files too
     return Trained(config, model, data.task, lambda: model), data.val
 
 
@@ -102,10 +104,7 @@ def in_parts(run: Callable[[Any], list[Result]], inputs: Any) -> list[Result]:
 
 def readable(source: FileSource, config: Config, key: str, answers: bool) -> FileSource:
     """`source`, but without the settings taken from the run's own files where they do not fit these."""
-    inherited = [own.fields for own in (config.data.val, config.data.train) if isinstance(own, FileSource)]
-    candidates = [source, FileSource(path=source.path, fields=source.fields)]
-    candidates += [FileSource(path=source.path)] if source.fields in inherited else []
-    opened = []
+    candidates, opened = plainer_sources(source, config), []
     for candidate in candidates:
         with contextlib.suppress(InputError):
             records = RecordSet.find(candidate, key, answers=answers)

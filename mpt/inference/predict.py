@@ -12,6 +12,7 @@ import numpy as np
 
 from mpt.config import FileSource, Target
 from mpt.data.batches import leaves, to_device
+from mpt.data.fields import folded
 from mpt.data.progress import ProgressBar
 from mpt.data.readers import ArrayReader, Record, find_reader
 from mpt.data.readers.base import PREDICTION_KEY as KEY
@@ -19,10 +20,12 @@ from mpt.data.record_set import RecordSet, errors_at
 from mpt.data.records import BadRecord, require_encodable
 from mpt.engine.micro_batch import seed_generators
 from mpt.errors import InputError
+from mpt.inference.inputs import explaining_keys
 from mpt.inference.loading import in_parts, load_model, readable
 from mpt.inference.pool import InferencePool
-from mpt.inference.request import ModelRequest, say
+from mpt.inference.request import ModelRequest, say, say_notes
 from mpt.inference.writers import Row
+from mpt.runs.units import listed
 from mpt.tasks.prediction import REMARK, Prediction, Sampling
 from mpt.worker.job import WorkerSpec
 
@@ -37,11 +40,19 @@ class PredictJob:
     seed: int
 
     def files(self) -> list[Path]:
-        return [] if isinstance(self.source, Target) else find_reader(self.source, KEY)[1]
+        if isinstance(self.source, Target):
+            return []
+        with explaining_keys(KEY):
+            return find_reader(readable(self.source, self.model.config, KEY, answers=False), KEY)[1]
 
 
 def predict_rows(job: PredictJob, workers: list[WorkerSpec]) -> Generator[Row, None, None]:
     """The rows as they become known. What was cut or renamed is said on standard error at the end."""
+    with explaining_keys(KEY):
+        yield from _predicted_rows(job, workers)
+
+
+def _predicted_rows(job: PredictJob, workers: list[WorkerSpec]) -> Iterator[Row]:
     batch_size = job.model.batch_size(workers)
     if isinstance(job.source, FileSource):
         job = replace(job, source=readable(job.source, job.model.config, KEY, answers=False))
@@ -56,7 +67,12 @@ def predict_rows(job: PredictJob, workers: list[WorkerSpec]) -> Generator[Row, N
             reader, files = find_reader(job.source, KEY)
             # Reading is quick beside the model, and a broken line is better found now than in an hour.
             if not (total := sum(1 for _ in reader.records(files))):
-                raise InputError(f"{job.source.path} holds no records.")
+                raise InputError(f"{job.source.name} holds no records.")
+            read = f"{KEY}: read {reader.describe(files)}."
+            say(
+                " ".join([f"note: {read}", *pool.call(Predictor.fields_used, None), *reader.remarks.values()])
+            )
+            say_notes(reader.notes)
             answered = _records(pool, reader.records(files), batch_size)
         # Its answer also shows that a model has loaded, so that the bar's estimate leaves the loading out.
         if not pool.call(Predictor.generates, None) and job.sampling != Sampling():
@@ -81,6 +97,7 @@ class Predictor:
         self._loaded = load_model(job.model, spec, job.source)
         trained = self._loaded.trained
         self._model, self._task = trained.model, trained.task
+        self._used: list[str] = []
         if isinstance(job.source, Target):
             self._samples = trained.open(job.source, KEY)
         else:
@@ -88,6 +105,10 @@ class Predictor:
 
     def generates(self, _: None) -> bool:
         return self._task.generates
+
+    def fields_used(self, _: None) -> list[str]:
+        """A sentence on the fields that the model gets, where a record has named ones."""
+        return [f"The model gets: {listed(self._used)}."] if self._used else []
 
     def size(self, _: None) -> int:
         if self._samples is None or self._samples.size is None:
@@ -111,7 +132,16 @@ class Predictor:
                 record.fields
                 | ({"input": record.fields[names.input]} if names.input in record.fields else {})
             )
-        shape = RecordSet.find(source, KEY, task.pretrained, task.kinds, answers=False).shape
+        records = RecordSet.find(source, KEY, task.pretrained, task.kinds, answers=False)
+        first = next(records.reader.records(records.files), Record({}, KEY)).fields
+        # Alpaca and ShareGPT files often have a `prompt` as well, which may spell out the answer.
+        names = set(map(folded, first))
+        spare = names & {"instruction", "conversations"} and not names & {"completion", "chosen"}
+        if spare and source.fields.prompt == "prompt" and task.trained_on in ("messages", "instructions"):
+            source = source.model_copy(update={"ignore": [*(source.ignore or ()), "prompt"]})
+            records = RecordSet.find(source, KEY, task.pretrained, task.kinds, answers=False)
+        shape = records.shape
+        self._used = [own for name, own in shape.columns(first).items() if name not in shape.layout.answers]
         return lambda record: shape.read(record.fields, record.folder)
 
     def _predict_records(self, records: Sequence[Record]) -> list[Prediction]:

@@ -3,18 +3,17 @@
 import contextlib
 import json
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from pydantic import ValidationError
-
 from mpt.config import Config, FileSource, Target, with_overrides
-from mpt.config.sources import FieldNames
 from mpt.errors import InputError, MptError
+from mpt.inference.inputs import source_named
 from mpt.launch.placement import place_workers
+from mpt.runs.events import Note
 from mpt.runs.folder import RunFolder
 from mpt.runs.saved_config import load_saved_config
 from mpt.worker.job import WorkerSpec
@@ -92,19 +91,7 @@ class ModelRequest:
 
     def source(self, given: str, fields: Sequence[str] = ()) -> FileSource | Target:
         """A path or a target from the command line. Files are read with the settings of the run's own."""
-        file, _, name = given.rpartition(":")
-        if name.isidentifier() and file and not Path(given).exists():
-            if fields:
-                raise InputError(f"--field does nothing for the target {given}.")
-            return Target(target=f"{Path(file).absolute()}:{name}" if file.endswith(".py") else given)
-        data = self.config.data
-        own = next((source for source in (data.val, data.train) if isinstance(source, FileSource)), None)
-        settings: dict[str, Any] = {"path": str(Path(given).expanduser().absolute())}
-        if own is not None:
-            settings |= own.model_dump(include={"fields", "pack", "ignore"})
-        if fields:
-            settings["fields"] = _field_names(fields)
-        return FileSource.model_validate(settings)
+        return source_named(given, fields, self.config)
 
     def _validated_in_half(self) -> dict[str, list[str]]:
         """The precision of each worker of the run, by its device, unless all of them validated in fp32."""
@@ -145,13 +132,6 @@ def say(message: str) -> None:
     print(message, file=sys.stderr, flush=True)
 
 
-def _field_names(pairs: Sequence[str]) -> FieldNames:
-    names = {name: own for name, _, own in (pair.partition("=") for pair in pairs)}
-    try:
-        if all(names.values()):
-            return FieldNames.model_validate(names)
-    except ValidationError:
-        pass
-    raise InputError(
-        f"--field takes NAME=OWN, as in text=body, where NAME is one of {', '.join(FieldNames.model_fields)}."
-    )
+def say_notes(notes: Iterable[Note]) -> None:
+    for note in notes:
+        say(f"{'note' if note.severity == 'info' else note.severity}: {note.message}")

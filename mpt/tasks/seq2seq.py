@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from mpt.data.batches import IGNORE, outline
 from mpt.data.column_source import ColumnSource
 from mpt.data.encoders import Encoded, TokenizerEncoder
+from mpt.data.layouts import PLAIN_ALPACA
 from mpt.data.pretrained import Pretrained
 from mpt.data.record_set import RecordSet
 from mpt.data.records import BadRecord, Example
@@ -71,6 +72,8 @@ class Seq2Seq(Task):
 
     def encode(self, records: RecordSet) -> Source:
         self.require(records)
+        alpaca = records.shape.layout is PLAIN_ALPACA
+        self.trained_on = self.trained_on or ("instructions" if alpaca else "completion")
         assert isinstance(self.encoder, TokenizerEncoder)
         encoding = Seq2SeqEncoding(self.encoder, records.kind, self.length_limit())
         store = self.tokenize(records, encoding, sequences=2)

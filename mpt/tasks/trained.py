@@ -44,12 +44,15 @@ class Trained:
 
     def open(self, data: Target | FileSource | None = None, key: str = "data.val") -> Source | None:
         """`data`, encoded as the run's validation data was; by default that data itself, if there is any."""
-        settings = self.config.data
+        settings, opener = self.config.data, _opener(self.task)
         source = None
         if (data := data or settings.val) is not None:
-            source = _opener(self.task).open(data, settings.val_collate or settings.collate, key)
+            source = opener.open(data, settings.val_collate or settings.collate, key)
         elif settings.val_fraction:
-            source = _opener(self.task).train_and_val()[1]
+            source = opener.train_and_val()[1]
+        for records in opener.opened.values():
+            said, _ = records.account(self.task.name, self.task.kinds, guessed=False)
+            self.task.notes += [said, *records.reader.notes]
         self.task.precompute(self.untrained, device_of(self.model))
         return source
 

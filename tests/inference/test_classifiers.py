@@ -24,14 +24,19 @@ def labelled(texts):
 
 
 @pytest.fixture(scope="module")
-def sorter(train, tmp_path_factory):
+def base(tmp_path_factory):
     pytest.importorskip("transformers")
+    return tiny_hf.save_distilbert(tmp_path_factory.mktemp("base"))
+
+
+@pytest.fixture(scope="module")
+def sorter(train, base, tmp_path_factory):
     folder = tmp_path_factory.mktemp("sorter")
     data = {
         key: write_records(folder / f"{key}.jsonl", labelled(texts)) | {"fields": {"text": "body"}}
         for key, texts in (("train", tiny_hf.sentences(20)), ("val", TEXTS))
     }
-    run = train({"hf": tiny_hf.save_distilbert(folder / "base")}, data | {"max_length": 12}, steps=8)
+    run = train({"hf": base}, data | {"max_length": 12}, steps=8)
     (folder / "train.jsonl").unlink()
     return run
 
@@ -91,6 +96,39 @@ def test_bad_input_is_named_and_nothing_is_lost(mpt, sorter, tmp_path):
     mpt.refuses("is not a run folder", "eval", tmp_path)
 
 
+def test_files_that_are_left_out_are_named(mpt, sorter, tmp_path):
+    (tmp_path / "new").mkdir()
+    write_records(tmp_path / "new" / "a.jsonl", labelled(TEXTS))
+    (tmp_path / "new" / "photo.heic").touch()
+    for command in (["predict", sorter.folder], ["eval", sorter.folder, "--data"]):
+        mpt(*command, tmp_path / "new")
+        assert "left out 1 file of new: photo.heic" in mpt.stderr
+
+
+def test_a_table_is_read_as_the_runs_was_or_as_a_mapping_says(mpt, train, base, sorter, tmp_path):
+    texts = ['"cat" sat', '"dog"', "a cat", "home"]
+    table = "text\tlabel\n" + "".join(f"{r['body']}\t{r['label']}\n" for r in labelled(texts))
+    for name in ("a.tsv", "b.tsv"):
+        (tmp_path / name).write_text(table)
+    mpt.refuses("give INPUT as a mapping", "predict", sorter.folder, tmp_path / "b.tsv")
+    mpt.refuses("quotd: ", "predict", sorter.folder, "{path: b.tsv, quotd: false}")
+    rows = mpt.rows("predict", sorter.folder, f"{{path: {tmp_path / 'b.tsv'}, quoted: false}}")
+    assert [row["text"] for row in rows] == texts
+    source = {"path": str(tmp_path / "a.tsv"), "quoted": False}
+    run = train({"hf": base}, {"train": source}, steps=1)
+    assert [row["text"] for row in mpt.rows("predict", run.folder, tmp_path / "b.tsv")] == texts
+
+
+def test_eval_warns_when_the_held_out_samples_are_no_longer_the_runs(mpt, train, base, tmp_path):
+    source, model = write_records(tmp_path / "a.jsonl", labelled(TEXTS)), {"hf": base}
+    run = train(model, {"train": source | {"fields": {"text": "body"}}, "val_fraction": 0.3}, steps=1)
+    mpt("eval", run.folder)
+    assert "has changed" not in mpt.stderr
+    write_records(tmp_path / "a.jsonl", labelled(TEXTS[::-1]))
+    mpt("eval", run.folder)
+    assert "samples that the model was trained on" in mpt.stderr
+
+
 def test_a_stored_run_of_a_users_model_repeats_its_figures_from_where_it_now_is(mpt, stored):
     final = read_report(stored / "together")["final"]
     expected = {name: value for name, value in final.items() if name.startswith("val_") and value} | {
@@ -100,6 +138,7 @@ def test_a_stored_run_of_a_users_model_repeats_its_figures_from_where_it_now_is(
     assert mpt.rows("eval", stored / "together", "distributed.workers=1", "--json") == [
         pytest.approx(expected)
     ]
+    assert "has changed" not in mpt.stderr
 
 
 @pytest.mark.parametrize("given", ["a.npz", "a.jsonl", "job.py:samples"])

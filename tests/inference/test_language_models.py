@@ -56,7 +56,12 @@ def test_predictions_are_the_exports_and_leave_the_last_answer_out(mpt, tutor, t
 
 @pytest.mark.parametrize(
     ("name", "content"),
-    [("a.csv", "instruction\nSky?\n"), ("a.jsonl", '{"prompt": "Sky?"}'), ("a.txt", "Sky?\n")],
+    [
+        ("a.csv", "instruction\nSky?\n"),
+        ("a.csv", "prompt,instruction,output\n2+2?,Sky?,Blue\n"),
+        ("a.jsonl", '{"prompt": "Sky?"}'),
+        ("a.txt", "Sky?\n"),
+    ],
 )
 def test_a_bare_question_goes_through_the_template_that_the_run_learnt(mpt, tutor, tmp_path, name, content):
     (tmp_path / name).write_text(content)
