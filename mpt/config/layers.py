@@ -60,6 +60,8 @@ def _cleared(old: dict[str, Any], new: dict[str, Any], key: Key) -> Iterable[str
         yield from old
     if key == ("model",) and chosen != "hf":
         yield from HF_ONLY
+        if old.get("hf"):
+            yield "lora"  # its targets name the layers of the model that is replaced
     if key in (("optimizer",), ("schedule",)) and chosen == "name":
         yield "args"
     if key == ("optimizer",):
