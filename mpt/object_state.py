@@ -216,6 +216,7 @@ class ObjectState:
 
     def _record_generator(self, place: _Place, value: Any) -> None:
         self.generators[place.name] = value
+        state: Any
         if isinstance(value, np.random.Generator):
             state = value.bit_generator.state
             self._undo.append(functools.partial(setattr, value.bit_generator, "state", state))

@@ -66,9 +66,9 @@ class HfWorkload:
 
     def samples(self, by_length: bool) -> list[Sample]:
         """All steps' batches end to end. `by_length` sorts within each batch, which changes no step."""
-        batches = map(self.batch, range(self.steps))
+        batches = [self.batch(step) for step in range(self.steps)]
         if by_length:
-            batches = (sorted(batch, key=lambda sample: -len(sample["input_ids"])) for batch in batches)
+            batches = [sorted(batch, key=lambda sample: -len(sample["input_ids"])) for batch in batches]
         return [sample for batch in batches for sample in batch]
 
     def tokens_by_step(self) -> list[int]:

@@ -88,7 +88,7 @@ class DatasetSource(Source):
             return None
         with self.preserved():
             first = self._samples([0], 0)[0]
-        tokenized = isinstance(first, Mapping) and np.ndim(first.get("input_ids")) == 1
+        tokenized = isinstance(first, Mapping) and np.ndim(first.get("input_ids", 0)) == 1
         return np.zeros(len(self.dataset), np.int32) if tokenized else None
 
     def _samples(self, indices: list[int], epoch: int) -> list[Any]:

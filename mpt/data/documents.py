@@ -23,7 +23,7 @@ def split_documents(sample: Mapping[str, Any]) -> list[Mapping[str, Any]]:
     if not restarts:
         return [sample]
     mask = torch.as_tensor(sample.get("attention_mask", [1] * length)) != 0
-    documents = []
+    documents: list[Mapping[str, Any]] = []
     for start, end in zip([0, *restarts], [*restarts, length], strict=True):
         if not mask[start:end].any():
             continue

@@ -120,7 +120,8 @@ def _working_attempt(
     first_failure = None
     for variables in nccl_attempts(min(worker.shared_memory_bytes for worker in workers), set_by_user):
         name = group.broadcast(f"probe-{uuid.uuid4().hex}")
-        probe = Probe("nccl", str(device), group.rank, group.size, name, folder and str(folder / name))
+        store = str(folder / name) if folder else None
+        probe = Probe("nccl", str(device), group.rank, group.size, name, store)
         failure = _root_cause(group.gather(run_probe(probe, dict.fromkeys(variables, "1"))))
         if failure is None:
             cache.remember("nccl", key, {"variables": variables, "failure": first_failure})

@@ -54,14 +54,16 @@ class ShardedModel:
 
     def build_state(self, filler: Callable[[], Tensor], reducer: Reducer, buffers: LiveBuffers) -> ModelState:
         """`filler` runs the forward pass of a worker that has no samples left, and returns its loss."""
-        first = self._groups, self._precision
-        last = self._group, reducer, buffers, self._clock
-        if isinstance(self._weights, OwnedWeights):
+        config, weights, groups, precision = self._config, self._weights, self._groups, self._precision
+        group, clock = self._group, self._clock
+        if isinstance(weights, OwnedWeights):
             keeps = self._plan.keeps_gradients
-            return ShardedOptimizerState(self._config, self._weights, *first, keeps, self._handle, *last)
+            return ShardedOptimizerState(
+                config, weights, groups, precision, keeps, self._handle, group, reducer, buffers, clock
+            )
         from mpt.engine.state.fully_sharded import FullyShardedState
 
-        return FullyShardedState(self._config, self._weights, *first, filler, *last)
+        return FullyShardedState(config, weights, groups, precision, filler, group, reducer, buffers, clock)
 
     def _deal_masters(self, model: nn.Module) -> OwnedWeights:
         section, precision = self._config.precision, self._precision

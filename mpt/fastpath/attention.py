@@ -34,13 +34,21 @@ class SampleMask:
     longest: Tensor | None  # the model's own mask for the longest sample; None if that is plainly causal
 
 
+def can_go_per_sample(config: Any) -> bool:
+    return _own_attention(config) in WRAPPED
+
+
+def _own_attention(config: Any) -> str:
+    return (config._attn_implementation or "").removeprefix(PREFIX)
+
+
 def set_per_sample_attention(config: Any, enabled: bool) -> bool:
     """Switch a model's attention, and say whether it now goes sample by sample."""
     from transformers import AttentionInterface, AttentionMaskInterface
 
-    own = (config._attn_implementation or "").removeprefix(PREFIX)
-    if own not in WRAPPED:
+    if not can_go_per_sample(config):
         return False
+    own = _own_attention(config)
     AttentionInterface.register(PREFIX + own, torch.compiler.disable(functools.partial(_attention, own)))
     AttentionMaskInterface.register(PREFIX + own, torch.compiler.disable(functools.partial(_mask, own)))
     config._attn_implementation = PREFIX + own if enabled else own
@@ -92,7 +100,8 @@ def _attention(
         parts = [part.index_select(0, layout.spread) for part in parts]
     plain = own == "sdpa" and mask is None and not options.get("dropout") and options.get("softcap") is None
     if plain and query.is_cuda and (kernel := _torch_varlen(query, key, value)):
-        outputs = [kernel(*(part.to(value.dtype) for part in parts), layout, options.get("scaling"))]
+        query, key, value = (part.to(value.dtype) for part in parts)
+        outputs = [kernel(query, key, value, layout, options.get("scaling"))]
     else:
         outputs = []
         for sample in zip(*(part.split(layout.lengths) for part in parts), strict=True):
@@ -155,7 +164,9 @@ def checked_varlen(
             for count in (heads, key_heads, key_heads)
         ]
         samples = zip(*(part.transpose(0, 1)[None].split(layout.lengths, 2) for part in parts), strict=True)
-        each = [F.scaled_dot_product_attention(*s, is_causal=True, enable_gqa=True) for s in samples]
+        each = [
+            F.scaled_dot_product_attention(q, k, v, is_causal=True, enable_gqa=True) for q, k, v in samples
+        ]
         expected = torch.cat(each, 2)[0].transpose(0, 1)
         try:
             found = call(parts[0], parts[1], parts[2], layout, None)

@@ -103,15 +103,13 @@ class _Checker:
         self._tolerance = exact if types == {torch.float32} else HALF_TOLERANCE
         self._batch = _probe_batch(self._model.config.get_text_config().vocab_size, device)
         logits: list[Tensor] = []
+
+        def record(_: nn.Module, __: Any, output: Any) -> None:
+            logits.append(getattr(output, "logits", output).detach().clone())
+
         with contextlib.ExitStack() as hooks:
             for module in filter(None, (self._model.get_output_embeddings(), self._model)):
-                hooks.enter_context(
-                    module.register_forward_hook(
-                        lambda _, __, output: logits.append(
-                            getattr(output, "logits", output).detach().clone()
-                        )
-                    )
-                )
+                hooks.enter_context(module.register_forward_hook(record))
             self._expected = self._run()
         self.changes_logits = not torch.equal(logits[0].float(), logits[-1].float())
 

@@ -4,6 +4,7 @@ They are set on the instances, so the model keeps its classes, its names and its
 """
 
 import functools
+import inspect
 from collections.abc import Callable
 from typing import Any
 
@@ -66,9 +67,12 @@ def liger_forwards(model: nn.Module) -> Forwards:
 
 
 def is_swiglu(module: nn.Module) -> bool:
-    children = dict(module.named_children())
-    named_so = children.keys() == {"gate_proj", "up_proj", "down_proj", "act_fn"}
-    return named_so and type(children["act_fn"]).__name__.startswith("SiLU")
+    """Its forward must name nothing else: the start-up check sees no dropout, and may reach no clamp."""
+    children, parts = dict(module.named_children()), {"gate_proj", "up_proj", "down_proj", "act_fn"}
+    if children.keys() != parts or not type(children["act_fn"]).__name__.startswith("SiLU"):
+        return False
+    code = getattr(inspect.unwrap(type(module).forward), "__code__", None)
+    return code is not None and set(code.co_names) == parts
 
 
 def _is_plain_lora(module: Any) -> bool:

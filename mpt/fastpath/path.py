@@ -15,7 +15,7 @@ from torch import Tensor, nn
 
 from mpt.errors import InputError
 from mpt.fastpath import layers
-from mpt.fastpath.attention import laid_out, set_per_sample_attention
+from mpt.fastpath.attention import can_go_per_sample, laid_out, set_per_sample_attention
 from mpt.fastpath.head import chunked_cross_entropy
 from mpt.fastpath.rotary import rotary_forwards
 from mpt.fastpath.rows import Rows, as_given, joined, padded, split_samples
@@ -62,6 +62,7 @@ class TokenLosses:
 
     def accuracy_counts(self) -> Tensor:
         """How many predictions were right, and how many there are."""
+        assert self.predicted is not None
         right = self.rows.targets == self.predicted
         return torch.stack([right.sum(), right.new_full((), len(right), dtype=torch.int64)])
 
@@ -108,7 +109,10 @@ class FastPath:
         """The weight of a mixture of experts' load-balancing loss; 0 unless its config asks for that."""
         if not getattr(self._settings, "output_router_logits", False):
             return 0.0
-        return getattr(self._settings, "router_aux_loss_coef", getattr(self._settings, "aux_loss_coef", 0.0))
+        for name in ("router_aux_loss_coef", "aux_loss_coef"):
+            if hasattr(self._settings, name):
+                return getattr(self._settings, name)
+        return getattr(getattr(self._settings, "ffn_config", None), "moe_loss_weight", 0.0)  # DBRX
 
     def candidates(self, compiled: bool = False) -> list[Optimization]:
         """Those that apply to this model, none of them checked. torch.compile fuses layers by itself."""
@@ -123,7 +127,7 @@ class FastPath:
             Optimization.CHUNKED_HEAD: self._head is not None and layers.is_plain_linear(self._head),
             Optimization.TRIMMED: not every_token,
             Optimization.JOINED: joins,
-            Optimization.SHARED_PREFIXES: joins and not every_token,
+            Optimization.SHARED_PREFIXES: joins and not every_token and can_go_per_sample(self.model.config),
             Optimization.LINEAR: not compiled,
             Optimization.NORM: not compiled,
             Optimization.MLP: not compiled,
@@ -225,8 +229,8 @@ def _on_counted_tokens(
 ) -> Tensor:
     """Nothing after the last attention looks at other tokens, so theirs can be left at zero."""
     running, flat = _pass_with(Optimization.LAST_MLP), hidden.flatten(0, -2)
-    # A block with a forward of its own may be recomputed in the backward pass, when the rows are gone.
-    wrapped = any("forward" in vars(module) for module in around)
+    # mpt or transformers may recompute such a block in the backward pass, when the rows are gone.
+    wrapped = any("forward" in vars(m) or getattr(m, "gradient_checkpointing", False) for m in around)
     if running is None or wrapped or len(running.rows.positions) > 0.9 * len(flat):
         return forward(hidden)
     positions = running.rows.positions.unique()

@@ -15,15 +15,18 @@ NAME = "apply_rotary_pos_emb"  # the function of its own file that an attention 
 def rotary_forwards(model: nn.Module) -> dict[nn.Module, Callable[..., Any]]:
     """For each attention layer that rotates as Llama's does."""
     return {
-        module: functools.partial(_forward, module)
-        for module in model.modules()
-        if _with_fused_rotation(type(module))
+        module: functools.partial(_forward, module) for module in model.modules() if _fused_forward(module)
     }
 
 
 def _forward(module: nn.Module, *args: Any, **kwargs: Any) -> Any:
-    fused = _with_fused_rotation(type(module)) if torch.is_grad_enabled() else None
+    fused = _fused_forward(module) if torch.is_grad_enabled() else None
     return (fused or type(module).forward)(module, *args, **kwargs)
+
+
+def _fused_forward(module: nn.Module) -> Callable[..., Any] | None:
+    layer: type = type(module)
+    return _with_fused_rotation(layer)
 
 
 @functools.cache

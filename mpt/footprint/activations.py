@@ -112,7 +112,7 @@ def _gpu_kernels() -> Iterator[None]:
     With dropout, the CPU's attention keeps the whole score matrix and a GPU's fused kernel does not. A
     torch function mode could not do this, since it is off while a checkpointed block is recomputed.
     """
-    attention = F.scaled_dot_product_attention
+    attention: Any = F.scaled_dot_product_attention
 
     def without_dropout(*args: Any, **kwargs: Any) -> Tensor:
         if len(args) > 4:

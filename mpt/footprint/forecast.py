@@ -13,6 +13,7 @@ from torch import nn
 from mpt.config import Config, FileSource
 from mpt.data.labels import LabelIndex
 from mpt.data.pretrained import Pretrained, find_pretrained
+from mpt.data.records import Kind
 from mpt.devices.discovery import discover
 from mpt.devices.local import describe
 from mpt.devices.support import gpu_native_precisions
@@ -93,7 +94,7 @@ def _lacks_tokens(config: Config, pretrained: Pretrained) -> bool:
 def _from_lengths(config: Config, pretrained: Pretrained) -> _Sketch:
     """Samples of `max_length` tokens that all count."""
     causal = TASKS["causal-lm"].refusal(pretrained) is None
-    kind = "text" if causal else "completion" if pretrained.config.is_encoder_decoder else "labelled"
+    kind: Kind = "text" if causal else "completion" if pretrained.config.is_encoder_decoder else "labelled"
     labels = LabelIndex(config, pretrained.class_names)
     task = choose_task(config.model, pretrained, kind)(config, pretrained, labels)
     positions = getattr(pretrained.config, "max_position_embeddings", None) or DEFAULT_LENGTH

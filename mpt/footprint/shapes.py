@@ -34,7 +34,12 @@ class ShapeTensor(Tensor):
     @staticmethod
     def __new__(cls: type, meta: Tensor) -> "ShapeTensor":
         tensor: Any = Tensor._make_wrapper_subclass(
-            cls, meta.shape, meta.stride(), meta.storage_offset(), dtype=meta.dtype, device="cpu"
+            cls,
+            meta.shape,
+            meta.stride(),
+            meta.storage_offset(),
+            dtype=meta.dtype,
+            device=torch.device("cpu"),
         )
         tensor.meta = meta
         return tensor
@@ -166,7 +171,7 @@ def _map(function: Callable[[Tensor], Any], value: Any) -> Any:
     return tuple(_map(function, each) for each in value) if isinstance(value, tuple) else value
 
 
-def _signature(value: Any) -> Hashable:
+def _signature(value: Any) -> tuple[Any, ...]:
     if isinstance(value, Tensor):
         return value.shape, value.stride(), value.dtype
     return tuple(map(_signature, value)) if isinstance(value, list | tuple) else (type(value), value)

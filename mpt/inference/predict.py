@@ -135,8 +135,8 @@ class Predictor:
         records = RecordSet.find(source, KEY, task.pretrained, task.kinds, answers=False)
         first = next(records.reader.records(records.files), Record({}, KEY)).fields
         # Alpaca and ShareGPT files often have a `prompt` as well, which may spell out the answer.
-        names = set(map(folded, first))
-        spare = names & {"instruction", "conversations"} and not names & {"completion", "chosen"}
+        present = set(map(folded, first))
+        spare = present & {"instruction", "conversations"} and not present & {"completion", "chosen"}
         if spare and source.fields.prompt == "prompt" and task.trained_on in ("messages", "instructions"):
             source = source.model_copy(update={"ignore": [*(source.ignore or ()), "prompt"]})
             records = RecordSet.find(source, KEY, task.pretrained, task.kinds, answers=False)

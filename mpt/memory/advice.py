@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from mpt.config import Config
-from mpt.config.sharding import MODES, Offload, Sharding, why_not
+from mpt.config.sharding import MODES, Offload, Sharding, allowed_modes, why_not
 from mpt.memory.inputs import QUANTIZED_BYTES, Device, Weights, Workload
 from mpt.memory.plan import Plan
 from mpt.memory.planner import SPEEDS, choose_plan
@@ -58,7 +58,10 @@ def _keeping_the_result(config: Config, workload: Workload, devices: Sequence[De
         unset = replace(workload, lengths=replace(workload.lengths, per_pass=None))
         yield _Change("train.micro_batch_tokens=auto", unset, devices)
     if section.policy == "el-che":
-        yield _Change("distributed.policy=balanced", replace(workload, modes=MODES, local_sgd=False), devices)
+        changed = section.model_copy(update={"policy": "balanced"})
+        balanced = config.model_copy(update={"distributed": changed})
+        shardable = replace(workload, modes=allowed_modes(balanced), local_sgd=False)
+        yield _Change("distributed.policy=balanced", shardable, devices)
     optional = [replace(device, optional=True) for device in devices]
     if plan := choose_plan(workload, optional):
         names = [device.name for device, worker in zip(devices, plan.workers, strict=True) if not worker.used]

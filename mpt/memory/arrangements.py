@@ -57,8 +57,11 @@ def _even_shards(budgets: Budgets, base: Role) -> Roles:
     members = dict(budgets)
     while members:
         roles = _each_alone(members, replace(base, state_share=1 / len(members)))
-        full = _overfull_hosts(members, roles)
-        roles = {index: role for index, role in roles.items() if members[index].device.host not in full}
+        if len(roles) == len(members):
+            # A host holds a shard for each of its workers, so it may have room for fewer of them.
+            for host in _overfull_hosts(members, roles):
+                here = {index: each.device for index, each in members.items() if each.device.host == host}
+                del roles[min(here, key=lambda index: (not here[index].optional, here[index].memory_bytes))]
         if len(roles) == len(members):
             return roles
         members = {index: members[index] for index in roles}

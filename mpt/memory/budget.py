@@ -37,7 +37,7 @@ class Budget:
     @property
     def _users_limit(self) -> float | None:
         lengths = self.workload.lengths
-        by_tokens = lengths and lengths.per_pass and lengths.per_pass / lengths.longest
+        by_tokens = lengths.per_pass / lengths.longest if lengths and lengths.per_pass else None
         return min(filter(None, (self.device.micro_batch_size, by_tokens)), default=None)
 
     @property

@@ -2,6 +2,7 @@
 
 import contextlib
 from collections.abc import Iterator
+from typing import Any
 
 import torch
 from torch import nn
@@ -46,7 +47,7 @@ def _from_hf_config(config: Config, spec: ModelSpec, pretrained: Pretrained) -> 
 def _meta_parameters() -> Iterator[None]:
     """Unlike `torch.device("meta")`, this leaves buffers real, since forward passes branch on them."""
 
-    def to_meta(module: nn.Module, name: str, parameter: nn.Parameter | None) -> nn.Parameter | None:
+    def to_meta(module: nn.Module, name: str, parameter: nn.Parameter | None) -> Any:
         if type(parameter) is not nn.Parameter or parameter.is_meta:
             return None
         return nn.Parameter(parameter.detach().to("meta"), parameter.requires_grad)

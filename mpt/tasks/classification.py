@@ -1,7 +1,7 @@
 """One class for each text."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor, nn
@@ -13,7 +13,7 @@ from mpt.data.labels import given_names
 from mpt.data.pretrained import Pretrained
 from mpt.data.readers import TextReader
 from mpt.data.record_set import RecordSet
-from mpt.data.records import BadRecord, Example
+from mpt.data.records import BadRecord, Example, Kind
 from mpt.data.source import Source, spread
 from mpt.data.token_source import TokenSource
 from mpt.data.tokenizing import RecordEncoding, Sample
@@ -41,7 +41,7 @@ class LabelledEncoding(RecordEncoding):
 
 class Classification(Task):
     name = "classification"
-    kinds = ("labelled",)
+    kinds: ClassVar[tuple[Kind, ...]] = ("labelled",)
     takes = "records of text and label"
     head = SEQUENCE_CLASSIFIER
     input_name = "input_ids"

@@ -71,7 +71,7 @@ class PreferenceEncoding(RecordEncoding):
         start = max(1, min(_shared_length(prompt, whole) for whole in wholes))
         truncated = self.limit is not None and max(map(len, wholes)) > self.limit
         wholes = [whole[: self.limit] for whole in wholes]
-        if np.array_equal(*wholes):
+        if np.array_equal(wholes[0], wholes[1]):
             return Sample([], "cut-away" if truncated else "same-answers")
         sequences = [Encoded(whole, np.arange(len(whole)) >= start) for whole in wholes]
         return Sample(sequences, "truncated" if truncated else None)

@@ -3,7 +3,7 @@
 import contextlib
 from collections import Counter
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, cast
 
 import torch
 import torch.distributed as dist
@@ -44,7 +44,7 @@ class FullyShardedModel:
         clock: Clock,
     ) -> None:
         """`frozen_dtypes` are the types of the weights that are not to be fp32."""
-        self._root: Any = _Root(model)
+        self._root = cast(Any, _Root(model))  # FSDP2 adds methods to its class
         self._model, self._group, self._device, self._clock = model, group, device, clock
         handle = _lone_group() if group.size == 1 else handle or dist.group.WORLD
         self._collectives = BlockCollectives(group, handle, device)
@@ -68,6 +68,7 @@ class FullyShardedModel:
         with torch.no_grad():
             self._root(torch.zeros((), device=device))  # FSDP2 finishes its set-up in the root's first call
         self.gathered: dict[str, Tensor] = dict(self.scalars)  # the whole parameters that passes compute with
+        unit: Any
         for unit, names in (*units, (self._root, outside)):
             unit.unshard()
             self.gathered |= {name: model.get_parameter(name) for name in names}

@@ -19,7 +19,8 @@ class WandbTracker:
             "allow_val_change": True,
         }
         config = run.config.model_dump(mode="json") | given.get("config", {})
-        self._run = wandb.init(**defaults | given | {"config": config, "reinit": "finish_previous"})
+        options: dict[str, Any] = defaults | given | {"config": config, "reinit": "finish_previous"}
+        self._run = wandb.init(**options)
         self.id: str = self._run.id
         # W&B drops a row whose own step goes back, as it does after a crash, so ours is a metric.
         self._run.define_metric("step")

@@ -86,7 +86,8 @@ class DryRun:
             except RuntimeError as error:
                 if not is_out_of_memory(error):
                     raise
-                note = self._budget and self._budget.shrink(self._first_samples(size), least, setup.rank)
+                budget = self._budget
+                note = budget.shrink(self._first_samples(size), least, setup.rank) if budget else None
                 if note is None:
                     size, note = halved(len(self._first_samples(size)), least, setup.rank, error)
                     self._micro = size
@@ -123,9 +124,9 @@ class DryRun:
     def _prepare_task(self, share: int) -> None:
         """Check the fast path in the most exact precision at hand, and size passes in the likeliest."""
         setup, named = self._setup, self._earlier or self._requested
-        names = [named]
+        names: list[str] = [named]
         if named == "auto":
-            fitting = [name for name in ("fp32", "bf16", "fp16") if name in setup.fitting_precisions]
+            fitting: list[str] = [n for n in ("fp32", "bf16", "fp16") if n in setup.fitting_precisions]
             names = [name for name in fitting if is_native(setup.device, DTYPES[name])][:2] or fitting[:1]
         try:
             self._frozen.place(names[0])

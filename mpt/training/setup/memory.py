@@ -41,6 +41,7 @@ def plan_memory(
     specs, found = zip(*group.gather((spec, _own_device(job, spec, model))), strict=True)
     devices, capped = _named(found), any(each.memory_bytes for each in specs)
     decision = group.broadcast(_decide(job.config, model, data, devices, capped) if group.rank == 0 else None)
+    assert decision is not None
     if not decision.fits:
         if failures := [retry.message for retry in job.retries if retry.failed]:
             raise OutOfMemory(f"{failures[-1]}\nNo arrangement asks less of it. {decision.offers}".strip())
