@@ -1,7 +1,7 @@
 """Every snippet of the README and the manual runs, and every link leads somewhere.
 
 By default a command that would start workers has its arguments and config checked, and the others run.
-The `long` tests start the workers too.
+The `long` tests start the workers too, unless the job needs a model from the hub.
 """
 
 import importlib.util
@@ -70,6 +70,7 @@ class Shell:
 
     def __init__(self, block, request, slow):
         self.block, self.request, self.slow = block, request, slow
+        self.needs_hub = False  # from then on, commands only have their arguments checked
         self.stock, self.monkeypatch = map(request.getfixturevalue, ("stock", "monkeypatch"))
         self.monkeypatch.chdir(request.getfixturevalue("tmp_path"))
         if not any(words[1:2] == ["init"] for words in block.commands):
@@ -90,7 +91,9 @@ class Shell:
         options = COMMANDS[name].make_context(name, list(rest)).params
         if name in LAUNCHERS:
             self.launch(arguments, options)
-        elif self.slow or not is_slow(arguments, self.block):
+        elif name == "plan" and load_config(options["config"], options["overrides"] or ()).model.hf:
+            self.needs_hub = True
+        elif not self.needs_hub and (self.slow or not is_slow(arguments, self.block)):
             if "wgpu" in arguments:
                 require_adapter()
             self.provide_runs(arguments)
@@ -119,9 +122,10 @@ class Shell:
             shutil.copytree(self.stock / "interrupted", resumed)
             words.insert(0, f"{resumed}/config.yaml")
         config = load_config(words[0], words[1:]) if words and "=" not in words[0] else None
+        self.needs_hub |= bool(config and config.model.hf)
         if "--nnodes" in arguments:
             assert parse_cluster(options["nnodes"], options["node_rank"], options["rdzv_endpoint"])
-        elif self.slow and not (config and config.model.hf):  # those need the hub
+        elif self.slow and not self.needs_hub:
             if arguments[0] == "bench":
                 arguments = [*arguments, "--seconds=0.01", "--rounds=1"]
                 arguments += [] if config else ["train.batch_size=8"]
@@ -170,7 +174,7 @@ def test_slow_commands_run(block, request):
 
 @pytest.mark.parametrize("block", blocks("yaml"), ids=str)
 def test_yaml_loads_over_a_minimal_config(block, tmp_path):
-    (tmp_path / "minimal.yaml").write_text("model: net.py:Net\ndata: {train: data.py:train_set}\n")
+    (tmp_path / "minimal.yaml").write_text("model: {target: net.py:Net}\ndata: {train: data.py:train_set}\n")
     (tmp_path / "snippet.yaml").write_text(f"base: minimal.yaml\n{block.text}", "utf-8")
     load_config(tmp_path / "snippet.yaml")
 
