@@ -22,7 +22,9 @@ from mpt_cli.commands.sweep import sweep
 from mpt_cli.commands.train import train
 
 app = typer.Typer(
-    help="Train PyTorch models in mixed precision, on devices that don't match.",
+    help="Train PyTorch models in mixed precision, on one device or on several of different speeds.\n\n"
+    "A YAML config describes the job. mpt starts one worker process for each device, and writes logs and "
+    "checkpoints to a run folder. To get started, run: mpt init",
     no_args_is_help=True,
     add_completion=False,
     pretty_exceptions_enable=False,

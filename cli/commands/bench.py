@@ -7,7 +7,7 @@ from typing import Annotated
 
 import typer
 
-_SUITE = "With no config"
+_SUITE = "Built-in benchmarks (without a config)"
 
 
 def bench(
@@ -15,33 +15,56 @@ def bench(
         list[str] | None,
         typer.Argument(
             metavar="[CONFIG] [KEY=VALUE]...",
-            help="A YAML file, then overrides. Without a file, the built-in mlp, cnn and gpt are measured.",
+            help="A YAML config file, then config keys to override. "
+            "Without a file, mpt measures its built-in mlp, cnn and gpt models.",
             show_default=False,
         ),
     ] = None,
     target_loss: Annotated[
-        float | None, typer.Option(metavar="X", help="Race the policies to this validation loss.")
+        float | None,
+        typer.Option(
+            metavar="X",
+            help="Rank the settings by their time to reach this validation loss, not by samples a second.",
+        ),
     ] = None,
     peers: Annotated[
         bool,
         typer.Option(
             "--peers",
-            help="Compare with DDP, Accelerate, Lightning and a hand-tuned loop, "
-            "or for model.hf with transformers.Trainer and TRL.",
+            help="Compare mpt with other trainers: DDP, Accelerate, Lightning and a hand-tuned loop, "
+            "or transformers.Trainer and TRL for a Hugging Face model.",
         ),
     ] = False,
-    seconds: Annotated[float, typer.Option(min=0.01, help="About how long each trial trains.")] = 1.5,
-    rounds: Annotated[int, typer.Option(min=1, help="Interleaved trials of each contender.")] = 3,
+    seconds: Annotated[
+        float, typer.Option(min=0.01, help="About how many seconds each timed run trains for.")
+    ] = 1.5,
+    rounds: Annotated[
+        int, typer.Option(min=1, help="How many times to time each setting. The median is shown.")
+    ] = 3,
     model: Annotated[
-        list[str] | None, typer.Option(metavar="NAME", help="Only mlp, cnn or gpt.", rich_help_panel=_SUITE)
+        list[str] | None,
+        typer.Option(
+            metavar="NAME",
+            help="Measure only this model: mlp, cnn or gpt. Can be repeated.",
+            rich_help_panel=_SUITE,
+        ),
     ] = None,
     case: Annotated[
         list[str] | None,
-        typer.Option(metavar="NAME", help="Only one, equal or unequal.", rich_help_panel=_SUITE),
+        typer.Option(
+            metavar="NAME",
+            help="Measure only this set-up: one (a single CPU worker), equal (two of the same speed) "
+            "or unequal (two, of which one is slowed down). Can be repeated.",
+            rich_help_panel=_SUITE,
+        ),
     ] = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object.")] = False,
 ) -> None:
-    """Measure precisions and policies on this machine, and recommend one."""
+    """Time short training runs, and recommend the fastest settings.
+
+    It tries each precision, each device alone, and each way of sharing the
+    work among devices (distributed.policy). Nothing is saved.
+    """
     from mpt.bench.advice import Advisor
     from mpt.bench.peers import compare_config
     from mpt.bench.suite import run_suite

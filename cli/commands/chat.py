@@ -19,7 +19,8 @@ def chat(
     run: options.Run,
     overrides: options.Overrides = None,
     system: Annotated[
-        str | None, typer.Option(metavar="TEXT", help="A system message to start with.", show_default=False)
+        str | None,
+        typer.Option(metavar="TEXT", help="A system prompt for the conversation.", show_default=False),
     ] = None,
     checkpoint: options.Checkpoint = None,
     ema: options.Ema = False,
@@ -29,7 +30,10 @@ def chat(
     seed: options.Seed = 0,
     precision: options.Precision = options.PrecisionChoice.auto,
 ) -> None:
-    """Talk to a fine-tuned language model. With piped input, each line is a turn."""
+    """Chat with a language model that you have trained.
+
+    With piped input, each line is one user message.
+    """
     from mpt.inference.request import ModelRequest, say
 
     options.refuse_idle_top_p(temperature, top_p)

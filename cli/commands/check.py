@@ -9,16 +9,24 @@ import typer
 
 
 def check(
-    config: Annotated[Path, typer.Argument(metavar="CONFIG", help="A YAML file.", show_default=False)],
+    config: Annotated[Path, typer.Argument(metavar="CONFIG", help="A YAML config file.", show_default=False)],
     overrides: Annotated[
         list[str] | None,
-        typer.Argument(metavar="[KEY=VALUE]...", help="Dotted overrides, as for train.", show_default=False),
+        typer.Argument(
+            metavar="[KEY=VALUE]...",
+            help="Config keys to override, such as train.batch_size=8.",
+            show_default=False,
+        ),
     ] = None,
     samples: Annotated[
-        int, typer.Option(min=0, metavar="N", help="Show N training samples as the model gets them.")
+        int, typer.Option(min=0, metavar="N", help="Show N training samples after preprocessing.")
     ] = 1,
 ) -> None:
-    """Validate a config, build everything, try a step on each worker and print the plan. Writes no run."""
+    """Test a config with a dry run, before you train.
+
+    It loads the model and the data, tries one step on each device, and prints
+    how training would run. It creates no run folder.
+    """
     from mpt.config import dump_config, load_config
     from mpt.launch.launcher import config_notes, launch
     from mpt.runs.folder import RunFolder

@@ -8,7 +8,7 @@ import typer
 
 
 def devices(as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object.")] = False) -> None:
-    """Show the devices found, what each can do, and why any is unusable."""
+    """List this machine's devices, their precisions and speeds, and why any cannot be used."""
     from mpt.devices.discovery import discover
     from mpt.devices.survey import survey
     from mpt_cli.views.devices import print_survey

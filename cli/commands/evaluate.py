@@ -16,7 +16,9 @@ def evaluate(
     run: Annotated[
         Path,
         typer.Argument(
-            metavar="RUN", help="A run folder, or a config for its untrained model.", show_default=False
+            metavar="RUN",
+            help="A run folder from mpt train, or a config file to score its model before any training.",
+            show_default=False,
         ),
     ],
     overrides: Overrides = None,
@@ -24,7 +26,8 @@ def evaluate(
         str | None,
         typer.Option(
             metavar="PATH",
-            help="A file, a folder or a target to score. By default, the run's validation data.",
+            help="The data to score: a file, a folder, or a function that returns a Dataset, "
+            "such as data.py:test_set. By default, the run's validation data.",
             show_default=False,
         ),
     ] = None,
@@ -33,7 +36,7 @@ def evaluate(
     precision: Precision = PrecisionChoice.auto,
     as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object.")] = False,
 ) -> None:
-    """Score a model on its validation data, or on other data."""
+    """Compute a model's loss and metrics, on its validation data or on other data."""
     from mpt.config import load_config
     from mpt.errors import InputError
     from mpt.inference.request import ModelRequest

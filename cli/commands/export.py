@@ -19,28 +19,45 @@ class Format(enum.StrEnum):
 
 
 def export(
-    run_dir: Annotated[Path, typer.Argument(metavar="DIR", help="A run folder.")],
+    run_dir: Annotated[Path, typer.Argument(metavar="DIR", help="A run folder from mpt train.")],
     out: Annotated[
         Path,
         typer.Argument(
-            metavar="OUT", help="A .safetensors or .pt file, or a folder for a Hugging Face model."
+            metavar="OUT",
+            help="Where to write: a .safetensors or .pt file, or a folder for a Hugging Face model.",
         ),
     ],
     checkpoint: Annotated[
-        str, typer.Option(metavar="WHICH", help="final, best, latest, or a checkpoint's name or step.")
+        str,
+        typer.Option(
+            metavar="WHICH",
+            help="The weights to export: final, best, latest, or a checkpoint's name or step number.",
+        ),
     ] = "final",
     dtype: Annotated[
-        Dtype, typer.Option(case_sensitive=False, help="Of floating-point tensors.")
+        Dtype, typer.Option(case_sensitive=False, help="The dtype in which floating-point weights are saved.")
     ] = Dtype.fp32,
     file_format: Annotated[
         Format | None,
-        typer.Option("--format", case_sensitive=False, help="By default, what OUT's suffix says."),
+        typer.Option(
+            "--format",
+            case_sensitive=False,
+            help="The file format; state-dict is for torch.load. By default, it follows OUT's extension.",
+        ),
     ] = None,
-    ema: Annotated[bool, typer.Option("--ema", help="Take the moving average of the weights.")] = False,
-    merge: Annotated[bool, typer.Option("--merge", help="Fold a LoRA adapter into its base model.")] = False,
+    ema: Annotated[
+        bool,
+        typer.Option(
+            "--ema",
+            help="Export the weights' exponential moving average. The run's config must have set ema.",
+        ),
+    ] = False,
+    merge: Annotated[
+        bool, typer.Option("--merge", help="Merge the LoRA adapter into the base model's weights.")
+    ] = False,
     force: Annotated[bool, typer.Option("--force", help="Replace the file OUT if it exists.")] = False,
 ) -> None:
-    """Write a run's weights for use without mpt."""
+    """Save a trained model's weights for use without mpt."""
     from mpt.checkpoint.destination import choose_format, refuse_overwrite
     from mpt.config import load_config
     from mpt.errors import InputError

@@ -26,15 +26,22 @@ class Template(enum.StrEnum):
 
 
 def init(
-    folder: Annotated[Path, typer.Argument(metavar="[DIR]", help="Where to put it.")] = Path("."),
+    folder: Annotated[
+        Path, typer.Argument(metavar="[DIR]", help="The folder to create the project in.")
+    ] = Path("."),
     template: Annotated[
         Template,
         typer.Option(
-            case_sensitive=False, metavar="NAME", help=f"What to start from: {', '.join(Template)}."
+            case_sensitive=False,
+            metavar="NAME",
+            help="The kind of project. With a PyTorch model in files that you edit: own-model, "
+            "image-classifier. To fine-tune a Hugging Face model: language-model (prompts and completions), "
+            "causal-lm (chats), classification (text), seq2seq, image-classification, dpo (preferences), "
+            "embedding.",
         ),
     ] = Template.OWN_MODEL,
 ) -> None:
-    """Write a starter project that runs as it is."""
+    """Create a starter project: a config and example data, ready to train."""
     from mpt.errors import InputError, describe_full_disk
 
     source = TEMPLATES / template.value

@@ -14,15 +14,18 @@ def inspect_run(
     directories: Annotated[
         list[Path] | None,
         typer.Argument(
-            metavar="[DIR]...", help="Runs, or a folder of runs. Default: the newest under runs/."
+            metavar="[DIR]...",
+            help="Run folders, or a folder that holds runs. By default, the newest run under runs/.",
         ),
     ] = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print the report as JSON.")] = False,
-    as_csv: Annotated[bool, typer.Option("--csv", help="Print every step's values as CSV.")] = False,
+    as_csv: Annotated[
+        bool, typer.Option("--csv", help="Print the values logged at each step as CSV.")
+    ] = False,
     html: Annotated[Path | None, typer.Option(metavar="FILE", help="Also write the report as HTML.")] = None,
     follow: Annotated[bool, typer.Option("--follow", help="Watch a run live until it ends.")] = False,
 ) -> None:
-    """Explain one run, or compare several."""
+    """Show a run's results, speed and problems, or compare several runs."""
     from mpt.runs.compare import labels
     from mpt.runs.load import REPORT_ROWS, find_runs, is_run, load_run
     from mpt.runs.reports.json_report import build_comparison, build_report, strict_json

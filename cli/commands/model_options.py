@@ -14,12 +14,12 @@ class PrecisionChoice(enum.StrEnum):
     fp16 = "fp16"
 
 
-Run = Annotated[Path, typer.Argument(metavar="RUN", help="A run folder.", show_default=False)]
+Run = Annotated[Path, typer.Argument(metavar="RUN", help="A run folder from mpt train.", show_default=False)]
 Overrides = Annotated[
     list[str] | None,
     typer.Argument(
         metavar="[KEY=VALUE]...",
-        help="Overrides, such as distributed.workers=1 or train.eval_batch_size=8.",
+        help="Config keys to override, such as distributed.workers=1 or train.eval_batch_size=8.",
         show_default=False,
     ),
 ]
@@ -27,32 +27,45 @@ Checkpoint = Annotated[
     str | None,
     typer.Option(
         metavar="WHICH",
-        help="best, latest, or a checkpoint's name or step. By default, the final weights.",
+        help="The weights to load: best, latest, or a checkpoint's name or step number. "
+        "By default, the final weights.",
         show_default=False,
     ),
 ]
-Ema = Annotated[bool, typer.Option("--ema", help="Take the moving average of the weights.")]
+Ema = Annotated[
+    bool,
+    typer.Option(
+        "--ema", help="Use the weights' exponential moving average. The run's config must have set ema."
+    ),
+]
 Precision = Annotated[
     PrecisionChoice,
-    typer.Option(case_sensitive=False, help="auto is fp32, unless the run itself validated in half."),
+    typer.Option(
+        case_sensitive=False,
+        help="The precision to run in. auto is fp32, unless the run was validated in bf16 or fp16.",
+    ),
 ]
 Fields = Annotated[
     list[str] | None,
     typer.Option(
         "--field",
         metavar="NAME=OWN",
-        help="The file's own name for a field, as in text=body. By default, as in the run's data.",
+        help="Read a field from a column of another name: text=body takes the text from the column body. "
+        "Can be repeated. By default, the names are those of the training data.",
         show_default=False,
     ),
 ]
-MaxNewTokens = Annotated[int, typer.Option(min=1, help="The most tokens in a generated answer.")]
-Temperature = Annotated[
-    float, typer.Option(min=0, help="Draw each token at this temperature. 0 takes the likeliest.")
+MaxNewTokens = Annotated[
+    int, typer.Option(min=1, help="The maximum number of tokens to generate for an answer.")
 ]
+Temperature = Annotated[float, typer.Option(min=0, help="The sampling temperature. 0 is greedy decoding.")]
 TopP = Annotated[
-    float, typer.Option(min=0.001, max=1, help="Draw among the likeliest tokens that add up to this share.")
+    float,
+    typer.Option(
+        min=0.001, max=1, help="The probability mass for nucleus sampling. It needs a --temperature above 0."
+    ),
 ]
-Seed = Annotated[int, typer.Option(min=0, help="For the draws under --temperature.")]
+Seed = Annotated[int, typer.Option(min=0, help="The random seed for sampling.")]
 
 
 def refuse_idle_top_p(temperature: float, top_p: float) -> None:

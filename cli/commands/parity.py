@@ -10,12 +10,22 @@ import typer
 
 def parity(
     backend: Annotated[
-        str, typer.Option(help="torch (every torch device), one of them (cpu, cuda:N), wgpu, or all.")
+        str,
+        typer.Option(
+            help="What to test: torch (every torch device), one device (cpu, cuda:N), "
+            "wgpu (mpt's WebGPU kernels), or all."
+        ),
     ] = "torch",
-    repeats: Annotated[int, typer.Option(min=1, help="Runs of each check; the worst counts.")] = 3,
+    repeats: Annotated[
+        int, typer.Option(min=1, help="How many times to run each check. The largest error counts.")
+    ] = 3,
     as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object.")] = False,
 ) -> None:
-    """Check that this machine's backends and precisions agree with a float64 reference."""
+    """Check that this machine's devices compute correct results.
+
+    It compares operations in each precision with a float64 reference, and
+    exits with status 1 if any differs by more than its tolerance.
+    """
     from mpt.parity.run import run_parity
     from mpt_cli.views.parity import print_results
 

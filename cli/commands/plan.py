@@ -11,26 +11,39 @@ from mpt.errors import InputError
 
 
 def plan(
-    config: Annotated[Path, typer.Argument(metavar="CONFIG", help="A YAML file.", show_default=False)],
+    config: Annotated[Path, typer.Argument(metavar="CONFIG", help="A YAML config file.", show_default=False)],
     overrides: Annotated[
         list[str] | None,
-        typer.Argument(metavar="[KEY=VALUE]...", help="Dotted overrides, as for train.", show_default=False),
+        typer.Argument(
+            metavar="[KEY=VALUE]...",
+            help="Config keys to override, such as train.batch_size=8.",
+            show_default=False,
+        ),
     ] = None,
     device: Annotated[
         list[str] | None,
         typer.Option(
             metavar="SIZE",
-            help="A GPU to plan for, such as 24GiB; repeat it for each. By default, the config's workers.",
+            help="Plan for a GPU with this much memory, such as 24GiB. Repeat it for each GPU. "
+            "By default, the config's devices.",
             show_default=False,
         ),
     ] = None,
     host_memory: Annotated[
         str | None,
-        typer.Option(metavar="SIZE", help="Free host memory, for offload. By default, this machine's."),
+        typer.Option(
+            metavar="SIZE",
+            help="The free RAM that CPU offload may use, such as 64GiB. By default, this machine's.",
+        ),
     ] = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print the plan as JSON.")] = False,
 ) -> None:
-    """Say whether a job fits in memory, and how. It needs no GPU and no weights. Exits 1 if nothing fits."""
+    """Estimate whether a job fits in memory, and with which settings.
+
+    It considers smaller micro-batches, gradient checkpointing, sharding and
+    CPU offload. It needs no GPU and loads no weights. It exits with status 1
+    if the job cannot fit.
+    """
     from mpt.config import load_config
 
     gpus = [_size("--device", each) for each in device or []]

@@ -16,7 +16,8 @@ def predict(
         str,
         typer.Argument(
             metavar="INPUT",
-            help="A file of records or arrays, images, or a target that returns a Dataset.",
+            help="A data file (such as .jsonl, .csv or .npz), a folder of images, "
+            "or a function that returns a Dataset, such as data.py:test_set.",
             show_default=False,
         ),
     ],
@@ -25,7 +26,7 @@ def predict(
         Path | None,
         typer.Option(
             metavar="FILE",
-            help="A .jsonl, .csv or .parquet file. By default, JSON Lines on standard output.",
+            help="Write to this .jsonl, .csv or .parquet file. By default, JSON Lines are printed.",
             show_default=False,
         ),
     ] = None,
@@ -38,7 +39,7 @@ def predict(
     seed: options.Seed = 0,
     precision: options.Precision = options.PrecisionChoice.auto,
 ) -> None:
-    """Run a model on new inputs, and write one row for each."""
+    """Run a trained model on new inputs, and write one prediction for each."""
     from mpt.inference.request import ModelRequest, say
 
     options.refuse_idle_top_p(temperature, top_p)

@@ -7,21 +7,31 @@ import typer
 
 
 def sweep(
-    config: Annotated[Path, typer.Argument(metavar="CONFIG", help="A YAML file.", show_default=False)],
+    config: Annotated[Path, typer.Argument(metavar="CONFIG", help="A YAML config file.", show_default=False)],
     values: Annotated[
         list[str],
         typer.Argument(
             metavar="KEY=A,B,C...",
-            help="The values to try, such as optimizer.lr=1e-3,3e-4. A single value applies to every trial.",
+            help="Config keys and the values to try, such as optimizer.lr=1e-3,3e-4. "
+            "A key with one value applies to every run.",
             show_default=False,
         ),
     ],
     run_dir: Annotated[
-        Path, typer.Option(metavar="DIR", help="The folder for the trials' runs.", show_default=False)
+        Path,
+        typer.Option(
+            metavar="DIR",
+            help="The folder in which each combination gets its run folder.",
+            show_default=False,
+        ),
     ],
     as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object.")] = False,
 ) -> None:
-    """Train every combination of some values, one trial on each device. Repeat the line to go on."""
+    """Run a grid search over config values.
+
+    Each device trains one combination at a time. To resume a sweep that was
+    interrupted, run the same command again.
+    """
     from mpt.runs.reports.json_report import strict_json
     from mpt.sweep.grid import plan_trials
     from mpt.sweep.sweep import Sweep

@@ -14,7 +14,7 @@ if TYPE_CHECKING:
     from mpt.runs.events import Ended
     from mpt.runs.folder import RunFolder
 
-_HOSTS = "Several hosts"
+_HOSTS = "Multi-node training"
 
 
 def train(
@@ -22,38 +22,54 @@ def train(
         list[str] | None,
         typer.Argument(
             metavar="CONFIG [KEY=VALUE]...",
-            help="A YAML file, then overrides such as optimizer.lr=1e-3. With --resume, overrides only.",
+            help="A YAML config file, then config keys to override, such as optimizer.lr=1e-3. "
+            "With --resume, leave out the file.",
             show_default=False,
         ),
     ] = None,
     run_dir: Annotated[
-        Path | None, typer.Option(metavar="DIR", help="The run's folder. By default a new one under runs/.")
+        Path | None,
+        typer.Option(
+            metavar="DIR",
+            help="The folder for logs, checkpoints and final weights. By default, a new one under runs/.",
+        ),
     ] = None,
     resume: Annotated[
-        Path | None, typer.Option(metavar="DIR", help="Go on from this run's newest whole checkpoint.")
+        Path | None,
+        typer.Option(metavar="DIR", help="Resume the run in this folder from its latest intact checkpoint."),
     ] = None,
     auto_resume: Annotated[
         bool,
         typer.Option(
-            "--auto-resume", help="Start the run in --run-dir, go on with it, or exit 0 if it is done."
+            "--auto-resume",
+            help="Resume the run in --run-dir if there is one, or else start it. If it has finished, "
+            "exit with status 0. Use it for jobs that a scheduler restarts.",
         ),
     ] = False,
     profile: Annotated[
-        bool, typer.Option("--profile", help="Write a torch profiler trace of a few steps for each worker.")
+        bool, typer.Option("--profile", help="Write a torch.profiler trace of a few steps on each device.")
     ] = False,
-    nnodes: Annotated[int, typer.Option(metavar="N", help="How many hosts.", rich_help_panel=_HOSTS)] = 1,
+    nnodes: Annotated[
+        int, typer.Option(metavar="N", help="The number of machines.", rich_help_panel=_HOSTS)
+    ] = 1,
     node_rank: Annotated[
         int | None,
-        typer.Option(metavar="R", help="This host's number. Node 0 keeps the run.", rich_help_panel=_HOSTS),
+        typer.Option(
+            metavar="R",
+            help="This machine's rank, from 0 to N-1. Node 0 writes the run folder.",
+            rich_help_panel=_HOSTS,
+        ),
     ] = None,
     rdzv_endpoint: Annotated[
         str | None,
         typer.Option(
-            metavar="HOST:PORT", help="Node 0's address, on a trusted network.", rich_help_panel=_HOSTS
+            metavar="HOST:PORT",
+            help="Node 0's address and a free port on it. Use only a network that you trust.",
+            rich_help_panel=_HOSTS,
         ),
     ] = None,
 ) -> None:
-    """Train a model, or go on with a run."""
+    """Train a model from a config, or resume a run."""
     from mpt.launch import launcher
     from mpt.launch.multinode.cluster import parse_cluster
 
