@@ -107,14 +107,22 @@ def test_a_layer_that_only_looks_like_llamas_is_left_alone():
     assert_same(model, path, batch, expected)
 
 
+def test_an_mlps_own_dropout_is_kept_though_the_check_cannot_see_it():
+    model = tiny_lm("seed_oss", residual_dropout=1.0, attention_dropout=0.0)  # 1.0 makes the masks known
+    batch = chat_batch()
+    expected = gradients_of(model, own_loss(model, batch))
+    assert_same(model, checked(model)[0], batch, expected)
+
+
 @pytest.mark.parametrize(
     "wrap",
     [
         lambda model: checkpoint_modules(model, True),
         lambda model: checkpoint_modules(model, ["*.mlp", "*.self_attn"]),
         lambda model: keep_fp32(model, ["*.lm_head", "*.up_proj"]),
+        lambda model: model.gradient_checkpointing_enable(),
     ],
-    ids=["blocks", "parts", "fp32"],
+    ids=["blocks", "parts", "fp32", "transformers"],
 )
 def test_recomputed_and_fp32_modules(wrap):
     model, batch = with_lora(tiny_lm("llama")), chat_batch()
@@ -124,6 +132,20 @@ def test_recomputed_and_fp32_modules(wrap):
     path, failed = checked(model)
     assert list(failed) == [Opt.CHUNKED_HEAD] * head_is_wrapped
     assert_same(model, path, batch, expected)
+
+
+def test_prefixes_are_not_shared_under_an_attention_that_mpt_does_not_wrap():
+    model = tiny_lm("llama")
+    model.config._attn_implementation = "flash_attention_2"
+    assert {Opt.JOINED, Opt.SHARED_PREFIXES} & set(FastPath(model).candidates()) == {Opt.JOINED}
+
+
+def test_dbrx_keeps_its_load_balancing_coefficient_under_another_name():
+    from transformers import DbrxConfig
+
+    model = tiny_lm("llama")
+    model.config = DbrxConfig(output_router_logits=True, ffn_config={"moe_loss_weight": 0.3})
+    assert FastPath(model).auxiliary_coefficient == 0.3
 
 
 def test_lora_dropout_draws_the_same_masks():
