@@ -75,7 +75,10 @@ def leanest_plan(workload: Workload, devices: Sequence[Device]) -> Plan:
     base = Role(sharding=sharding, offload=offload, keeps_gradients=sharding == "none", state_share=share)
     workers = (
         WorkerMemory(
-            memory_bytes=each.memory_bytes, peak_bytes=_least_memory(workload, each, base), state_share=share
+            memory_bytes=each.memory_bytes,
+            peak_bytes=_least_memory(workload, each, base),
+            state_share=share,
+            micro_batch_size=Budget.of(workload, each).smallest_pass,
         )
         for each in devices
     )

@@ -4,9 +4,11 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from mpt.config import parse_config
 from mpt.config.sharding import MODES
+from mpt.memory.advice import ways_to_fit
 from mpt.memory.inputs import Device, ModelSize, PassBytes, Role, Weights, Workload
-from mpt.memory.planner import choose_plan, roomy_plan
+from mpt.memory.planner import choose_plan, leanest_plan, roomy_plan
 
 GIB = 2**30
 BILLION = 10**9
@@ -101,6 +103,26 @@ def test_each_step_down_is_taken_when_it_is_the_fastest_that_fits(billions, size
 def test_the_host_is_the_limit_of_offload():
     assert choose_plan(job(7 * BILLION), cards(8, host_memory_bytes=128 * GIB)).offload == "weights"
     assert choose_plan(job(7 * BILLION), cards(8, host_memory_bytes=64 * GIB)) is None
+
+
+def test_a_host_with_room_for_one_shard_keeps_one_of_its_cards():
+    workload = job(7 * BILLION)
+    found = [*cards(8, host="a"), *cards(12, 8, host="b")]
+    assert choose_plan(workload, found[:2]).offload == "weights"
+    assert [worker.used for worker in choose_plan(workload, found).workers] == [True, True, False]
+
+
+@pytest.mark.parametrize(("sharding", "offered"), [("auto", True), ("none", False)])
+def test_a_suggested_policy_is_planned_with_the_other_settings_kept(tmp_path, sharding, offered):
+    distributed = {"policy": "el-che", "sharding": sharding}
+    keys = {"model": "net.py:Net", "data": {"train": "data.py:train_set"}, "distributed": distributed}
+    ways = ways_to_fit(parse_config(keys, tmp_path), job(2 * BILLION, modes=MODES[:1]), cards(24, 24))
+    assert ("distributed.policy=balanced" in ways) == offered
+
+
+def test_a_misfit_names_the_pass_that_its_peak_is_for():
+    plan = leanest_plan(job(7 * BILLION, min_micro_batch_size=2), cards(24, 8))
+    assert [worker.micro_batch_size for worker in plan.workers] == [2, 2]
 
 
 def test_a_card_that_cannot_help_is_left_out_unless_the_user_listed_it():
