@@ -15,6 +15,9 @@ from mpt.models.spec import BuiltModel, Head, ModelSpec
 from mpt.runs.events import Note
 from mpt.runs.units import listed
 
+# Unasked, transformers would download kernels on a GPU and swap them in for layers that mpt has checked.
+LOADING = {"dtype": torch.float32, "use_kernels": False}
+
 
 def auto_class(head: Head) -> Any:
     import transformers
@@ -49,7 +52,7 @@ def load_hf(settings: ModelConfig, spec: ModelSpec, pretrained: Pretrained) -> B
         raise InputError(
             "model.args: revision and trust_remote_code are keys of `model` itself. Move them up."
         )
-    args = {"dtype": torch.float32} | settings.args | spec.args
+    args = LOADING | settings.args | spec.args
     with pretrained.loading(f"{spec.task} model"), quietly():
         model, report = auto_class(spec.head).from_pretrained(
             pretrained.name, **args, **pretrained.options, output_loading_info=True

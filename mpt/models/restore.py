@@ -13,7 +13,7 @@ from mpt.data.seeding import seed_like_a_script
 from mpt.errors import InputError
 from mpt.extras import require
 from mpt.models.build import build_from_spec, build_own
-from mpt.models.hf import auto_class, quietly
+from mpt.models.hf import LOADING, auto_class, quietly
 from mpt.models.lora import restore_lora
 from mpt.models.merge import merge_adapter
 from mpt.models.quantize import round_layers
@@ -70,7 +70,7 @@ def restore_hf(run: RunFolder, weights: dict[str, Tensor]) -> Any:
         base = Pretrained.find(origin["hf"], origin["revision"], trust)
         with base.loading("weights"), quietly():
             model = loader.from_pretrained(
-                base.name, config=config, dtype=torch.float32, ignore_mismatched_sizes=True, **base.options
+                base.name, config=config, ignore_mismatched_sizes=True, **LOADING, **base.options
             )
     else:
         model = loader.from_config(config, dtype=torch.float32, trust_remote_code=trust)

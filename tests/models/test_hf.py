@@ -162,7 +162,7 @@ def test_a_missing_extra_is_named(tmp_path, gpt, monkeypatch, package):
     monkeypatch.setattr(
         importlib.util, "find_spec", lambda name, *a: None if name == package else find_spec(name, *a)
     )
-    with pytest.raises(InputError, match=rf"needs {package}.*mpt-train\[hf\]"):
+    with pytest.raises(InputError, match=rf"needs {package}.* hf extra. Run: .* -m pip install"):
         everything_of(
             write_records(tmp_path / "a.jsonl", [{"text": "a cat"}]), model={"hf": gpt, "lora": LORA}
         )
@@ -187,6 +187,11 @@ def test_an_unreachable_hub_is_named(tmp_path, monkeypatch):
         monkeypatch.setattr("time.sleep", lambda seconds: None)
         with pytest.raises(InputError, match=f"the hub at {endpoint} cannot be reached"):
             Pretrained.find("someone/model", None, False)
+
+
+def test_no_layer_is_swapped_for_a_kernel_from_the_hub(tmp_path, gpt):
+    _, built, _ = everything_of(write_records(tmp_path / "a.jsonl", [{"text": "a cat"}]), model={"hf": gpt})
+    assert not built.module.use_kernels
 
 
 def test_a_real_model_is_pinned_learns_and_exports(pool, tmp_path):
