@@ -1,5 +1,6 @@
 """Low-rank adapters, through peft."""
 
+import functools
 import re
 import sys
 import warnings
@@ -54,7 +55,26 @@ def _wrap(model: nn.Module, settings: Any, revision: str | None) -> Any:
         torch.backends.mha.set_fastpath_enabled(False)
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "fan_in_fan_out")  # peft corrects it for each layer
-        return peft.get_peft_model(model, settings, revision=revision)
+        adapted = peft.get_peft_model(model, settings, revision=revision)
+    for module in adapted.modules():
+        if isinstance(module, peft.tuners.lora.layer.MultiheadAttention):
+            module.forward = functools.partial(_adapted_attention, module)
+    return adapted
+
+
+def _adapted_attention(layer: Any, *args: Any, **kwargs: Any) -> Any:
+    """peft's forward writes to the frozen weights and replaces them, which mpt's replays cannot undo."""
+    if layer.disable_adapters or layer.merged:
+        return type(layer).forward(layer, *args, **kwargs)
+    base, (adapter,) = layer.base_layer, layer.active_adapters
+    weights = {
+        name: weight + owner.get_delta_weight(adapter).to(weight.dtype)
+        for name, weight, owner in (
+            ("in_proj_weight", base.in_proj_weight, layer),
+            ("out_proj.base_layer.weight", base.out_proj.weight, base.out_proj),
+        )
+    }
+    return torch.func.functional_call(base, weights, args, kwargs)
 
 
 def _trained_in_full(model: nn.Module, lora: Lora, task_type: str | None, fresh: list[str]) -> list[str]:
