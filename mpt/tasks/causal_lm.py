@@ -126,10 +126,13 @@ class CausalLM(Task):
         return self.pretrained is not None and not own_loss
 
     def prepare(self, model: nn.Module, check: bool = True) -> list[Note]:
-        if self.pretrained is None or self.takes_fast_path or self.config.step is not None:
+        if self.pretrained is None or self.config.step is not None:
             return super().prepare(model, check)
+        settings = self.pretrained.config.get_text_config()
+        if self.takes_fast_path:
+            return [*super().prepare(model, check), *_z_loss_notes(settings)]
         message = "Your `loss` gets all the logits, so samples run in padded groups of like length."
-        if getattr(self.pretrained.config.get_text_config(), "output_router_logits", False):
+        if getattr(settings, "output_router_logits", False):
             message += " The experts' load-balancing loss is not added to it; a `step` can do that."
         return [Note(severity="info", code="fast-path-fallback", message=message)]
 
@@ -185,3 +188,17 @@ class CausalLM(Task):
 
     def metrics(self, means: dict[str, float], sums: dict[str, Tensor]) -> dict[str, float]:
         return perplexity(self.criterion, means)
+
+
+def _z_loss_notes(settings: Any) -> list[Note]:
+    """Some models add such a term to the cross-entropy when they are given `labels`."""
+    return [
+        Note(
+            severity="warning",
+            code="z-loss",
+            message=f"The model's config sets {name}, and mpt trains without that term of the loss. "
+            "A `step` that returns model(**batch).loss trains it.",
+        )
+        for name, value in vars(settings).items()
+        if "z_loss" in name and value
+    ]
