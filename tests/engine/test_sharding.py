@@ -157,7 +157,8 @@ def test_unusual_jobs_end_as_they_do_unsharded(pool, tmp_path, arrangement, sect
         return built
 
     plain, sharded = (train(pool, job(sections), tmp_path / n, n, model) for n in ("none", arrangement))
-    assert_weights(sharded.weights(), plain.weights(), 2e-4)  # BatchNorm on two samples magnifies rounding
+    # BatchNorm on two samples magnifies rounding, and has variances in the hundreds.
+    torch.testing.assert_close(sharded.weights(), plain.weights(), rtol=1e-4, atol=2e-4)
 
 
 @pytest.mark.parametrize("lora", [None, {"rank": 2}], ids=["whole", "lora"])

@@ -3,8 +3,8 @@ import json
 import pytest
 import torch
 
-from mpt import OutOfMemory
 from mpt.errors import InputError
+from mpt.worker.retry import RetryNeeded
 from tests.support import toys
 from tests.support.oracle import assert_weights, in_order, job, plain_loop, seeded, sgd, toy
 
@@ -37,8 +37,8 @@ def test_profile_writes_a_trace_for_each_worker(pool, tmp_path):
         assert any(event.get("name") == "aten::addmm" for event in trace["traceEvents"])
 
 
-def test_a_pass_that_never_fits_ends_the_run_with_advice(pool, tmp_path):
-    with pytest.raises(OutOfMemory, match=r"(?s)even on the smallest pass.*gradient_checkpointing"):
+def test_a_pass_that_never_fits_asks_for_a_leaner_plan(pool, tmp_path):
+    with pytest.raises(RetryNeeded, match="even on the smallest pass"):
         pool.train(job(model=toy("Cramped", room=0)), tmp_path / "run")
 
 
@@ -77,7 +77,7 @@ def test_a_forward_that_writes_weights_is_said(pool, tmp_path):
 
 def test_an_odd_share_that_never_fits_is_not_retried_for_ever(pool, tmp_path):
     config = job(model=toy("Cramped", room=2), train={"batch_size": 10, "min_micro_batch_size": 2})
-    with pytest.raises(OutOfMemory):
+    with pytest.raises(RetryNeeded):
         pool.train(config, tmp_path / "run")
 
 

@@ -57,7 +57,7 @@ def noisy_embed(model, batch):
 
 def spread_loss(output, target):
     """A `loss` that compares the samples of a pass."""
-    return output.flatten(0, -2).mean(0).square().mean() + output[:, 0].std(0).mean()
+    return output.flatten(0, -2).mean(0).square().mean() + output[:, 0].var(0, correction=0).mean()
 
 
 def hardest(model, output, target):

@@ -150,6 +150,8 @@ class Pool:
             self.close()
             errors.append(TimeoutError("a rank did not finish"))
         if errors:
+            if len(errors) < size or not all(isinstance(error, MptError) for error in errors):
+                self.close()  # the ranks may now be out of step, which would hang the next test
             raise errors[0]
         return [results[rank] for rank in range(size)]
 
