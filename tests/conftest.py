@@ -28,3 +28,13 @@ def pool(private_cache):
     ranks = Pool()
     yield ranks
     ranks.close()
+
+
+@pytest.fixture
+def own_pool(private_cache):
+    """For a test that makes process groups on some ranks only, after which torch names new ones unevenly."""
+    from tests.support.pool import Pool
+
+    ranks = Pool()
+    yield ranks
+    ranks.close()

@@ -26,9 +26,12 @@ def main() -> None:
         environment = dict(os.environ.items() - ours)
         os.execve(sys.executable, [sys.executable, "-u", "-P", "-m", "mpt.bench.worker"], environment)
     with WorkerContext.attach() as context:
+        from mpt.distributed.group import lone_group
         from mpt.distributed.rendezvous import join
 
         join(context)
+        if context.world_size > 1:
+            lone_group()
         all_cores = sorted(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else None
         with trial_queue(context.job.scratch, context.rank).open("rb") as lines:
             for line in lines:

@@ -84,8 +84,10 @@ def start_nccl(group: Group, device: torch.device, context: WorkerContext) -> An
     """Make an NCCL group and use it once, which is when it connects and takes its memory."""
     group.barrier()
     context.beat(Phase.CONNECTING)
+    # A locally made group can get the name of a destroyed one, and then reads its addresses from the store.
+    subset = group.size < dist.get_world_size()
     handle = dist.new_group(
-        group.ranks, backend="nccl", timeout=COLLECTIVE_TIMEOUT, use_local_synchronization=True
+        group.ranks, backend="nccl", timeout=COLLECTIVE_TIMEOUT, use_local_synchronization=subset
     )
     try:
         check_collectives(device, handle)

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from functools import partial
+from functools import cache, partial
 from typing import Any, TypeVar
 
 import torch
@@ -25,6 +25,22 @@ def as_peer_lost() -> Iterator[None]:
         raise  # this worker's own: a failed kernel is reported by whichever CUDA call comes next
     except (RuntimeError, OSError) as error:
         raise PeerLost(f"lost contact with another worker: {error}") from error
+
+
+def lone_group() -> Any:
+    """A process group of this worker alone, made once.
+
+    torch names a new group by counting the earlier ones. So processes that take one run after another must
+    all call this first, or a run on one of them would leave it unable to meet the others in a new group.
+    """
+    if not dist.is_initialized():
+        dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+    return _lone_group_within(dist.group.WORLD)
+
+
+@cache
+def _lone_group_within(world: Any) -> Any:
+    return dist.new_group([dist.get_rank(world)], use_local_synchronization=True)
 
 
 class Group:

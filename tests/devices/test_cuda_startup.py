@@ -10,7 +10,7 @@ from mpt.devices.errors import DeviceRuntimeError
 from mpt.devices.local import activate, seed_device
 from mpt.errors import InputError
 from mpt.precision.emulation import EagerMode
-from tests.support import gpu_toys, tiny_hf, toys
+from tests.support import gpu_toys, pretend_cuda, tiny_hf, toys
 from tests.support.oracle import assert_weights, job, plain_loop, seeded
 from tests.support.pool import Finished
 from tests.support.pretend_cuda import Copy, PretendGpu, sum_over_nccl_alone, train_and_log
@@ -76,8 +76,16 @@ def test_a_named_backend_is_taken_untried(train, backend):
 
 
 @pytest.mark.parametrize("pretend", [True, pytest.param(False, marks=pytest.mark.cuda)])
-def test_the_bucketed_sum_runs_over_nccl_with_one_card(pool, pretend):
-    assert pool.call(1, sum_over_nccl_alone, pretend) == [([0, 1, 2, 3], 14)]
+def test_the_bucketed_sum_runs_over_nccl_with_one_card(own_pool, pretend):
+    assert own_pool.call(1, sum_over_nccl_alone, pretend) == [([0, 1, 2, 3], 14)]
+
+
+def test_processes_that_take_run_after_run_meet_in_a_new_nccl_group_each_time(own_pool):
+    first = own_pool.call(3, pretend_cuda.name_of_a_closed_nccl_group)
+    own_pool.call(1, pretend_cuda.use_lone_group)
+    second = own_pool.call(3, pretend_cuda.name_of_a_closed_nccl_group)
+    assert len(set(first)) == len(set(second)) == 1
+    assert first != second
 
 
 def test_nccl_is_refused_for_workers_that_it_cannot_join(train):

@@ -85,13 +85,14 @@ def train_on_rank(group, job, stop_after=None, on_sync=lambda: None):
 def _serve(rank, store, pipe):
     import torch.distributed as dist
 
-    from mpt.distributed.group import Group
+    from mpt.distributed.group import Group, lone_group
 
     os.environ.update(GLOO_SOCKET_IFNAME="lo", RANK=str(rank), LOCAL_RANK=str(rank))
     dist.init_process_group(
         "gloo", init_method=f"file://{store}", rank=rank, world_size=RANKS, timeout=timedelta(seconds=TIMEOUT)
     )
     groups = {size: Group(list(range(size))) for size in range(1, RANKS + 1)}
+    lone_group()
     with contextlib.suppress(EOFError):
         while True:
             size, function, arguments = pipe.recv()

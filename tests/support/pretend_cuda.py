@@ -27,6 +27,7 @@ from torch.utils._pytree import tree_leaves
 from mpt.devices.local import activate
 from mpt.distributed.backend import Backend, start_nccl
 from mpt.distributed.collective_reducer import CollectiveReducer, cut_buckets
+from mpt.distributed.group import lone_group
 from mpt.distributed.reducer import BufferSizes
 from mpt.distributed.step_stats import StepStats
 from mpt.precision.emulation import EagerMode
@@ -357,6 +358,19 @@ def train_and_log(group, job, hardware, environment):
     with PretendGpu(**hardware).installed() as gpu, mock.patch.object(dist, "destroy_process_group"):
         os.environ.update(environment)
         return train_on_rank(group, job, None, lambda: gpu.log.append("sync")), gpu.log
+
+
+def name_of_a_closed_nccl_group(group):
+    """For `Pool.call`: starts NCCL and closes it, as each trial of `mpt bench` does."""
+    with pretend_gpu():
+        backend = Backend("nccl", start_nccl(group, torch.device("cuda:0"), StandInContext(group.rank)))
+        name = backend.handle.group_name
+        backend.close()
+        return name
+
+
+def use_lone_group(group):
+    lone_group()
 
 
 def sum_over_nccl_alone(group, pretend):

@@ -12,7 +12,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import CPUOffloadPolicy, OffloadPolicy, fully_shard
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from mpt.distributed.group import Group
+from mpt.distributed.group import Group, lone_group
 from mpt.distributed.step_stats import Column
 from mpt.engine.clock import Clock
 from mpt.engine.state.fsdp_comms import BlockCollectives, Shard
@@ -46,7 +46,7 @@ class FullyShardedModel:
         """`frozen_dtypes` are the types of the weights that are not to be fp32."""
         self._root = cast(Any, _Root(model))  # FSDP2 adds methods to its class
         self._model, self._group, self._device, self._clock = model, group, device, clock
-        handle = _lone_group() if group.size == 1 else handle or dist.group.WORLD
+        handle = lone_group() if group.size == 1 else handle or dist.group.WORLD
         self._collectives = BlockCollectives(group, handle, device)
         self._reached_a_block = self._waiting = False
         # FSDP2 cannot cut a single number, so every worker keeps those, and their masters beside the shards.
@@ -224,9 +224,3 @@ def _on_gradient(values: Any, hook: Any) -> None:
     for value in tree_leaves(values):
         if isinstance(value, Tensor) and value.grad_fn:
             value.register_hook(hook)
-
-
-def _lone_group() -> Any:
-    if not dist.is_initialized():
-        dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
-    return dist.new_group([dist.get_rank()], use_local_synchronization=True)
