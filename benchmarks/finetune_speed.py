@@ -37,7 +37,7 @@ WORKERS = {
 }
 
 
-def job(case: str, steps: int) -> Config:
+def job(case: str, steps: int, precision: str = "fp32") -> Config:
     folder = cache.cache_dir("benchmarks")  # a lasting path, so that tuning is remembered
     folder.mkdir(parents=True, exist_ok=True)
     if not (folder / "chats.jsonl").exists():
@@ -54,7 +54,7 @@ def job(case: str, steps: int) -> Config:
             "batch_size": {"equal-rows": 4, "workers": 16}.get(case, 8),
             "max_grad_norm": 1,
         },
-        "precision": {"mode": "fp32"},
+        "precision": {"mode": precision},
         "distributed": {"workers": ["cpu"]},
     }
     return on_one_worker(parse_config(config, folder))
@@ -73,7 +73,8 @@ def against_peers(config: Config, options: argparse.Namespace, progress: TrialCo
         interleave(pool, [ours, *peers], options.rounds, progress)
     report = report_of(ours, peers)
     if ours.measurements:
-        rate, limit = model_flops_per_sample(config, ours.warm_up) * ours.speed, matmul_rate()
+        rate = model_flops_per_sample(config, ours.warm_up) * ours.speed
+        limit = matmul_rate(torch.bfloat16 if options.precision == "bf16" else torch.float32)
         report.notes.append(
             f"mpt does {rate / 1e9:.0f} of matmul's {limit / 1e9:.0f} GFLOPS: {rate / limit:.0%}."
         )
@@ -114,9 +115,9 @@ def model_flops_per_sample(config: Config, first_step: int) -> float:
     ) / len(samples)
 
 
-def matmul_rate() -> float:
-    """The best of twenty products of 2,048-square fp32 matrices, on all cores."""
-    left, right, output = torch.randn(3, 2048, 2048)
+def matmul_rate(dtype: torch.dtype) -> float:
+    """The best of twenty products of 2,048-square matrices, on all cores."""
+    left, right, output = torch.randn(3, 2048, 2048, dtype=dtype)
     seconds = []
     for _ in range(20):
         start = time.perf_counter()
@@ -131,6 +132,7 @@ def main() -> None:
     parser.add_argument("cases", nargs="*", default=cases)
     parser.add_argument("--steps", type=int, default=8, help="in each trial; the first quarter is not timed")
     parser.add_argument("--rounds", type=int, default=3, help="interleaved trials of each contender")
+    parser.add_argument("--precision", choices=["fp32", "bf16"], default="fp32", help="of all contenders")
     parser.add_argument("--tokens", default="auto", help="mpt's train.micro_batch_tokens, against the peers")
     parser.add_argument("--peer", action="append", choices=PEERS, help="only this peer")
     parser.add_argument("--setup", choices=["defaults", "tuned"], help="only this set-up of each peer")
@@ -140,7 +142,7 @@ def main() -> None:
     for case in options.cases:
         with progress_bar() as progress:
             run = across_workers if case == "workers" else against_peers
-            report = run(job(case, options.steps), options, progress)
+            report = run(job(case, options.steps, options.precision), options, progress)
         print(f"\n{case}")
         print_report(report, [Path(__file__).name])
         failed |= bool(report.problems)

@@ -17,11 +17,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from mpt.fastpath.linear import recomputable
+from mpt.fastpath.linear import recomputable, without_autocast
 from mpt.fastpath.rows import Layout
 
 PREFIX = "per_sample_"
 WRAPPED = ("sdpa", "eager")  # transformers' flash attention finds the samples by their positions
+CPU_FP32_TOKENS = 384  # up to this length, torch's attention on a CPU is faster in fp32 than in bf16
 
 _layout: ContextVar[Layout | None] = ContextVar("layout", default=None)
 
@@ -107,17 +108,22 @@ def _attention(
         for sample in zip(*(part.split(layout.lengths) for part in parts), strict=True):
             length = len(sample[0])
             own_mask = None if mask is None else mask[..., :length, :length]
-            heads_first = (part.transpose(0, 1)[None] for part in sample)
-            outputs.append(attend(module, *heads_first, own_mask, **options)[0].squeeze(0))
+            heads_first = [part.transpose(0, 1)[None] for part in sample]
+            if plain and value.is_cpu and value.dtype != torch.float32 and length <= CPU_FP32_TOKENS:
+                with without_autocast(value):
+                    output = attend(module, *(part.float() for part in heads_first), None, **options)[0]
+            else:
+                output = attend(module, *heads_first, own_mask, **options)[0]
+            outputs.append(output.squeeze(0))
     if len(outputs) == 1 and layout.gather is None:
-        return outputs[0][None], None
+        return outputs[0][None].to(value.dtype), None
     # Attention keeps each sample's output for its backward pass, so the row need not be kept as well.
-    join = functools.partial(_join, layout.gather)
+    join = functools.partial(_join, layout.gather, value.dtype)
     return recomputable(join(*outputs), join, *outputs)[None], None
 
 
-def _join(gather: Tensor | None, *outputs: Tensor) -> Tensor:
-    row = torch.cat(outputs) if len(outputs) > 1 else outputs[0]
+def _join(gather: Tensor | None, dtype: torch.dtype, *outputs: Tensor) -> Tensor:
+    row = torch.cat([output.to(dtype) for output in outputs]) if len(outputs) > 1 else outputs[0].to(dtype)
     return row if gather is None else row.index_select(0, gather)
 
 

@@ -1,6 +1,7 @@
 """Low-rank adapters, through peft."""
 
 import functools
+import logging
 import re
 import sys
 import warnings
@@ -15,6 +16,9 @@ from mpt.config.globs import select
 from mpt.errors import InputError
 
 HEADS = ("classifier", "score")  # transformers' names for the layer that scores the classes
+
+# peft imports bitsandbytes if it is installed, which on some CPUs then warns of a kernel for inference.
+logging.getLogger("bitsandbytes.backends.cpu.ops").setLevel(logging.ERROR)
 
 
 def is_transformers_model(model: nn.Module) -> bool:

@@ -179,7 +179,8 @@ def test_each_samples_log_probability_with_and_without_the_adapter():
 
 @pytest.mark.parametrize("architecture", ["llama", "mamba"])
 @pytest.mark.parametrize("precision", ["bf16", "fp16"])
-def test_half_weights_pass_and_a_leak_is_still_found(architecture, precision):
+def test_half_weights_pass_and_a_leak_is_still_found(architecture, precision, monkeypatch):
+    monkeypatch.setattr("mpt.fastpath.attention.CPU_FP32_TOKENS", 12)  # some samples on each side of it
     model, batch = with_lora(tiny_lm(architecture), target_modules=["in_proj", "up_proj"]), chat_batch()
     expected = gradients_of(model, own_loss(model, batch))
     half = Precision(precision, "cpu")

@@ -97,8 +97,8 @@ def test_the_fast_path_can_be_switched_off(pool, tmp_path):
 @pytest.mark.parametrize(
     ("rates", "most", "tried", "chosen"),
     [
-        ({2: 100, 4: 130, 8: 138}, 64, [2, 4, 8], (8, False)),
-        ({2: 100, 4: 130, 8: 131}, 64, [2, 4, 8], (4, False)),
+        ({2: 100, 4: 130, 8: 138}, 64, [2, 4, 8, 8], (8, False)),
+        ({2: 100, 4: 130, 8: 131}, 64, [2, 4, 8, 8], (4, False)),
         ({2: 100, 4: 200, 6: 300}, 6, [2, 4, 6], (6, True)),
         ({2: 100, 4: 200}, 64, [2, 4, 8], (4, False)),
     ],
@@ -114,6 +114,11 @@ def test_the_pass_size_doubles_while_that_pays(rates, most, tried, chosen):
         return rates[count]
 
     assert (climb(rate, 2, most), seen) == (chosen, tried)
+
+
+def test_one_slow_timing_does_not_end_the_search_for_a_pass_size():
+    rates = iter([100, 90, 130, 160])
+    assert climb(lambda count: next(rates), 2, 8) == (8, True)
 
 
 def test_packed_records_are_kept_apart_on_request(pool, tmp_path):

@@ -1,13 +1,15 @@
 """What the launcher gives a GPU worker, and what it says when one ends before its first step."""
 
+import os
 import subprocess
+import sys
 
 import pytest
 
 from mpt.launch.root_cause import hang_cause, root_cause
 from mpt.launch.watchdog import Watchdog
 from mpt.launch.workers.state import GroupState, WorkerState
-from mpt.launch.workers.torchrun import entry_script
+from mpt.launch.workers.torchrun import SMALL_KERNEL_CACHE, entry_script
 from mpt.worker.heartbeat import Phase
 from tests.support.oracle import job
 
@@ -26,6 +28,22 @@ def test_loading_may_take_any_time_but_starting_nccl_may_not(phase, hung):
     assert any(watchdog.is_hung(workers, now) for now in range(9)) == hung
     if hung:
         assert "distributed.backend=gloo" in hang_cause([GroupState(workers=workers)], 3).message
+
+
+def test_batches_of_new_shapes_do_not_fill_memory_with_kernels():
+    script = """
+import torch
+weight = torch.ones(64, 64).bfloat16()
+for rows in [*range(64, 400), 64]:
+    if rows == 64:
+        print("first shape", flush=True)
+    torch.ones(rows, 64).bfloat16() @ weight
+"""
+    environment = os.environ | SMALL_KERNEL_CACHE | {"ONEDNN_VERBOSE": "profile_create"}
+    output = subprocess.check_output([sys.executable, "-c", script], env=environment, text=True)
+    if "cache_miss" not in output:
+        pytest.skip("this CPU has no bf16 kernels")
+    assert "cache_miss" in output.split("first shape")[-1]
 
 
 @pytest.mark.parametrize(

@@ -36,6 +36,9 @@ UNEVEN_ALLOCATOR = ALLOCATOR | {
 }
 # Under a cap, a freed tensor must stop counting at once.
 CAPPED_ALLOCATOR = {"MALLOC_MMAP_THRESHOLD_": str(2**17), "GLIBC_TUNABLES": ALLOCATOR["GLIBC_TUNABLES"]}
+# oneDNN compiles and keeps a bf16 kernel of up to a megabyte for each shape, and every pass has new ones.
+# Its default is 1,024. The cache must hold one pass's kernels, of which ResNet-50 has 169.
+SMALL_KERNEL_CACHE = {"ONEDNN_PRIMITIVE_CACHE_CAPACITY": "256", "LRU_CACHE_CAPACITY": "256"}
 
 # Schedulers signal every process of a job, and torchrun would answer by killing workers in mid-checkpoint.
 IGNORING_SIGNALS = ["/bin/sh", "-c", "trap '' INT TERM HUP USR1; exec \"$@\"", "sh"]
@@ -120,9 +123,9 @@ def allocator_for(spec: WorkerSpec, job: Job) -> dict[str, str]:
     """A GPU worker's steps allocate little on the host, and it should give back what loading took."""
     if spec.device != "cpu":
         return {}
-    if spec.memory_bytes:
-        return CAPPED_ALLOCATOR
-    return UNEVEN_ALLOCATOR if job.config.model.hf else ALLOCATOR
+    if job.config.model.hf:
+        return (CAPPED_ALLOCATOR if spec.memory_bytes else UNEVEN_ALLOCATOR) | SMALL_KERNEL_CACHE
+    return CAPPED_ALLOCATOR if spec.memory_bytes else ALLOCATOR
 
 
 def worker_environment(

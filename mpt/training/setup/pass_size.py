@@ -95,6 +95,8 @@ def climb(rate: Callable[[int], float], count: int, most: int) -> tuple[int, boo
         while count < most:
             larger = min(2 * count, most)
             gain = rate(larger) / best
+            if gain < WORTH_DOUBLING:  # other load only ever slows a pass, so one slow timing proves little
+                gain = max(gain, rate(larger) / best)
             if gain >= WORTH_TAKING:
                 count, best = larger, best * gain
             if gain < WORTH_DOUBLING:
