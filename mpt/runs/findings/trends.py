@@ -14,6 +14,8 @@ from mpt.runs.timing import Pace, current_history, slices
 _STRETCHES = 16
 _SLOWED = 1.5
 _LEAK_BYTES, _LEAK_SHARE = 64 << 20, 0.1
+# Where passes differ in shape, the allocator's heap grows for the first steps, by up to a fifth.
+_EARLY_STEPS, _EARLY_LEAK_SHARE = 20, 0.5
 
 
 def slowed_workers(run: Run) -> Iterator[Finding]:
@@ -78,8 +80,8 @@ def _change(rank: int, before: list[Pace], after: list[Pace]) -> float | None:
 
 
 def growing_memory(run: Run) -> Iterator[Finding]:
-    history = current_history(run)
-    history = history[len(history) // 5 :]  # caches and the allocator fill up at first
+    whole = current_history(run)
+    history = whole[len(whole) // 5 :]  # caches and the allocator fill up at first
     if run.started is None or len(history) < 8:
         return
     for plan in run.started.workers:
@@ -90,7 +92,8 @@ def growing_memory(run: Run) -> Iterator[Finding]:
         steps, sizes = quarters.T
         grown = sizes[-1] - sizes[0]
         steady = np.diff(sizes).min() > 0.15 * grown
-        if grown < max(_LEAK_BYTES, _LEAK_SHARE * sizes[0]) or not steady or steps[-1] == steps[0]:
+        share = _EARLY_LEAK_SHARE if steps[0] - whole[0].step < _EARLY_STEPS else _LEAK_SHARE
+        if grown < max(_LEAK_BYTES, share * sizes[0]) or not steady or steps[-1] == steps[0]:
             continue
         per_step = float(grown / (steps[-1] - steps[0]))
         message = (

@@ -59,6 +59,37 @@ def test_a_noisy_machine_raises_no_warning(tmp_path, policy):
         assert warnings(noisy_run(tmp_path, np.random.default_rng(seed), policy)) == [], seed
 
 
+WARMING_UP = [
+    719,
+    897,
+    909,
+    913,
+    918,
+    934,
+    940,
+    949,
+    949,
+    971,
+    975,
+    978,
+    978,
+    1009,
+    1019,
+    1023,
+]  # a bf16 LoRA
+
+
+@pytest.mark.parametrize(
+    ("mebibytes", "leaks"), [(WARMING_UP, False), (range(900, 2500, 100), True), (range(900, 1800, 9), True)]
+)
+def test_a_heap_that_settles_in_the_first_steps_is_no_leak(tmp_path, mebibytes, leaks):
+    script = ScriptedRun(tmp_path).start(len(mebibytes), workers=1)
+    for step, size in enumerate(mebibytes, 1):
+        script.train(step, own={"memory_bytes": size << 20})
+    script.end()
+    assert ("memory-growth" in {finding.code for finding in warnings(load_run(tmp_path))}) == leaks
+
+
 def test_real_troubles_show_through_the_noise_with_the_costliest_first(tmp_path):
     run = noisy_run(tmp_path, np.random.default_rng(0), "ddp", ratio=6, data=0.5)
     findings = warnings(run)
