@@ -60,6 +60,8 @@ def export_pretrained(
         adapter = origin.get("lora") and not merge
         options = {"save_embedding_layers": False} if adapter else {}
         model.to(dtype or torch.float32).save_pretrained(str(out), **options)
+    for file in out.glob("*.safetensors"):  # safetensors makes files that only their owner can read
+        shutil.copymode(out / (ADAPTER_CONFIG if adapter else "config.json"), file)
     for file in run.pretrained.iterdir():
         if file.name not in (*MODEL_FILES, ADAPTER_CONFIG, ORIGIN):
             (shutil.copytree if file.is_dir() else shutil.copyfile)(file, out / file.name)

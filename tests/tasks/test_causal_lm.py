@@ -115,6 +115,8 @@ def test_an_adapter_on_a_tied_weight_merges_to_the_runs_loss(pool, tmp_path, tie
     arguments, stop = export(run, tmp_path / "adapter")
     assert "rms_norm_eps=0.001" in arguments and "stop at <end>" in stop
     assert export(run, tmp_path / "merged", merge=True) == []
+    for folder in ("adapter", "merged"):  # a server that runs as another user must read the weights too
+        assert len({file.stat().st_mode for file in (tmp_path / folder).iterdir() if file.is_file()}) == 1
     batch = whole(data_of(tmp_path / "a.jsonl", model={"hf": base}).train)
     load = transformers.AutoModelForCausalLM.from_pretrained
     for model in (
