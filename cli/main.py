@@ -2,8 +2,10 @@
 
 import os
 import sys
+from typing import Annotated, Any
 
 import typer
+from typer.core import TyperCommand, TyperGroup
 
 from mpt.errors import MptError, describe_full_disk
 from mpt_cli.commands.bench import bench
@@ -21,7 +23,28 @@ from mpt_cli.commands.schema import schema
 from mpt_cli.commands.sweep import sweep
 from mpt_cli.commands.train import train
 
+
+class _PlainFlags:
+    """typer shows `<bool>` after a flag in the help, as if the flag took a value."""
+
+    def get_params(self, ctx: Any) -> list[Any]:
+        parameters: list[Any] = super().get_params(ctx)  # type: ignore[misc]
+        for parameter in parameters:
+            if getattr(parameter, "is_flag", False):
+                parameter.metavar = ""
+        return parameters
+
+
+class _Command(_PlainFlags, TyperCommand):
+    pass
+
+
+class _Group(_PlainFlags, TyperGroup):
+    pass
+
+
 app = typer.Typer(
+    cls=_Group,
     help="Train PyTorch models in mixed precision, on one device or on several of different speeds.\n\n"
     "A YAML config describes the job. mpt starts one worker process for each device, and writes logs and "
     "checkpoints to a run folder. To get started, run: mpt init",
@@ -29,20 +52,37 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
 )
-app.command("train")(train)
-app.command("check")(check)
-app.command("plan")(plan)
-app.command("sweep")(sweep)
-app.command("bench")(bench)
-app.command("inspect-run")(inspect_run)
-app.command("devices")(devices)
-app.command("parity")(parity)
-app.command("eval")(evaluate)
-app.command("predict")(predict)
-app.command("chat")(chat)
-app.command("export")(export)
-app.command("init")(init)
-app.command("schema")(schema)
+app.command("train", cls=_Command)(train)
+app.command("check", cls=_Command)(check)
+app.command("plan", cls=_Command)(plan)
+app.command("sweep", cls=_Command)(sweep)
+app.command("bench", cls=_Command)(bench)
+app.command("inspect-run", cls=_Command)(inspect_run)
+app.command("devices", cls=_Command)(devices)
+app.command("parity", cls=_Command)(parity)
+app.command("eval", cls=_Command)(evaluate)
+app.command("predict", cls=_Command)(predict)
+app.command("chat", cls=_Command)(chat)
+app.command("export", cls=_Command)(export)
+app.command("init", cls=_Command)(init)
+app.command("schema", cls=_Command)(schema)
+
+
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        from importlib.metadata import version
+
+        print(f"mpt {version('mpt-train')}, with torch {version('torch')}")
+        raise typer.Exit()
+
+
+@app.callback()
+def _options(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, help="Show the versions of mpt and torch.")
+    ] = False,
+) -> None:
+    pass
 
 
 def main() -> None:

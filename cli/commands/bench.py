@@ -14,7 +14,7 @@ def bench(
     arguments: Annotated[
         list[str] | None,
         typer.Argument(
-            metavar="[CONFIG] [KEY=VALUE]...",
+            metavar="CONFIG KEY=VALUE",
             help="A YAML config file, then config keys to override. "
             "Without a file, mpt measures its built-in mlp, cnn and gpt models.",
             show_default=False,

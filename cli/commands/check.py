@@ -1,5 +1,6 @@
 """`mpt check`."""
 
+import shlex
 import sys
 import tempfile
 from pathlib import Path
@@ -13,7 +14,7 @@ def check(
     overrides: Annotated[
         list[str] | None,
         typer.Argument(
-            metavar="[KEY=VALUE]...",
+            metavar="KEY=VALUE",
             help="Config keys to override, such as train.batch_size=8.",
             show_default=False,
         ),
@@ -44,4 +45,8 @@ def check(
             print_plan(folder)
     if ended.exit_status:
         print_ending(ended)
+    elif ended.status == "completed":
+        print(
+            f"\nThe dry run passed. To train: {shlex.join(['mpt', 'train', str(config), *(overrides or [])])}"
+        )
     raise typer.Exit(1 if ended.status == "diverged" else ended.exit_status)

@@ -55,7 +55,9 @@ def export(
     merge: Annotated[
         bool, typer.Option("--merge", help="Merge the LoRA adapter into the base model's weights.")
     ] = False,
-    force: Annotated[bool, typer.Option("--force", help="Replace the file OUT if it exists.")] = False,
+    force: Annotated[
+        bool, typer.Option("--force", help="Replace OUT if it is a file. A folder is never replaced.")
+    ] = False,
 ) -> None:
     """Save a trained model's weights for use without mpt."""
     from mpt.checkpoint.destination import choose_format, refuse_overwrite
@@ -66,7 +68,9 @@ def export(
     run = RunFolder(run_dir)
     if not run.config.is_file():
         raise InputError(f"{run_dir} is not a run folder: it has no {run.config.name}")
-    chosen = choose_format(out, file_format, load_config(run.config).model, merge, run)
+    model = load_config(run.config).model
+    chosen = choose_format(out, file_format, model, merge, run)
+    adapter = model.lora is not None and chosen == "pretrained"
     refuse_overwrite(run, out, chosen, force)
     if checkpoint == "final" and not run.model.is_file():
         raise InputError(f"{run_dir} has no final weights, as it has not finished; try --checkpoint latest")
@@ -90,4 +94,5 @@ def export(
 
             weights = merged_weights(run_dir, weights)
         write_weights(out, cast_weights(weights, DTYPES[dtype]), chosen)
-    print(f"Wrote {out}: {'EMA ' if ema else ''}weights ({checkpoint}) in {dtype}.")
+    lora = ", with the LoRA adapter merged in" if merge else ", the LoRA adapter alone" if adapter else ""
+    print(f"Wrote {out}: {'EMA ' if ema else ''}weights ({checkpoint}) in {dtype}{lora}.")

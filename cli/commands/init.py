@@ -27,7 +27,7 @@ class Template(enum.StrEnum):
 
 def init(
     folder: Annotated[
-        Path, typer.Argument(metavar="[DIR]", help="The folder to create the project in.")
+        Path, typer.Argument(metavar="DIR", help="The folder to create the project in.")
     ] = Path("."),
     template: Annotated[
         Template,

@@ -14,7 +14,7 @@ def inspect_run(
     directories: Annotated[
         list[Path] | None,
         typer.Argument(
-            metavar="[DIR]...",
+            metavar="DIR",
             help="Run folders, or a folder that holds runs. By default, the newest run under runs/.",
         ),
     ] = None,

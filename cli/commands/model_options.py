@@ -18,7 +18,7 @@ Run = Annotated[Path, typer.Argument(metavar="RUN", help="A run folder from mpt 
 Overrides = Annotated[
     list[str] | None,
     typer.Argument(
-        metavar="[KEY=VALUE]...",
+        metavar="KEY=VALUE",
         help="Config keys to override, such as distributed.workers=1 or train.eval_batch_size=8.",
         show_default=False,
     ),

@@ -15,7 +15,7 @@ def plan(
     overrides: Annotated[
         list[str] | None,
         typer.Argument(
-            metavar="[KEY=VALUE]...",
+            metavar="KEY=VALUE",
             help="Config keys to override, such as train.batch_size=8.",
             show_default=False,
         ),

@@ -11,7 +11,7 @@ def sweep(
     values: Annotated[
         list[str],
         typer.Argument(
-            metavar="KEY=A,B,C...",
+            metavar="KEY=A,B,C",
             help="Config keys and the values to try, such as optimizer.lr=1e-3,3e-4. "
             "A key with one value applies to every run.",
             show_default=False,

@@ -21,7 +21,7 @@ def train(
     arguments: Annotated[
         list[str] | None,
         typer.Argument(
-            metavar="CONFIG [KEY=VALUE]...",
+            metavar="CONFIG KEY=VALUE",
             help="A YAML config file, then config keys to override, such as optimizer.lr=1e-3. "
             "With --resume, leave out the file.",
             show_default=False,

@@ -59,7 +59,7 @@ def _workers(started: Started) -> Iterator[RenderableType]:
         ]
         for plan in started.workers
     ]
-    yield table(["rank", "device", "precision", "share", "micro-batch", "threads", "loaders"], rows, left=3)
+    yield table(["rank", "device", "precision", "samples", "micro-batch", "threads", "loaders"], rows, left=3)
     yield ""
     yield facts((f"rank {plan.rank}", choice(plan)) for plan in started.workers)
 
@@ -72,7 +72,7 @@ def _micro_batch(plan: WorkerPlan) -> str:
 def choice(plan: WorkerPlan) -> str:
     """A worker's hardware, why it has its precision, and what its fast path does."""
     precision = plan.precision_reason and f"{plan.precision}: {plan.precision_reason}"
-    fast_path = f"fast path: {', '.join(plan.fast_path)}" if plan.fast_path else ""
+    fast_path = f"fast path, with the same loss: {', '.join(plan.fast_path)}" if plan.fast_path else ""
     return "\n".join(filter(None, (plan.hardware, precision, fast_path)))
 
 
@@ -88,7 +88,7 @@ def _comparison(compared: Compared) -> Iterator[RenderableType]:
         ]
         for trial in compared.trials
     ]
-    yield table(["precision", "time", "memory", "loss", "loss difference", "gradient cosine"], rows)
+    yield table(["precision", "time", "memory", "loss", "relative difference", "gradient cosine"], rows)
     for trial in compared.trials:
         if trial.worst_modules:
             worst = ", ".join(

@@ -55,7 +55,7 @@ def supervise(
             if not (recorder and recorder.training):
                 kill()
                 return interrupted(stop, "before training began"), True
-            relay.say("Stopping after a checkpoint. Press Ctrl-C to stop at once, without one.")
+            relay.say("Stopping after a checkpoint. Press Ctrl-C again to stop at once, without one.")
         if signals.urgent:
             kill()
             return interrupted(signals.stop, "at once, without a last checkpoint"), True

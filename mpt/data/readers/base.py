@@ -48,7 +48,7 @@ class Reader(ABC):
 
     def describe(self, files: Sequence[Path]) -> str:
         name = self.source.hf or Path(self.source.path).name
-        count = f"{len(files):,} files of " if len(files) > 1 and not self.split else ""
+        count = f"{len(files):,} files from " if len(files) > 1 and not self.split else ""
         return f"{f'the split {self.split} of ' if self.split else count}{name} as {self.title}"
 
     def choose_split(self, splits: Sequence[str]) -> str:
