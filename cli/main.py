@@ -45,7 +45,8 @@ class _Group(_PlainFlags, TyperGroup):
 
 app = typer.Typer(
     cls=_Group,
-    help="Train PyTorch models in mixed precision, on one device or on several of different speeds.\n\n"
+    help="Fine-tune Hugging Face models and train your own PyTorch models, on one device or on several "
+    "that differ in speed and memory.\n\n"
     "A YAML config describes the job. mpt starts one worker process for each device, and writes logs and "
     "checkpoints to a run folder. To get started, run: mpt init",
     no_args_is_help=True,

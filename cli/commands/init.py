@@ -34,10 +34,10 @@ def init(
         typer.Option(
             case_sensitive=False,
             metavar="NAME",
-            help="The kind of project. With a PyTorch model in files that you edit: own-model, "
-            "image-classifier. To fine-tune a Hugging Face model: language-model (prompts and completions), "
-            "causal-lm (chats), classification (text), seq2seq, image-classification, dpo (preferences), "
-            "embedding.",
+            help="The kind of project. To fine-tune a pretrained Hugging Face model: causal-lm (chats), "
+            "language-model (the same task, on prompts and completions), classification (text), seq2seq, "
+            "image-classification, dpo (preferences), embedding. To train a PyTorch model from scratch, in "
+            "files that you edit: own-model (an MLP), image-classifier (a CNN).",
         ),
     ] = Template.OWN_MODEL,
 ) -> None:

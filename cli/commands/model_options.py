@@ -19,7 +19,7 @@ Overrides = Annotated[
     list[str] | None,
     typer.Argument(
         metavar="KEY=VALUE",
-        help="Config keys to override, such as distributed.workers=1 or train.eval_batch_size=8.",
+        help="Config keys to override, such as 'distributed.workers=[{device: cpu}]' to choose the device.",
         show_default=False,
     ),
 ]
@@ -42,7 +42,8 @@ Precision = Annotated[
     PrecisionChoice,
     typer.Option(
         case_sensitive=False,
-        help="The precision to run in. auto is fp32, unless the run was validated in bf16 or fp16.",
+        help="The precision to run in. auto is fp32, unless the run was validated in bf16 or fp16: "
+        "eval then takes that precision, and so do predict and chat on a GPU.",
     ),
 ]
 Fields = Annotated[

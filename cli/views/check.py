@@ -20,15 +20,16 @@ def print_plan(folder: RunFolder) -> None:
 
 
 def _plan(run: Run) -> Iterator[RenderableType]:
-    yield text(run.name, "bold")
+    yield text(f"Dry run of {run.name}", "bold")
     if started := run.started:
         yield facts(_overview(run, started))
         yield heading("Workers")
         yield from _workers(started)
+    yield from sample_sections(run.samples)
     for _, compared in sorted(run.comparisons.items()):
         yield heading(f"One batch in each precision, on rank {compared.rank}")
         yield from _comparison(compared)
-    yield from sample_sections(run.samples)
+        yield text("This trial batch need not be the first step's, so their losses may differ.", "dim")
     if run.notes:
         yield heading("Notes")
         yield findings_list(map(Finding.of, run.notes))
@@ -72,7 +73,10 @@ def _micro_batch(plan: WorkerPlan) -> str:
 def choice(plan: WorkerPlan) -> str:
     """A worker's hardware, why it has its precision, and what its fast path does."""
     precision = plan.precision_reason and f"{plan.precision}: {plan.precision_reason}"
-    fast_path = f"fast path, with the same loss: {', '.join(plan.fast_path)}" if plan.fast_path else ""
+    fast_path = ", ".join(plan.fast_path)
+    fast_path = (
+        fast_path and f"shortcuts checked to give the model's own loss (docs/fast-path.md): {fast_path}"
+    )
     return "\n".join(filter(None, (plan.hardware, precision, fast_path)))
 
 

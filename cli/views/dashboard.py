@@ -30,7 +30,7 @@ def dashboard(run: Run, width: int, height: int, now: float) -> Text:
     started, progress = run.started, run.progress
     if started is None or progress is None or (run.launched and run.launched.time > started.time):
         waited = units.clock(max(0, now - run.launched.time)) if run.launched else ""
-        lines.append(Text(f"starting the workers  {waited}", "dim"))
+        lines.append(Text(f"starting the workers: loading, then trial passes  {waited}", "dim"))
     else:
         pace = recent_pace(run)
         lines += [_bar(run, started, progress, pace, width), Text()]

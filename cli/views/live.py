@@ -18,6 +18,11 @@ from mpt_cli.views.terminal import SEVERITY_STYLES, is_interactive, make_console
 
 _ROWS = 4096
 _REDRAW_SECONDS = 0.5
+_SLOW_START_SECONDS = 20.0
+SLOW_START = (
+    "Still starting. mpt loads the model and the data, and then times and checks them in trial passes, which "
+    "can take as long as 20 steps. Setting precision.mode saves about half of those."
+)
 _ESCAPE_CODE = re.compile(r"\x1b\[[0-?]*[ -/]*[@-~]")
 
 
@@ -42,6 +47,7 @@ class RunView:
         self._opened = time.monotonic()
         self._next_draw = 0.0
         self._shown_step: int | None = None
+        self._awaits_start = not attached
 
     def __enter__(self) -> Self:
         self._catch_up()
@@ -58,6 +64,7 @@ class RunView:
 
     def refresh(self) -> None:
         for event in self._follower.poll():
+            self._awaits_start &= not isinstance(event, Started | Ended)
             self._announce(event)
         now = time.monotonic()
         if self._live:
@@ -69,6 +76,9 @@ class RunView:
             self._shown_step = self.run.progress.step
             # Often at first, to show that training has begun; then seldom enough for a log of days.
             self._next_draw = now + min(60.0, max(1.0, (now - self._opened) / 10))
+        elif self._awaits_start and now - self._opened > _SLOW_START_SECONDS:
+            self._write(SLOW_START)
+            self._awaits_start = False
 
     def print(self, text: str) -> None:
         """Show a worker's output. On the dashboard it goes out with the next redraw, in one piece."""

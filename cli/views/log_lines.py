@@ -31,7 +31,7 @@ def _started(run: Run, started: Started) -> Iterator[str]:
     if simulated := phrases.simulated(started):
         yield f"simulated: {simulated}"
     if started.resumed_from:
-        yield f"going on from step {started.step:,} ({started.resumed_from})"
+        yield f"going on from step {started.step:,}, with the checkpoint {started.resumed_from}"
 
 
 def progress_line(run: Run) -> str:

@@ -56,5 +56,6 @@ def _row(device: Device, worker: WorkerMemory) -> list[str]:
     if not worker.used:
         return [*known, "left out", units.UNKNOWN, units.UNKNOWN]
     tokens = worker.micro_batch_tokens
-    size = units.plural(tokens, "token") if tokens else str(worker.micro_batch_size or "all")
+    samples = units.plural(worker.micro_batch_size, "sample") if worker.micro_batch_size else "all"
+    size = units.plural(tokens, "token") if tokens else samples
     return [*known, units.memory(worker.peak_bytes), units.percent(worker.state_share), size]

@@ -36,7 +36,8 @@ def refuse_overwrite(run: RunFolder, out: Path, chosen: str, force: bool) -> Non
         return
     if chosen == "pretrained":
         if not out.is_dir() or any(entry.name != DRAFT for entry in out.iterdir()):
-            raise InputError(f"{out} exists; name a new or empty folder")
+            why = ", as --force replaces only files" if force else ""
+            raise InputError(f"{out} exists; name a new or empty folder{why}")
     elif not out.is_file():
         raise InputError(f"{out} exists and is not a file; name a file")
     elif not force:

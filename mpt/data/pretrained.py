@@ -13,6 +13,22 @@ from mpt.errors import InputError, MptError
 from mpt.extras import require
 
 
+@contextlib.contextmanager
+def quietly() -> Iterator[None]:
+    """Without transformers' bars and load report, which every worker would print. Notes say what matters."""
+    from transformers.utils import logging
+
+    verbosity, bars = logging.get_verbosity(), logging.is_progress_bar_enabled()
+    logging.set_verbosity_error()
+    logging.disable_progress_bar()
+    try:
+        yield
+    finally:
+        logging.set_verbosity(verbosity)
+        if bars:
+            logging.enable_progress_bar()
+
+
 @dataclass(frozen=True)
 class Pretrained:
     name: str
@@ -74,7 +90,7 @@ class Pretrained:
         require("PIL", "hf", "an image model")
         from transformers import AutoImageProcessor
 
-        with self.loading("image processor"):
+        with self.loading("image processor"), quietly():  # or it asks for torchvision, which mpt does without
             return AutoImageProcessor.from_pretrained(self.name, **self.options)
 
     @property

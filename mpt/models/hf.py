@@ -1,13 +1,12 @@
 """Loading a Hugging Face model with the head that its task asks for."""
 
 import contextlib
-from collections.abc import Iterator
 from typing import Any
 
 import torch
 
 from mpt.config import ModelConfig
-from mpt.data.pretrained import Pretrained
+from mpt.data.pretrained import Pretrained, quietly
 from mpt.errors import InputError
 from mpt.extras import require
 from mpt.models.lora import add_lora
@@ -23,22 +22,6 @@ def auto_class(head: Head) -> Any:
     import transformers
 
     return getattr(transformers, head.auto_class)
-
-
-@contextlib.contextmanager
-def quietly() -> Iterator[None]:
-    """Without transformers' bars and load report, which every worker would print. Notes say what matters."""
-    from transformers.utils import logging
-
-    verbosity, bars = logging.get_verbosity(), logging.is_progress_bar_enabled()
-    logging.set_verbosity_error()
-    logging.disable_progress_bar()
-    try:
-        yield
-    finally:
-        logging.set_verbosity(verbosity)
-        if bars:
-            logging.enable_progress_bar()
 
 
 def load_hf(settings: ModelConfig, spec: ModelSpec, pretrained: Pretrained) -> BuiltModel:

@@ -11,10 +11,9 @@ from torch import Tensor
 
 from mpt.checkpoint.export import cast_weights
 from mpt.config import load_config
-from mpt.data.pretrained import Pretrained
+from mpt.data.pretrained import Pretrained, quietly
 from mpt.errors import InputError
 from mpt.extras import require
-from mpt.models.hf import quietly
 from mpt.models.merge import merge_adapter
 from mpt.models.restore import restore_model
 from mpt.models.spec import ORIGIN, read_origin

@@ -8,9 +8,9 @@ import torch
 from torch import nn
 
 from mpt.config import Config
-from mpt.data.pretrained import Pretrained
+from mpt.data.pretrained import Pretrained, quietly
 from mpt.models.build import build_from_spec, check_and_freeze
-from mpt.models.hf import auto_class, quietly
+from mpt.models.hf import auto_class
 from mpt.models.lora import add_lora
 from mpt.models.spec import ModelSpec
 

@@ -8,12 +8,12 @@ from torch import Tensor, nn
 
 from mpt.checkpoint.tensors import read_tensors
 from mpt.config import Config
-from mpt.data.pretrained import Pretrained
+from mpt.data.pretrained import Pretrained, quietly
 from mpt.data.seeding import seed_like_a_script
 from mpt.errors import InputError
 from mpt.extras import require
 from mpt.models.build import build_from_spec, build_own
-from mpt.models.hf import LOADING, auto_class, quietly
+from mpt.models.hf import LOADING, auto_class
 from mpt.models.lora import restore_lora
 from mpt.models.merge import merge_adapter
 from mpt.models.quantize import round_layers

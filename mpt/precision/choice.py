@@ -171,7 +171,11 @@ class _Chooser:
         else:
             reason = _FP32_TOO_LARGE
         notes = [
-            Note(severity="info", code="precision-rejected", message=f"auto passed over {name}: {why}.")
+            Note(
+                severity="info",
+                code="precision-rejected",
+                message=f"precision.mode: auto took {chosen} and rejected {name}: {why}.",
+            )
             for name, why in rejected.items()
             if name != chosen
         ]

@@ -30,7 +30,7 @@ def setup(started: Started) -> str:
     memory = "".join(f", {key}: {value}" for key, value in settings.items() if value != "none")
     if len(started.workers) == 1:
         return "1 worker" + memory
-    return f"{len(started.workers)} workers, {started.policy} over {started.link}{memory}"
+    return f"{len(started.workers)} workers, policy {started.policy}, synced through {started.link}{memory}"
 
 
 def peak_memory(plan: WorkerPlan, totals: WorkerTotals) -> str:
@@ -39,6 +39,8 @@ def peak_memory(plan: WorkerPlan, totals: WorkerTotals) -> str:
 
 
 def batch(started: Started) -> str:
+    if started.train_samples and started.train_samples < started.batch_size:
+        return f"all {units.plural(started.train_samples, 'sample')} in each step"
     text = f"{started.batch_size:,} samples a step"
     shares = [plan.share for plan in started.workers]
     if len(shares) > 1 and sum(shares) == started.batch_size:

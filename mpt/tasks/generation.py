@@ -8,14 +8,14 @@ import torch
 from torch import nn
 from torch.nn.utils.rnn import pad_sequence
 
+from mpt.data.pretrained import quietly
 from mpt.data.records import BadRecord
-from mpt.models.hf import quietly
 from mpt.models.stop_tokens import stop_ids, stop_text
 from mpt.tasks.prediction import REMARK, OnText, Prediction, Sampling, device_of
 
 __all__ = ["Sampling", "generate", "generate_bytes"]
 
-UNFINISHED = "have a prediction that ends before the model stopped. --max-new-tokens sets how long one may be"
+UNFINISHED = "have a prediction that was cut short. --max-new-tokens sets how long one may be"
 SHORTENED = "have a prompt that is too long for the model, which was given only its end"
 
 

@@ -14,6 +14,7 @@ from mpt.runs.folder import RunFolder
 from mpt.runs.writer import EventWriter
 from mpt.training.checkpointing import CheckpointManager
 from mpt.training.loop import Trainer
+from mpt.training.monitoring.busy_cores import busy_cores_notes, scheduler_seconds
 from mpt.training.monitoring.metrics import MetricsRecorder
 from mpt.training.monitoring.profiling import profiling
 from mpt.training.monitoring.split_warnings import SplitWarnings
@@ -74,8 +75,10 @@ def start_trainer(
         dry_run = DryRun(job, setup, group.size, events)
     else:
         dry_run = ShardedDryRun(job, setup, group, clock, events)
+    scheduled = scheduler_seconds()
     with setup.memory_limit():
         precision, own_profile = dry_run.run()
+    events.send(*busy_cores_notes(own_profile.plan, scheduled, scheduler_seconds()))
     context.beat(Phase.LOADING)
     profiles = group.gather(own_profile)
     events.register_scalars(own_profile.scalars)

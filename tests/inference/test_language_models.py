@@ -71,7 +71,7 @@ def test_a_bare_question_goes_through_the_template_that_the_run_learnt(mpt, tuto
 def test_an_answer_that_is_cut_is_reported_and_draws_follow_the_seed(mpt, tutor, tmp_path):
     file = write_records(tmp_path / "a.jsonl", [{"prompt": "Sky?"}] * 4)["path"]
     assert mpt.rows("predict", tutor[0], file, "--max-new-tokens", 2)[0]["prediction"] == "Bl"
-    assert "4 of 4 records have a prediction that ends before the model stopped" in mpt.stderr
+    assert "4 of 4 records have a prediction that was cut short" in mpt.stderr
     drawn = ["predict", tutor[0], file, "--max-new-tokens", 6, "--temperature", 5]
     assert mpt(*drawn) == mpt(*drawn) != mpt(*drawn, "--seed", 1)
 

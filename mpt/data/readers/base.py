@@ -29,7 +29,7 @@ class Record(NamedTuple):
 
 class Reader(ABC):
     name: ClassVar[str]  # the value of `format` in a config
-    title: ClassVar[str]  # as in "read a.jsonl as JSON"
+    title: ClassVar[str]  # as in "read a.jsonl as JSON records"
     pattern: ClassVar[re.Pattern[str]]  # found in the lower-case names of its files, without any .gz
     is_text: ClassVar[bool] = False
     keys = RECORD_KEYS  # of a source, those that this format reads
@@ -48,8 +48,9 @@ class Reader(ABC):
 
     def describe(self, files: Sequence[Path]) -> str:
         name = self.source.hf or Path(self.source.path).name
-        count = f"{len(files):,} files from " if len(files) > 1 and not self.split else ""
-        return f"{f'the split {self.split} of ' if self.split else count}{name} as {self.title}"
+        if self.split:
+            return f"the split {self.split} of {name} as {self.title}"
+        return f"{name}{f' ({len(files):,} files)' if len(files) > 1 else ''} as {self.title}"
 
     def choose_split(self, splits: Sequence[str]) -> str:
         """The source's `split`, or else the one that its key suggests."""

@@ -11,7 +11,7 @@ from mpt.errors import InputError
 
 class ImageFolderReader(Reader):
     name = "images"
-    title = "images, labelled by folder"
+    title = "pictures"
     pattern = re.compile(r"\.(jpe?g|jfif|png|bmp|gif|webp|tiff?|avif|p[bgpn]m)$")
     keys = frozenset[str]()
     _root: Path

@@ -15,7 +15,7 @@ SPACE = re.compile("[ \t\n\ufeff]*")  # files that were joined with `cat` keep t
 
 class JsonReader(Reader):
     name = "json"
-    title = "JSON"
+    title = "JSON records"
     is_text = True
     pattern = re.compile(r"\.(json|jsonl|jsonlines|ndjson|ldjson|jl)$")
 

@@ -111,7 +111,9 @@ def worsening_validation(run: Run) -> Iterator[Finding]:
         + (", while the training loss fell. The model overfits." if fell else ".")
     )
     kept = run.setting("checkpoint.best.metric") == "val_loss" and any(save.best for save in run.saves)
-    message += " `mpt export --checkpoint best` gives the best weights." if kept else ""
+    message += (
+        " For the best weights, add `--checkpoint best` to `mpt export`, `chat` or `predict`." if kept else ""
+    )
     cost = run.progress.train_seconds * (1 - best_step / run.step) if run.progress and run.step else None
     fix = f"train.steps={best_step}" if best_step else None
     evidence = {"best": best, "last": later[-1]}

@@ -156,7 +156,7 @@ def _unpaid_worker(run: Run, started: Started, pace: Pace) -> _Remedy | None:
         f"{(worker.wait + worker.sync) / pace.step_seconds:.0%} of the time waiting and syncing.",
         f"Rank {best} alone would be {{}}."
         + ("" if one_host else f" Train on {host} only, without --nnodes."),
-        _workers_override([run.plans[best]]) if one_host else None,
+        workers_override([run.plans[best]]) if one_host else None,
         alone,
         {"together_step_seconds": pace.step_seconds, "alone_step_seconds": alone},
         next(rank for rank in pace.workers if rank != best) if len(others) == 1 else None,
@@ -167,12 +167,12 @@ def _idle_workers(started: Started, pace: Pace) -> Iterator[Finding]:
     fair = pace.samples / len(started.workers)
     idle = [plan for plan in started.workers if pace.workers[plan.rank].samples < 0.05 * fair]
     one_host = _on_one_host(started)
-    fix = _workers_override([plan for plan in started.workers if plan not in idle]) if one_host else None
+    fix = workers_override([plan for plan in started.workers if plan not in idle]) if one_host else None
     for plan in idle:
         share = pace.workers[plan.rank].samples / pace.samples
         message = (
             f"The run gains next to nothing from {_named(plan)}: it is so slow that it gets {share:.1%} "
-            "of the samples. Leaving it out frees its device."
+            "of the samples in a typical step. Leaving it out frees its device."
         )
         yield Finding("info", "idle-worker", message, fix, plan.rank, evidence={"share": share})
 
@@ -187,7 +187,7 @@ def _named(plan: WorkerPlan) -> str:
     return f"rank {plan.rank} ({plan.device}{simulated})"
 
 
-def _workers_override(plans: list[WorkerPlan]) -> str:
+def workers_override(plans: list[WorkerPlan]) -> str:
     entries = []
     for plan in plans:
         entry = f'device: "{plan.device}", precision: {plan.precision}'

@@ -1,7 +1,5 @@
 """Early in a run: how much faster all workers are than the fastest one would be alone."""
 
-import json
-import shlex
 from collections.abc import Sequence
 
 import numpy as np
@@ -11,6 +9,7 @@ from mpt.distributed.step_stats import Column
 from mpt.engine.profile import WorkerProfile
 from mpt.engine.rounds import RoundResult
 from mpt.runs.events import Gain
+from mpt.runs.findings.speed import workers_override
 
 # Both of (rounds, seconds) pass before measuring, while shares and windows settle, and again while measuring.
 SETTLE, MEASURE = (8, 0.5), (12, 2.0)
@@ -85,6 +84,4 @@ class SpeedupEstimate:
             return "distributed.policy=el-che"
         if policy == "ddp" and alone.max() > UNEQUAL * alone[best] and alone.max() < 10 * alone[best]:
             return "distributed.policy=balanced"
-        plan = self._plans[best]
-        worker = {"device": plan.device, "precision": plan.precision}
-        return f"distributed.workers={shlex.quote(json.dumps([worker]))}"
+        return workers_override([self._plans[best]])
