@@ -19,9 +19,9 @@ from mpt_cli.views.terminal import SEVERITY_STYLES, is_interactive, make_console
 _ROWS = 4096
 _REDRAW_SECONDS = 0.5
 _SLOW_START_SECONDS = 20.0
-SLOW_START = (
+_SLOW_START = (
     "Still starting. mpt loads the model and the data, and then times and checks them in trial passes, which "
-    "can take as long as 20 steps. Setting precision.mode saves about half of those."
+    "can take as long as 20 steps. Setting precision.mode skips the longest of them."
 )
 _ESCAPE_CODE = re.compile(r"\x1b\[[0-?]*[ -/]*[@-~]")
 
@@ -77,7 +77,7 @@ class RunView:
             # Often at first, to show that training has begun; then seldom enough for a log of days.
             self._next_draw = now + min(60.0, max(1.0, (now - self._opened) / 10))
         elif self._awaits_start and now - self._opened > _SLOW_START_SECONDS:
-            self._write(SLOW_START)
+            self._write(_SLOW_START)
             self._awaits_start = False
 
     def print(self, text: str) -> None:

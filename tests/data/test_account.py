@@ -28,7 +28,8 @@ def test_the_format_task_and_fields_are_said_with_and_without_the_caches(tmp_pat
             shutil.rmtree(cache.cache_dir("surveys"))
         data = data_of(source | {"fields": {"text": "review"}})
         assert [note.message for note in (*data.readings, *data.notes)] == [
-            "data.train: read a.jsonl as JSON records, for the task classification. 12 records: labelled texts. "
+            "data.train: read a.jsonl as JSON records, for the task classification. "
+            "12 records: labelled texts. "
             "Fields used: Review (as text), Label; ignored: id. Classes, in order: 0 to 1."
         ]
 
