@@ -116,6 +116,7 @@ def test_only_a_weight_that_is_known_to_be_written_is_copied():
     assert copies == ["m.bias"]
 
 
+@pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="this torch has no torch.jit.script")
 @pytest.mark.filterwarnings("ignore:.*jit")
 def test_a_scripted_modules_buffers_are_put_back():
     model = torch.jit.script(nn.Sequential(nn.BatchNorm1d(2)))

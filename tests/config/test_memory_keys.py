@@ -12,6 +12,11 @@ from mpt.launch.placement import place_workers
 LORA = {"hf": "some/model", "lora": {}}
 
 
+@pytest.fixture(autouse=True)
+def torch_with_full_sharding(monkeypatch):
+    monkeypatch.setattr("mpt.config.sharding._torch_release", lambda: (2, 13))
+
+
 def configure(model=None, **keys):
     mapping = {"model": model or {"name": "mlp"}, "data": {"train": "os:getcwd"}, "optimizer": {"lr": 0.1}}
     return parse_config(mapping | keys, Path.cwd())
@@ -55,6 +60,13 @@ def test_a_size_needs_its_unit(size):
 def test_what_cannot_be_combined_is_refused_with_the_reason(keys, reason):
     with pytest.raises(InputError, match=re.escape(reason)):
         configure(**keys)
+
+
+def test_an_older_torch_rules_out_full_sharding_alone(monkeypatch):
+    monkeypatch.setattr("mpt.config.sharding._torch_release", lambda: (2, 12))
+    assert {mode[0] for mode in allowed_modes(configure())} == {"none", "optimizer"}
+    with pytest.raises(InputError, match="upgrade torch"):
+        configure(distributed={"sharding": "full"})
 
 
 def test_auto_leaves_open_only_what_agrees_with_the_rest():

@@ -156,6 +156,8 @@ class PretendGpu:
         with contextlib.ExitStack() as stack:
             for owner, replacements in self._replacements():
                 stack.enter_context(mock.patch.multiple(owner, **replacements))
+            # A CUDA build of torch would hand an RNN's weights to the real cuDNN.
+            stack.enter_context(mock.patch("torch.backends.cudnn.is_acceptable", return_value=False))
             stack.enter_context(mock.patch.dict(os.environ))
             stack.enter_context(Rules(self))
             yield self

@@ -64,12 +64,13 @@ def test_no_sample_is_repeated_or_skipped_across_policies(pool, tmp_path):
         {"workers": 2},
         el_che(2, average="gradients"),
     ]
+    size = 4000  # windows follow the measured speeds, and must not reach the epoch's end before the last leg
     for number, distributed in enumerate(legs):
-        config = job(recording(tmp_path, 200), train={"epochs": 1, "batch_size": 8}, distributed=distributed)
+        config = job(recording(tmp_path, size), train={"epochs": 1, "batch_size": 8}, distributed=distributed)
         run = pool.train(config, tmp_path / "run", resume=number > 0, stop_after=2 if number < 3 else None)
         assert run.outcome.reason == ("signal" if number < 3 else "completed")
     assert sorted(index for own in recorded(tmp_path) for indices, *_ in own for index in indices) == [
-        *range(200)
+        *range(size)
     ]
 
 
