@@ -53,25 +53,29 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
 )
-app.command("train", cls=_Command)(train)
-app.command("check", cls=_Command)(check)
-app.command("plan", cls=_Command)(plan)
-app.command("sweep", cls=_Command)(sweep)
-app.command("bench", cls=_Command)(bench)
-app.command("inspect-run", cls=_Command)(inspect_run)
-app.command("devices", cls=_Command)(devices)
-app.command("parity", cls=_Command)(parity)
-app.command("eval", cls=_Command)(evaluate)
-app.command("predict", cls=_Command)(predict)
-app.command("chat", cls=_Command)(chat)
-app.command("export", cls=_Command)(export)
-app.command("init", cls=_Command)(init)
-app.command("schema", cls=_Command)(schema)
+_COMMANDS = {
+    "train": train,
+    "check": check,
+    "plan": plan,
+    "sweep": sweep,
+    "bench": bench,
+    "inspect-run": inspect_run,
+    "devices": devices,
+    "parity": parity,
+    "eval": evaluate,
+    "predict": predict,
+    "chat": chat,
+    "export": export,
+    "init": init,
+    "schema": schema,
+}
+for _name, _function in _COMMANDS.items():
+    app.command(_name, cls=_Command)(_function)
 
 
 def _print_version(wanted: bool) -> None:
     if wanted:
-        from importlib.metadata import version
+        from mpt.launch.run_folder.provenance import version
 
         print(f"mpt {version('mpt-train')}, with torch {version('torch')}")
         raise typer.Exit()

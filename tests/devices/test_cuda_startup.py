@@ -210,23 +210,27 @@ def causal_attention(heads: torch.Tensor) -> torch.Tensor:
     return F.scaled_dot_product_attention(heads, heads, heads, is_causal=True)
 
 
-@pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="this torch has no torch.jit.script")
-@pytest.mark.filterwarnings("ignore:.*torch.jit.script")
-def test_the_wrapped_attention_can_be_scripted(monkeypatch):
+@pytest.fixture
+def wrapped_attention(monkeypatch):
+    """Wraps torch's attention, and gives heads with their result from before that."""
     heads = torch.randn(1, 2, 5, 8)
     expected = causal_attention(heads)
     monkeypatch.setattr(F, "scaled_dot_product_attention", F.scaled_dot_product_attention)
     avoid_math_attention((8, 0))
+    return heads, expected
+
+
+@pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="this torch has no torch.jit.script")
+@pytest.mark.filterwarnings("ignore:.*torch.jit.script")
+def test_the_wrapped_attention_can_be_scripted(wrapped_attention):
+    heads, expected = wrapped_attention
     torch.testing.assert_close(torch.jit.script(causal_attention)(heads), expected)
 
 
-def test_the_wrapped_attention_takes_torchs_causal_bias(monkeypatch):
+def test_the_wrapped_attention_takes_torchs_causal_bias(wrapped_attention):
     from torch.nn.attention.bias import causal_lower_right
 
-    heads = torch.randn(1, 2, 5, 8)
-    expected = causal_attention(heads)
-    monkeypatch.setattr(F, "scaled_dot_product_attention", F.scaled_dot_product_attention)
-    avoid_math_attention((8, 0))
+    heads, expected = wrapped_attention
     last = F.scaled_dot_product_attention(heads[:, :, 3:], heads, heads, attn_mask=causal_lower_right(2, 5))
     torch.testing.assert_close(last, expected[:, :, 3:])
 

@@ -156,8 +156,6 @@ class PretendGpu:
         with contextlib.ExitStack() as stack:
             for owner, replacements in self._replacements():
                 stack.enter_context(mock.patch.multiple(owner, **replacements))
-            # A CUDA build of torch would hand an RNN's weights to the real cuDNN.
-            stack.enter_context(mock.patch("torch.backends.cudnn.is_acceptable", return_value=False))
             stack.enter_context(mock.patch.dict(os.environ))
             stack.enter_context(Rules(self))
             yield self
@@ -175,6 +173,8 @@ class PretendGpu:
         yield torch.optim.Optimizer, {"_group_tensors_by_device_and_dtype": staticmethod(by_device)}
         yield torch.Tensor, self._tensor_methods()
         yield torch.cuda, self._cuda_functions()
+        # A CUDA build of torch would hand an RNN's weights to the real cuDNN.
+        yield torch.backends.cudnn, {"is_acceptable": lambda tensor: False}
         yield dist, self._collectives()
         yield subprocess, {"run": self._nccl_probe(subprocess.run)}
         yield platform, {"release": lambda: "6.6.87.2-microsoft-standard-WSL2" if self.wsl else "6.8.0"}

@@ -5,7 +5,7 @@ import time
 
 import pytest
 
-from mpt.training.monitoring.busy_cores import busy_cores_notes, scheduler_seconds
+from mpt.training.monitoring.busy_cores import SchedulerSeconds, busy_cores_notes, scheduler_seconds
 from tests.support.scripted_run import plan
 
 
@@ -20,7 +20,8 @@ from tests.support.scripted_run import plan
     ],
 )
 def test_only_several_cpu_threads_that_waited_long_are_told(worker, after, told):
-    assert bool(busy_cores_notes(plan(0, **worker), (1.0, 1.0), after)) == told
+    notes = busy_cores_notes(plan(0, **worker), SchedulerSeconds(1.0, 1.0), SchedulerSeconds(*after))
+    assert bool(notes) == told
 
 
 @pytest.mark.skipif(not os.path.exists("/proc/self/schedstat"), reason="the kernel keeps no such count")
@@ -32,7 +33,7 @@ def test_a_process_on_the_same_core_shows_as_waiting():
         before, until = scheduler_seconds(), time.thread_time() + 0.2
         while time.thread_time() < until:
             pass
-        assert scheduler_seconds()[1] > before[1]
+        assert scheduler_seconds().waited > before.waited
     finally:
         rival.kill()
         rival.wait()

@@ -2,25 +2,35 @@
 
 import contextlib
 from pathlib import Path
+from typing import NamedTuple
 
 from mpt.runs.events import Note, WorkerPlan
 
+# A wait is worth a note from this many seconds, and this share of the threads' time.
 _LEAST_SECONDS, _LEAST_SHARE = 0.3, 0.25
 
 
-def scheduler_seconds() -> tuple[float, float]:
+class SchedulerSeconds(NamedTuple):
+    ran: float
+    waited: float
+
+
+def scheduler_seconds() -> SchedulerSeconds:
     """How long this process's threads have run, and have waited for a core. Only Linux counts them."""
     ran = waited = 0
     for file in Path("/proc/self/task").glob("*/schedstat"):
         with contextlib.suppress(OSError):  # the thread has ended
             counts = file.read_text().split()
             ran, waited = ran + int(counts[0]), waited + int(counts[1])
-    return ran / 1e9, waited / 1e9
+    return SchedulerSeconds(ran / 1e9, waited / 1e9)
 
 
-def busy_cores_notes(plan: WorkerPlan, before: tuple[float, float], after: tuple[float, float]) -> list[Note]:
-    """torch's threads spin until all have finished an operation, so one without a core holds up the rest."""
-    ran, waited = after[0] - before[0], after[1] - before[1]
+def busy_cores_notes(plan: WorkerPlan, before: SchedulerSeconds, after: SchedulerSeconds) -> list[Note]:
+    """A note if a CPU worker's threads waited long for cores between the two readings.
+
+    torch's threads spin until all have finished an operation, so one without a core holds up the rest.
+    """
+    ran, waited = after.ran - before.ran, after.waited - before.waited
     if (
         plan.device != "cpu"
         or plan.threads < 2

@@ -59,24 +59,8 @@ def test_a_noisy_machine_raises_no_warning(tmp_path, policy):
         assert warnings(noisy_run(tmp_path, np.random.default_rng(seed), policy)) == [], seed
 
 
-WARMING_UP = [
-    719,
-    897,
-    909,
-    913,
-    918,
-    934,
-    940,
-    949,
-    949,
-    971,
-    975,
-    978,
-    978,
-    1009,
-    1019,
-    1023,
-]  # a bf16 LoRA
+# The MiB that a LoRA run in bf16 held after each of its first steps.
+WARMING_UP = [719, 897, 909, 913, 918, 934, 940, 949, 949, 971, 975, 978, 978, 1009, 1019, 1023]
 
 
 @pytest.mark.parametrize(
