@@ -29,7 +29,7 @@ def _plan(run: Run) -> Iterator[RenderableType]:
     for _, compared in sorted(run.comparisons.items()):
         yield heading(f"One batch in each precision, on rank {compared.rank}")
         yield from _comparison(compared)
-        yield text("This trial batch need not be the first step's, so their losses may differ.", "dim")
+        yield text("Training may start on another batch, so its first loss may differ from these.", "dim")
     if run.notes:
         yield heading("Notes")
         yield findings_list(map(Finding.of, run.notes))
@@ -92,7 +92,7 @@ def _comparison(compared: Compared) -> Iterator[RenderableType]:
         ]
         for trial in compared.trials
     ]
-    yield table(["precision", "time", "memory", "loss", "relative difference", "gradient cosine"], rows)
+    yield table(["precision", "time", "memory", "loss", "relative loss error", "gradient cosine"], rows)
     for trial in compared.trials:
         if trial.worst_modules:
             worst = ", ".join(

@@ -20,8 +20,8 @@ _ROWS = 4096
 _REDRAW_SECONDS = 0.5
 _SLOW_START_SECONDS = 20.0
 _SLOW_START = (
-    "Still starting. mpt loads the model and the data, and then times and checks them in trial passes, which "
-    "can take as long as 20 steps. Setting precision.mode skips the longest of them."
+    "Still starting. mpt loads the model and the data, and then times and checks them in trial passes. "
+    "For a large model on a CPU, that can take minutes."
 )
 _ESCAPE_CODE = re.compile(r"\x1b\[[0-?]*[ -/]*[@-~]")
 

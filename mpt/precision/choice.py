@@ -174,7 +174,7 @@ class _Chooser:
             Note(
                 severity="info",
                 code="precision-rejected",
-                message=f"precision.mode: auto took {chosen} and rejected {name}: {why}.",
+                message=f"Choosing a precision, mpt took {chosen} and rejected {name}: {why}.",
             )
             for name, why in rejected.items()
             if name != chosen
