@@ -119,6 +119,18 @@ class Teacher(nn.Linear):
         return super().forward(x) + self.teacher
 
 
+class Follower(nn.Linear):
+    """Its buffer starts equal to the bias that it follows, so no pass changes it before the first step."""
+
+    def __init__(self):
+        super().__init__(WIDTH, WIDTH)
+        self.register_buffer("average", self.bias.detach().clone())
+
+    def forward(self, x):
+        self.average.lerp_(self.bias.detach(), 0.3)
+        return super().forward(x) + self.average
+
+
 class LateMean(nn.Module):
     """Its buffer first changes in the third pass."""
 
@@ -178,6 +190,7 @@ OTHER_LAYERS = {
     "act-norm": ActNorm,
     "teacher": Teacher,
     "memory": Memory,
+    "follower": Follower,
     "late-mean": LateMean,
     "spectral-norm": lambda: nn.utils.parametrizations.spectral_norm(nn.Linear(WIDTH, WIDTH)),
     "clamped-gradient": clamped_gradient,

@@ -110,15 +110,23 @@ def test_on_one_device_only_real_steps_leave_a_mark(pool, tmp_path, choices):
         ("running-mean", {"workers": 2}, set()),
         ("running-mean", {"micro": 4}, {"split-state"}),
         ("warm-up", {"workers": 2}, set()),
+        ("warm-up", {"micro": 3, "data": "unreadable"}, {"split-state"}),
         ("memory", {"workers": 2}, {"split-state"}),
         ("late-mean", {"workers": 2}, {"unlike-buffers"}),
+        ("spectral-norm", {"micro": 4}, {"split-state"}),
+        ("spectral-norm", {"workers": 2}, set()),
+        ("follower", {"micro": 4}, {"split-state"}),
+        ("follower", {"workers": 2}, set()),
         ("clamped-gradient", {"micro": 4}, {"coupled-samples"}),
+        ("clamped-gradient", {"micro": 3, "step": "masked_step"}, {"coupled-samples"}),
+        ("clamped-gradient", {"workers": 2, "step": "slope_step"}, {"coupled-samples"}),
     ],
 )
 def test_state_is_warned_of_just_where_the_split_changes_it(pool, tmp_path, layer, split, codes):
     run = pool.train(config_of([layer], **split), tmp_path / "run")
     assert warnings(run) == codes
-    assert agrees(run, plain([layer])) == (not codes)
+    choices = {key: split[key] for key in ("step", "data") if key in split}
+    assert agrees(run, plain([layer], **choices)) == (not codes)
 
 
 def test_validation_and_replays_leave_no_mark(pool, tmp_path):

@@ -59,6 +59,12 @@ class SplitWarnings:
                 f"{_coupling(effects.coupling)} Here the batch is divided, so this trains another objective "
                 f"than one device would. {_cures(effects.coupling)}"
             )
+        elif effects.nonlinear_hooks:
+            said["coupled-samples"] = (
+                f"A gradient hook on {listed(effects.nonlinear_hooks)} is not linear, and it runs after each "
+                "pass. Here the batch is divided, so the result may not be one device's. To clip the whole "
+                "batch's gradient, use train.max_grad_norm."
+            )
         if effects.balances_experts:
             said["router-loss"] = (
                 "The experts' load-balancing loss is a statistic of the tokens in one pass. Here the batch "

@@ -7,7 +7,7 @@ state that they leave behind.
 import math
 import time
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -53,6 +53,7 @@ class SplitEffects:
     by_workers: Sequence[str] = ()  # and when two workers take one each
     unsaved: Sequence[str] = ()  # state that each pass moves on, and that no checkpoint holds
     created: Sequence[str] = ()  # weights that a pass adds to the model
+    nonlinear_hooks: Sequence[str] = ()  # weights whose gradient hooks are not linear
     unmeasured: bool = False  # for lack of memory
     balances_experts: bool = False  # mpt adds a router's loss, which is known to depend on the pass
 
@@ -73,31 +74,61 @@ class SplitCheck:
         # A stream is read from where it resumes, since it cannot go back.
         step = setup.saved["step"] if setup.saved and order.steps_per_epoch is None else 0
         self._least = setup.min_batch_size
-        self._whole = order.batch(step)[: max(2 * self._least, min(SAMPLES, most_samples or SAMPLES))]
-        self._halves = np.array_split(self._whole, 2)
+        self._batch = order.batch(step)
+        self._whole = self._batch[: max(2 * self._least, min(SAMPLES, most_samples or SAMPLES))]
+
+    @property
+    def _halves(self) -> list[np.ndarray]:
+        return np.array_split(self._whole, 2)
 
     def run(self) -> SplitEffects:
         if len(self._whole) < 2 * self._least:
             return SplitEffects()
         try:
             with tf32_allowed(False), torch.enable_grad():
-                return self._measure()
+                self._whole = self._counted_samples()
+                return replace(self._measure(), nonlinear_hooks=self._nonlinear_hooks())
         except RuntimeError as error:
             if not is_out_of_memory(error):
                 raise
         return SplitEffects(unmeasured=True)
 
+    def _counted_samples(self) -> np.ndarray:
+        """Samples whose halves both count. A half that is all masked or None would hide any difference."""
+        size = len(self._whole)
+        for start in range(min(SAMPLES, len(self._batch) - size + 1)):
+            chosen = self._batch[start : start + size]
+            if all(self._fresh_pass(half).weight for half in np.array_split(chosen, 2)):
+                return chosen
+        return self._whole
+
+    def _nonlinear_hooks(self) -> list[str]:
+        """Tried with a huge gradient too, since the first real ones may lie within a hook's clamp."""
+        named = self._model.named_parameters() if self._by_gradients else ()
+        hooked = {name: weight for name, weight in named if weight.requires_grad and weight._backward_hooks}
+        if hooked:
+            with suppress(Exception), self._from_the_start():  # a hook may refuse a made-up gradient
+                return [
+                    name
+                    for name, weight in hooked.items()
+                    if not self._agree(_hook_gain(weight, 1.0), _hook_gain(weight, 2.0**20))
+                ]
+        return []
+
     def _measure(self) -> SplitEffects:
         with self._from_the_start() as before:
+            versions = {name: t._version for name, t in before.tensors.items() if name in before.values}
             whole = self._pass(self._whole, gradients=True)
             once = self._state()
+            written = [name for name in versions if before.tensors[name]._version != versions[name]]
         coupling = (
             self._feature_coupling(whole) if self._forward.objective.whole_batch else self._coupling(whole)
         )
         created = [name for name in once.parameters if name not in before.parameters]
         changed = _changes(before, once)
+        per_pass = self._moved_by_each_pass(written)
         if not changed:
-            return SplitEffects(coupling, created=created)
+            return SplitEffects(coupling, per_pass, created=created)
         next_loss, twice = self._after([self._whole])
         moving = [name for name in _changes(once, twice) if name in changed]
         saved = {f"model.{name}" for name in self._model.state_dict(keep_vars=True)}
@@ -108,7 +139,20 @@ class SplitCheck:
                 [] if self._agree(self._after(parts)[0], next_loss) else changed
                 for parts in (self._halves, self._halves[:1])
             )
+        by_passes = list(dict.fromkeys([*by_passes, *per_pass]))
         return SplitEffects(coupling, by_passes, by_workers, [n for n in moving if n not in saved], created)
+
+    def _moved_by_each_pass(self, written: list[str]) -> list[str]:
+        """Those of the tensors written in place that two passes leave at other values than one does.
+
+        They are shifted first. Some start at a fixed point, as spectral norm's vectors do, and would show
+        nothing until the weights move.
+        """
+        if written:
+            with suppress(Exception):  # the model may refuse made-up values
+                once, twice = (self._values_after([self._whole] * n, shifted=written) for n in (1, 2))
+                return [name for name in written if not self._agree(once.get(name), twice.get(name))]
+        return []
 
     def _feature_coupling(self, whole: _Result) -> Coupling | None:
         try:
@@ -170,8 +214,11 @@ class SplitCheck:
             for values in (in_turn, first)
         )
 
-    def _values_after(self, parts: Sequence[np.ndarray]) -> dict[str, Any]:
-        with self._from_the_start():
+    def _values_after(self, parts: Sequence[np.ndarray], shifted: Sequence[str] = ()) -> dict[str, Any]:
+        with self._from_the_start() as before:
+            for tensor in (before.tensors[name] for name in shifted):
+                if tensor.is_floating_point() and not tensor.is_sparse:
+                    tensor.data = tensor.data + 0.5
             for indices in parts:
                 self._pass(indices)
             return self._state().values
@@ -252,6 +299,12 @@ def _combined(parts: Sequence[_Result]) -> _Result:
         for name, gradient in part.gradients.items():
             gradients[name] = gradients.get(name, 0) + gradient * (part.weight / weight)
     return _Result(sum(part.loss * part.weight / weight for part in parts), weight, gradients)
+
+
+def _hook_gain(weight: Tensor, gradient: float) -> Tensor:
+    """What the weight's hooks multiply a gradient of this size by."""
+    (hooked,) = torch.autograd.grad(weight.view_as(weight), weight, torch.full_like(weight, gradient))
+    return sample_gradient(hooked) / gradient
 
 
 def _gradients_differ(one: _Result, other: _Result) -> bool:
