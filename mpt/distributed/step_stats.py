@@ -43,8 +43,9 @@ class Column(IntEnum):
     SAMPLES_RANGES = 28  # this worker will replay a pass, to measure its values in fp16
     PEAK = 29
     SQUARES = 30  # of the summed gradients that this worker owns, where they are sharded
-    WEIGHT = 31
-    LOSS = 32  # times the weight
+    LOADED = 31  # the samples that reached the model, by which the workers' buffers are averaged
+    WEIGHT = 32
+    LOSS = 33  # times the weight
 
 
 REQUESTS = slice(Column.SIGNAL, Column.EVENTS + 1)

@@ -38,6 +38,7 @@ class GradientAccumulator:
         """Returns the micro-batches, for replays. If memory runs out, it asks in `stats` for a retry."""
         micro_batches = self.loader.cut(batches, self.state.agree_on_passes)
         self._accumulate(micro_batches, stats, scale)
+        stats.row[Column.LOADED] = self.loader.loaded
         self.loader.drop_unread()
         if self.loader.stage_next():  # while the GPU is still in the backward pass
             self.clock.lap(Column.DATA)

@@ -94,6 +94,7 @@ class LocalSGD(Engine):
         for batch in planned.batches:
             done = stepper.step(batch.step + 1, [batch], [len(batch.indices)], self._schedule(batch.step))
             row[Column.SKIPPED] += done.skipped
+            row[Column.LOADED] += done.table[0, Column.LOADED]
             if math.isfinite(done.table[0, Column.LOSS]):
                 row[MEANS] += done.table[0, MEANS]
             if done.applied:

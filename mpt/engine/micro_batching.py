@@ -32,6 +32,7 @@ class MicroBatchLoader:
         self._budget = budget
         self.size = size  # shrinks when memory runs out
         self.has_divided = False  # whether a batch has taken several passes
+        self.loaded = 0  # samples since the last `cut`, less those that a collate function left out
         self._context, self._minimum = context, minimum
         self._prefetcher = Prefetcher(context.source, context.device, loader_workers)
         self._unread = 0
@@ -53,7 +54,7 @@ class MicroBatchLoader:
 
         `agree` takes the number that this worker needs, and returns the number that it is to aim at.
         """
-        micro_batches, stale = [], False
+        micro_batches, stale, self.loaded = [], False, 0
         fewest = [self._cut(batch) for batch in batches]
         needed = sum(map(len, fewest))
         self._passes = agreed if (agreed := agree(needed)) > needed else 0
@@ -76,10 +77,14 @@ class MicroBatchLoader:
 
     def load(self, micro_batch: MicroBatch) -> Any:
         """The data of the step's next micro-batch, on the device."""
-        if not self._unread:
-            return micro_batch.fetch()
-        self._unread -= 1
-        return self._prefetcher.pop()
+        if self._unread:
+            self._unread -= 1
+            data = self._prefetcher.pop()
+        else:
+            data = micro_batch.fetch()
+        if data is not None:
+            self.loaded += max(1, self._context.objective.count(data, len(micro_batch.indices)))
+        return data
 
     def filler(self) -> Tensor:
         """The loss of the smallest pass, for a worker that must take a pass and has no samples left."""

@@ -70,8 +70,8 @@ class Objective:
         if self.whole_batch:
             return self.trial_loss(model, self._features(model, batch, samples, self._step, "step"))
         if self._step is None:
-            return self.task.loss(model, batch, self._count(batch, samples), score=False)
-        return read_output(self._step(model, batch), self._count(batch, samples), "step")
+            return self.task.loss(model, batch, self.count(batch, samples), score=False)
+        return read_output(self._step(model, batch), self.count(batch, samples), "step")
 
     def features(self, model: nn.Module, batch: Any, samples: int) -> Features | None:
         """One pass's rows for `batch_loss`, or None if a collate function has left out every sample."""
@@ -95,11 +95,11 @@ class Objective:
         if self._eval_step is None and self.whole_batch:
             return self._features(model, batch, samples, None, self._eval_key)
         if self._eval_step is None:
-            return self.task.loss(model, batch, self._count(batch, samples), score=True)
+            return self.task.loss(model, batch, self.count(batch, samples), score=True)
         result = self._eval_step(model, batch)
         if self.whole_batch and isinstance(result, Mapping) and "features" in result:
             return read_features(result, samples, self._eval_key)
-        return read_output(result, self._count(batch, samples), self._eval_key)
+        return read_output(result, self.count(batch, samples), self._eval_key)
 
     def _features(
         self, model: nn.Module, batch: Any, samples: int, step: Callable[..., Any] | None, key: str
@@ -123,7 +123,8 @@ class Objective:
         output.scalars |= features.logged.scalars
         return output
 
-    def _count(self, batch: Any, samples: int) -> int:
+    def count(self, batch: Any, samples: int) -> int:
+        """How many of the samples are in the batch, since a user's collate function may leave some out."""
         return count_samples(batch, samples) if self._own_collate else samples
 
     def metrics(self, means: dict[str, float], sums: dict[str, Tensor]) -> dict[str, float]:

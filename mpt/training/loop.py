@@ -226,6 +226,7 @@ class Trainer:
             self.triggers.observe(result)
             self.metrics.observe(result)
             self.monitor.observe(result)
+            self.events.announce(*self.split_warnings.after_round(result))
         if self.metrics.flush_due:
             self._flush()
         self.clock.lap(Column.OPTIMIZER)

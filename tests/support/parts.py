@@ -76,6 +76,16 @@ class WarmUp(nn.Module):
         return x * min(1, self.state["calls"] / 5)
 
 
+class BufferWarmUp(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("calls", torch.tensor(0))
+
+    def forward(self, x):
+        self.calls += 1
+        return x * (self.calls / 5).clamp(max=1)
+
+
 class GlobalWarmUp(nn.Module):
     def __init__(self):
         super().__init__()
@@ -185,6 +195,7 @@ EXACT_LAYERS = {
 OTHER_LAYERS = {
     "running-mean": RunningMean,
     "warm-up": WarmUp,
+    "buffer-warm-up": BufferWarmUp,
     "global-warm-up": GlobalWarmUp,
     "first-batch": FirstBatchScale,
     "act-norm": ActNorm,
@@ -274,6 +285,8 @@ class Samples(Dataset):
         inputs, label = self.inputs[index], index // 2 % 3
         if self.kind == "unreadable" and index % 8 in (2, 3, 5):
             return None
+        if self.kind == "gap" and 12 <= index < 16:  # the second half of the second batch
+            return None
         if self.kind == "memo":
             inputs = self.memo.setdefault(index, inputs * 2)
         if self.kind == "counting":
@@ -286,7 +299,7 @@ class Samples(Dataset):
         return inputs, label
 
 
-EXACT_DATA = ["plain", "unreadable", "memo"]
+EXACT_DATA = ["plain", "unreadable", "gap", "memo"]
 OTHER_DATA = ["counting", "own-generator", "in-place"]
 
 

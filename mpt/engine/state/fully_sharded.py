@@ -144,7 +144,7 @@ class FullyShardedState(ShardedState):
         self._optimizer.step(update, gradients)
         self._model.weights_changed()
         self._clock.work(Column.OPTIMIZER)
-        self._buffers.write(self._reducer.buffers, self.unit)
+        self._buffers.write(self._reducer.buffers, self._loaded)
 
     def trainable_weights(self, ema: bool) -> Tensors:
         averages = dict(zip(self._names, (each.average for each in self._averages), strict=False))

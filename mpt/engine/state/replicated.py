@@ -22,11 +22,10 @@ class ReplicatedState(LocalState):
         super().__init__(*parts)
         self._reducer, self.transport = reducer, reducer.name
         self._gradients = self._layout.views(reducer.payload)
-        self._samples = 0
+        self._loaded = 0.0  # by all workers, in this step
 
     def begin_step(self, shares: Sequence[int]) -> None:
         super().begin_step(shares)
-        self._samples = shares[self._group.rank]
         self._reducer.divide_work(shares)
 
     def reduce(self, stats: StepStats) -> Reduced:
@@ -34,16 +33,17 @@ class ReplicatedState(LocalState):
         if unused := [view for view, own in zip(self._gradients, arrived, strict=True) if own is None]:
             torch._foreach_zero_(unused)
         stats.row[Column.RETRY] += self._reducer.needs_retry
-        self._buffers.read_weighted(self._samples, self._reducer.buffers)
+        self._buffers.read_weighted(stats.row[Column.LOADED], self._reducer.buffers)
         with self._clock.syncing():
             reduced = self._reducer.reduce(stats, with_norm=True)
         self._clock.resolve()
+        self._loaded = float(reduced.table[:, Column.LOADED].sum())
         return reduced
 
     def apply(self, update: Update, limit: float | None) -> None:
         self._step_optimizer(update, limit)
         self._masters.refresh()
-        self._buffers.write(self._reducer.buffers, self.unit)
+        self._buffers.write(self._reducer.buffers, self._loaded)
 
     def close(self) -> None:
         super().close()

@@ -25,11 +25,11 @@ class ShardedState(ABC):
     def __init__(self, group: Group, reducer: Reducer, buffers: LiveBuffers, clock: Clock) -> None:
         self._group, self._reducer, self._buffers, self._clock = group, reducer, buffers, clock
         self.transport, self.unit = reducer.name, 1.0
-        self._samples = 0
+        self._loaded = 0.0  # by all workers, in this step
         self._passes_owed = 0
 
     def begin_step(self, shares: Sequence[int]) -> None:
-        self.unit, self._samples = sum(shares), shares[self._group.rank]
+        self.unit = sum(shares)
         self._buffers.save()
 
     def agree_on_passes(self, own: int) -> int:
@@ -78,9 +78,10 @@ class ShardedState(ABC):
         if peak is not None:
             stats.add(Column.PEAK, peak)
         stats.add(Column.SQUARES, sum_of_squares(gradients))
-        self._buffers.read_weighted(self._samples, self._reducer.buffers)
+        self._buffers.read_weighted(stats.row[Column.LOADED], self._reducer.buffers)
         self._clock.work(Column.OPTIMIZER)
         with self._clock.syncing():
             table = self._reducer.reduce(stats).table
         self._clock.resolve()
+        self._loaded = float(table[:, Column.LOADED].sum())
         return Reduced(table, float(table[:, Column.SQUARES].sum()))

@@ -106,7 +106,7 @@ class ShardedOptimizerState(ShardedState):
         self._clock.work(Column.OPTIMIZER)
         with self._clock.syncing():
             self._weights.broadcast()
-        self._buffers.write(self._reducer.buffers, self.unit)
+        self._buffers.write(self._reducer.buffers, self._loaded)
 
     def trainable_weights(self, ema: bool) -> Tensors:
         return self._group.collect(

@@ -1,7 +1,9 @@
 """Warnings that the result depends on how a batch is divided, given once it is divided."""
 
 from mpt.config import Config
+from mpt.distributed.step_stats import Column
 from mpt.engine.profile import policy_in_force
+from mpt.engine.rounds import RoundResult
 from mpt.runs.events import Note
 from mpt.training.setup.split_check import LOSS_TOLERANCE, Coupling, SplitEffects
 from mpt.training.setup.users_code import listed
@@ -16,6 +18,8 @@ class SplitWarnings:
         )
         self._effects, self._batch_size = effects, config.train.batch_size
         self._among_workers, self._in_passes = workers > 1 and not whole, False
+        # The workers average their buffers, but nothing brings other state up to date after an idle step.
+        self._may_lag = effects.unsaved if self._among_workers else ()
 
     def at_start(self, micro_batch_sizes: list[int | None], divided: bool, checking: bool) -> list[Note]:
         """`divided` says that a worker cuts its first batch, as it may by tokens under any size."""
@@ -46,6 +50,21 @@ class SplitWarnings:
             return []
         said, self._in_passes = {note.code for note in self._split_notes()}, True
         return [note for note in self._split_notes() if note.code not in said]
+
+    def after_round(self, result: RoundResult) -> list[Note]:
+        """Warn, once, if a worker sat out a step while each pass moves some state on."""
+        if not self._may_lag:
+            return []
+        loaded = result.table[:, Column.LOADED]
+        if loaded.all() or not loaded.any():
+            return []
+        message = (
+            f"Rank {loaded.argmin()} had no samples in a step, so {listed(self._may_lag)}, which each pass "
+            "changes, may have fallen behind there. If training depends on that, the result is not one "
+            "device's. Keep such state in a buffer, which the workers average."
+        )
+        self._may_lag = ()
+        return [Note(severity="warning", code="split-state", step=result.round.stop, message=message)]
 
     def _divides(self, micro_batch_size: int | None) -> bool:
         return micro_batch_size is not None and micro_batch_size < self._batch_size
