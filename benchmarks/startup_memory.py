@@ -19,6 +19,12 @@ WIDTH, STEPS, BATCH_SIZE = 2048, 4, 16
 ARRANGEMENTS = {
     "one worker": ["distributed.workers=1"],
     "two workers, shared memory": ["distributed.workers=2"],
+    "two workers at 2.3 to 1, shared memory": [
+        "distributed.workers=[{device: cpu}, {device: cpu, slowdown: 2.3}]"
+    ],
+    "two workers at 10 to 1, shared memory": [
+        "distributed.workers=[{device: cpu}, {device: cpu, slowdown: 10}]"
+    ],
     "two workers, gloo": ["distributed.workers=2", "distributed.shared_memory=false"],
 }
 

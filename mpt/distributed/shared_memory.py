@@ -39,9 +39,12 @@ class SharedMemory:
         self._used += self.room_for(count, dtype)
         return self._bytes[start : start + count * dtype.itemsize].view(dtype)
 
-    def unmap(self) -> None:
-        """Stop counting as this process's the pages that it has touched so far. Their content stays."""
-        self._mapping.madvise(mmap.MADV_DONTNEED)
+    def unmap(self, part: Tensor | None = None) -> None:
+        """Stop counting the pages of `part`, or all pages, as this process's. Their content stays."""
+        part = self._bytes if part is None else part
+        start = part.data_ptr() - self._bytes.data_ptr()
+        before = start % mmap.PAGESIZE
+        self._mapping.madvise(mmap.MADV_DONTNEED, start - before, before + part.nbytes)
 
     def barrier(self) -> None:
         """Pipes order memory on any processor, sleep while they wait, and close when a peer dies."""
