@@ -1,11 +1,15 @@
 """Giving each worker the next trial as it comes free."""
 
 import signal
-from collections.abc import Sequence
+import statistics
+import time
+from collections.abc import Callable, Sequence
 from typing import Protocol
 
 from mpt.config import Config, Worker
 from mpt.launch.placement import place_workers
+
+OVERDUE = 1.5  # times its worker's usual duration, after which nothing is known of when a task will end
 
 
 class Task(Protocol):
@@ -28,16 +32,25 @@ def sweep_workers(config: Config) -> list[Worker]:
 
 
 class Scheduler:
-    def __init__(self, tasks: Sequence[Task], workers: Sequence[Worker]) -> None:
-        self._waiting, self._workers = list(tasks), workers
+    """A slow worker passes over only the last tasks, if faster workers would finish them all before it."""
+
+    def __init__(
+        self, tasks: Sequence[Task], workers: Sequence[Worker], clock: Callable[[], float] = time.monotonic
+    ) -> None:
+        self._waiting, self._workers, self._clock = list(tasks), workers, clock
         self._running: dict[int, Task] = {}
+        self._started: dict[int, float] = {}
+        self._durations: dict[int, list[float]] = {}
 
     def advance(self) -> bool:
         """Start a waiting task on each free worker. Returns whether any task is still running."""
-        self._running = {index: task for index, task in self._running.items() if not task.poll()}
+        now = self._clock()
+        for index in [index for index, task in self._running.items() if task.poll()]:
+            del self._running[index]
+            self._durations.setdefault(index, []).append(now - self._started.pop(index))
         for index, worker in enumerate(self._workers):
-            if index not in self._running and self._waiting:
-                self._running[index] = self._waiting.pop(0)
+            if index not in self._running and len(self._waiting) > self._finished_sooner(index, now):
+                self._running[index], self._started[index] = self._waiting.pop(0), now
                 self._running[index].start(worker)
         return bool(self._running)
 
@@ -47,3 +60,14 @@ class Scheduler:
             self._waiting.clear()
         for task in self._running.values():
             task.send_signal(number)
+
+    def _finished_sooner(self, index: int, now: float) -> int:
+        """How many more tasks the faster workers would finish in the time that this one takes for one."""
+        usual = {worker: statistics.median(seconds) for worker, seconds in self._durations.items()}
+        own, count = usual.get(index, 0.0), 0
+        for other, seconds in usual.items():
+            elapsed = now - self._started.get(other, now)
+            if 0 < seconds < own and elapsed <= OVERDUE * seconds:
+                left = max(0.0, seconds - elapsed) if other in self._running else 0.0
+                count += int((own - left) / seconds)
+        return count

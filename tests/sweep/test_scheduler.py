@@ -4,6 +4,8 @@ import itertools
 import signal
 from types import SimpleNamespace
 
+import pytest
+
 from mpt.config import Worker, parse_config
 from mpt.sweep.scheduler import Scheduler, sweep_workers
 
@@ -12,11 +14,11 @@ class Timed:
     """Takes ten ticks on a worker that is not slowed."""
 
     def __init__(self, clock):
-        self.clock, self.worker, self.signals = clock, None, []
+        self.clock, self.worker, self.signals, self.ticks = clock, None, [], 10
         self.send_signal = self.signals.append
 
     def start(self, worker):
-        self.worker, self.end = worker, self.clock.now + round(10 * worker.slowdown)
+        self.worker, self.end = worker, self.clock.now + round(self.ticks * worker.slowdown)
 
     def poll(self):
         return self.clock.now >= self.end
@@ -25,16 +27,39 @@ class Timed:
 def schedule(slowdowns, count=12):
     clock = SimpleNamespace(now=0)
     tasks = [Timed(clock) for _ in range(count)]
-    return clock, tasks, Scheduler(tasks, [Worker(device="cpu", slowdown=each) for each in slowdowns])
+    workers = [Worker(device="cpu", slowdown=each) for each in slowdowns]
+    return clock, tasks, Scheduler(tasks, workers, lambda: clock.now)
+
+
+def run_out(clock, scheduler):
+    for clock.now in itertools.count():
+        if not scheduler.advance():
+            return clock.now
+
+
+def on_slow_worker(tasks):
+    return [index for index, task in enumerate(tasks) if task.worker.slowdown > 1]
 
 
 def test_each_worker_takes_the_next_trial_as_it_comes_free():
-    clock, tasks, scheduler = schedule([1, 2.3])
-    for clock.now in itertools.count():
-        if not scheduler.advance():
-            break
-    assert [index for index, task in enumerate(tasks) if task.worker.slowdown > 1] == [1, 4, 7, 10]
-    assert clock.now == 4 * 23
+    clock, tasks, scheduler = schedule([1, 2.3], count=13)
+    assert run_out(clock, scheduler) == 4 * 23
+    assert on_slow_worker(tasks) == [1, 4, 7, 10]
+
+
+@pytest.mark.parametrize("slowdowns", [(1, 1), (1, 2.3), (2.7, 1), (1, 5), (1, 1.5, 3.1), (4, 1, 1)])
+def test_equal_trials_end_as_soon_as_any_schedule_could(slowdowns):
+    clock, tasks, scheduler = schedule(slowdowns)
+    ends = sorted(round(10 * each) * count for each in slowdowns for count in range(1, 13))
+    assert run_out(clock, scheduler) == ends[11]
+    assert all(task.worker for task in tasks)
+
+
+def test_a_slow_worker_does_not_wait_for_a_trial_that_runs_long():
+    clock, tasks, scheduler = schedule([1, 2.7], count=5)
+    tasks[3].ticks = 200
+    assert run_out(clock, scheduler) == 220
+    assert on_slow_worker(tasks) == [1, 4]
 
 
 def test_after_a_stop_no_trial_starts():
