@@ -1,3 +1,5 @@
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
 import torch
@@ -23,7 +25,8 @@ def source():
 @pytest.mark.parametrize("joined", [True, False])
 def test_running_out_of_memory_shrinks_passes_until_one_sample_is_left(joined):
     data, error = source(), RuntimeError("out of memory")
-    context = ForwardContext(None, None, data, torch.device("cpu"), 0, 0)
+    objective = SimpleNamespace(count=lambda batch, samples: samples)
+    context = ForwardContext(None, objective, data, torch.device("cpu"), 0, 0)
     loader, sizes = MicroBatchLoader(context, 5, 1, 0, TokenBudget(data, 64, joined)), []
     with pytest.raises(OutOfMemory, match="smallest pass"):
         while True:
