@@ -96,6 +96,8 @@ class SplitCheck:
     def _counted_samples(self) -> np.ndarray:
         """Samples whose halves both count. A half that is all masked or None would hide any difference."""
         size = len(self._whole)
+        if size == len(self._batch):  # there are no others to choose
+            return self._whole
         for start in range(min(SAMPLES, len(self._batch) - size + 1)):
             chosen = self._batch[start : start + size]
             if all(self._fresh_pass(half).weight for half in np.array_split(chosen, 2)):
