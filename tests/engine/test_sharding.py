@@ -10,10 +10,9 @@ from mpt.errors import InputError, MptError
 from tests.fastpath.test_training import job as chat_job
 from tests.support import toys
 from tests.support.oracle import assert_weights, in_order, job, loss_of, plain_loop, seeded, toy
-from tests.support.sharded import Stack, plan
+from tests.support.sharded import Stack, needs_fsdp, plan
 from tests.support.tiny_lms import tiny_lm
 
-needs_fsdp = pytest.mark.skipif(torch.__version__ < "2.13", reason="sharding: full needs torch 2.13")
 UNEQUAL = [{"device": "cpu"}, {"device": "cpu", "slowdown": 3}, {"device": "cpu", "micro_batch_size": 1}]
 ARRANGEMENTS = {
     "none": {"sharding": "none"},

@@ -1,9 +1,12 @@
 """Models and memory plans for the tests of sharding."""
 
+import pytest
 import torch
 from torch import nn
 
 from mpt.memory.plan import Plan, WorkerMemory
+
+needs_fsdp = pytest.mark.skipif(torch.__version__ < "2.13", reason="sharding: full needs torch 2.13")
 
 
 class Stack(nn.Module):

@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 from mpt.errors import InputError
 from tests.support import oracle, parts, toys
 from tests.support.oracle import assert_weights, job, seeded, toy
+from tests.support.sharded import needs_fsdp
 
 ABOUT_SPEED = ("unpaid-worker", "slow-worker", "sync-bound")
 
@@ -116,6 +117,12 @@ def test_on_one_device_only_real_steps_leave_a_mark(pool, tmp_path, choices):
         ("running-mean", {"workers": 2, "data": "gap"}, set()),
         ("running-mean", {"workers": 3, "data": "gap"}, set()),
         ("running-mean", {"workers": 2, "data": "gap", "distributed": {"sharding": "optimizer"}}, set()),
+        pytest.param(
+            "running-mean",
+            {"workers": 2, "data": "gap", "distributed": {"sharding": "full"}},
+            set(),
+            marks=needs_fsdp,
+        ),
         ("position-cache", {"workers": 2, "data": "gap"}, set()),
         ("memory", {"workers": 2}, {"split-state"}),
         ("late-mean", {"workers": 2}, {"unlike-buffers"}),
