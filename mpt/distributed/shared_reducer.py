@@ -15,8 +15,9 @@ from mpt.distributed.step_stats import StepStats
 # Elements summed at a time, so that they are still in the cache for the norm and the copy out.
 _CHUNK = 1 << 16
 _SPAN_STEP = 1 << 10
-# Over its span a worker maps AdamW's two moments and each peer's gradients. A much faster worker has a long
-# span, so it unmaps the gradients that would take that total beyond both of these limits.
+# A worker's resident size includes, over the span that it sums, AdamW's two moments and each peer's
+# gradients. A much faster worker has a long span. It keeps that total within the larger of these two limits,
+# by unmapping the peers' gradients once it has summed them.
 _MOST_MAPPED_PAYLOADS, _MOST_MAPPED_ELEMENTS = 2.2, 1 << 25
 
 

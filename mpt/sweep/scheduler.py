@@ -9,7 +9,8 @@ from typing import Protocol
 from mpt.config import Config, Worker
 from mpt.launch.placement import place_workers
 
-OVERDUE = 1.5  # times its worker's usual duration, after which nothing is known of when a task will end
+# No worker waits for a task that has already run this many times as long as its worker usually takes.
+OVERDUE = 1.5
 
 
 class Task(Protocol):
@@ -32,7 +33,7 @@ def sweep_workers(config: Config) -> list[Worker]:
 
 
 class Scheduler:
-    """A slow worker passes over only the last tasks, if faster workers would finish them all before it."""
+    """Gives a free worker the next task, unless faster workers would finish all that are left sooner."""
 
     def __init__(
         self, tasks: Sequence[Task], workers: Sequence[Worker], clock: Callable[[], float] = time.monotonic
