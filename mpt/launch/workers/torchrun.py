@@ -22,20 +22,17 @@ _STALE = re.compile(
     r"|ROLE_NAME|PYTHON_EXEC|TORCH_DISABLE_SHARE_RDZV_TCP_STORE"
 )
 
+_HUGE_PAGES = "glibc.malloc.hugetlb=1"  # transparent ones, where the kernel offers them
 # glibc hands large blocks back to the kernel as they are freed, so each step would fault them in again.
+# Its caches of small blocks pin the slivers beside aligned ones, so tensors cannot reuse each other's room.
 ALLOCATOR = {
     "MALLOC_TRIM_THRESHOLD_": str(2**30),
     "MALLOC_MMAP_THRESHOLD_": str(2**30),
     "MALLOC_TOP_PAD_": str(2**26),
-    "GLIBC_TUNABLES": "glibc.malloc.hugetlb=1",  # transparent huge pages, where the kernel offers them
-}
-# glibc's caches of small blocks pin the slivers beside aligned ones, so that tensors of ever-changing sizes
-# cannot reuse each other's room. Small models of fixed shapes keep the caches.
-UNEVEN_ALLOCATOR = ALLOCATOR | {
-    "GLIBC_TUNABLES": ALLOCATOR["GLIBC_TUNABLES"] + ":glibc.malloc.tcache_count=0:glibc.malloc.mxfast=0"
+    "GLIBC_TUNABLES": f"{_HUGE_PAGES}:glibc.malloc.tcache_count=0:glibc.malloc.mxfast=0",
 }
 # Under a cap, a freed tensor must stop counting at once.
-CAPPED_ALLOCATOR = {"MALLOC_MMAP_THRESHOLD_": str(2**17), "GLIBC_TUNABLES": ALLOCATOR["GLIBC_TUNABLES"]}
+CAPPED_ALLOCATOR = {"MALLOC_MMAP_THRESHOLD_": str(2**17), "GLIBC_TUNABLES": _HUGE_PAGES}
 # oneDNN compiles and keeps a bf16 kernel of up to a megabyte for each shape, and every pass has new ones.
 # Its default is 1,024. The cache must hold one pass's kernels, of which ResNet-50 has 169.
 SMALL_KERNEL_CACHE = {"ONEDNN_PRIMITIVE_CACHE_CAPACITY": "256", "LRU_CACHE_CAPACITY": "256"}
@@ -123,9 +120,8 @@ def allocator_for(spec: WorkerSpec, job: Job) -> dict[str, str]:
     """A GPU worker's steps allocate little on the host, and it should give back what loading took."""
     if spec.device != "cpu":
         return {}
-    if job.config.model.hf:
-        return (CAPPED_ALLOCATOR if spec.memory_bytes else UNEVEN_ALLOCATOR) | SMALL_KERNEL_CACHE
-    return CAPPED_ALLOCATOR if spec.memory_bytes else ALLOCATOR
+    allocator = CAPPED_ALLOCATOR if spec.memory_bytes else ALLOCATOR
+    return allocator | SMALL_KERNEL_CACHE if job.config.model.hf else allocator
 
 
 def worker_environment(
