@@ -1,6 +1,7 @@
 """What the launcher gives a GPU worker, and what it says when one ends before its first step."""
 
 import os
+import platform
 import subprocess
 import sys
 
@@ -9,7 +10,7 @@ import pytest
 from mpt.launch.root_cause import hang_cause, root_cause
 from mpt.launch.watchdog import Watchdog
 from mpt.launch.workers.state import GroupState, WorkerState
-from mpt.launch.workers.torchrun import SMALL_KERNEL_CACHE, entry_script
+from mpt.launch.workers.torchrun import ALLOCATOR, SMALL_KERNEL_CACHE, entry_script
 from mpt.worker.heartbeat import Phase
 from tests.support.oracle import job
 
@@ -44,6 +45,22 @@ for rows in [*range(64, 400), 64]:
     if "cache_miss" not in output:
         pytest.skip("this CPU has no bf16 kernels")
     assert "cache_miss" in output.split("first shape")[-1]
+
+
+@pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="the settings are glibc's")
+def test_a_cpu_workers_tensors_reuse_each_others_room():
+    script = """
+import resource, torch
+peak = lambda: resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+before, kept = peak(), []
+for _ in range(40):
+    passing = torch.ones(2**21)
+    kept.append(torch.ones(2**19))
+    del passing
+print((peak() - before) // 1024)
+"""
+    grown = subprocess.check_output([sys.executable, "-c", script], env=os.environ | ALLOCATOR)
+    assert int(grown) < 160  # MiB, of which 80 are kept
 
 
 @pytest.mark.parametrize(
