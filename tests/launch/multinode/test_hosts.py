@@ -13,6 +13,7 @@ import pytest
 from tests.support import faulty
 from tests.support.cli import MPT, Command
 from tests.support.project import STEPS, Project, assert_plain_loops_weights
+from tests.support.sharded import needs_fsdp
 
 
 @pytest.fixture
@@ -50,6 +51,16 @@ def test_unequal_hosts_survive_a_remote_crash_and_match_one_process(project, rem
     with remote.start(*settings, *node(1, endpoint)) as second:
         project.train(*settings, *node(0, endpoint))
         assert "already complete" in second.wait().output
+
+
+@pytest.mark.parametrize("sharding", ["optimizer", pytest.param("full", marks=needs_fsdp)])
+def test_a_run_that_is_sharded_over_two_hosts_matches_one_process(project, remote, endpoint, sharding):
+    with remote.start(f"distributed.sharding={sharding}", *node(1, endpoint)) as second:
+        project.train(f"distributed.sharding={sharding}", *node(0, endpoint))
+        second.wait()
+    assert project.report()["sharding"] == sharding
+    assert all(worker["state_share"] < 1 for worker in project.report()["workers"])
+    assert_plain_loops_weights(project.weights())
 
 
 def test_hosts_that_disagree_on_their_number_are_refused(project, remote, endpoint):
