@@ -22,6 +22,7 @@ from mpt.fastpath.rows import Layout
 
 PREFIX = "per_sample_"
 WRAPPED = ("sdpa", "eager")  # transformers' flash attention finds the samples by their positions
+VARLEN_DEVICES = ("cuda",)
 CPU_FP32_TOKENS = 384  # up to this length, torch's attention on a CPU is faster in fp32 than in bf16
 
 _layout: ContextVar[Layout | None] = ContextVar("layout", default=None)
@@ -100,7 +101,7 @@ def _attention(
     if layout.spread is not None:
         parts = [part.index_select(0, layout.spread) for part in parts]
     plain = own == "sdpa" and mask is None and not options.get("dropout") and options.get("softcap") is None
-    if plain and query.is_cuda and (kernel := _torch_varlen(query, key, value)):
+    if plain and query.device.type in VARLEN_DEVICES and (kernel := _torch_varlen(query, key, value)):
         query, key, value = (part.to(value.dtype) for part in parts)
         outputs = [kernel(query, key, value, layout, options.get("scaling"))]
     else:
@@ -177,7 +178,8 @@ def checked_varlen(
         try:
             found = call(parts[0], parts[1], parts[2], layout, None)
             results = [
-                (out, *torch.autograd.grad(out, parts, expected.detach())) for out in (found, expected)
+                (out.detach(), *torch.autograd.grad(out, parts, expected.detach()))
+                for out in (found, expected)
             ]
         except (RuntimeError, TypeError, ValueError):
             return None

@@ -153,8 +153,9 @@ class _Checker:
                 found.losses if found.auxiliary is None else torch.cat([found.losses, found.auxiliary[None]])
             )
             with self._precision.backward():
+                # First, since Liger's backward pass overwrites what it saved. A leak shows all the same.
+                losses.mean().backward(retain_graph=True)
                 _refuse_leaks(found, nudges[0])
-                losses.mean().backward()
         return _Result(losses.detach(), gradients)
 
     def _compare(self, found: _Result) -> None:

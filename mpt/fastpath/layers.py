@@ -53,14 +53,16 @@ def mlp_forwards(model: nn.Module) -> Forwards:
 
 
 def liger_forwards(model: nn.Module) -> Forwards:
-    """The same norms and MLPs on Liger's Triton kernels."""
+    """The same norms and MLPs on Liger's Triton kernels. They store as little, so the memory plan holds."""
     from liger_kernel.transformers.functional import liger_rms_norm, liger_swiglu
 
     def norm(module: Any, x: Tensor) -> Tensor:
-        return liger_rms_norm(x, module.weight, module.variance_epsilon, in_place=False)
+        normed = functools.partial(liger_rms_norm, eps=module.variance_epsilon, in_place=False)
+        return recomputable(normed(x, module.weight), normed, x, module.weight)
 
     def mlp(module: Any, x: Tensor) -> Tensor:
-        return module.down_proj(liger_swiglu(module.gate_proj(x), module.up_proj(x)))
+        gate, up = module.gate_proj(x), module.up_proj(x)
+        return module.down_proj(recomputable(liger_swiglu(gate, up), liger_swiglu, gate, up))
 
     norms = {module: functools.partial(norm, module) for module in norm_forwards(model)}
     return norms | {module: functools.partial(mlp, module) for module in mlp_forwards(model)}

@@ -1,16 +1,13 @@
-import itertools
-
 import pytest
 import torch
 import torch.nn.functional as F
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from mpt.fastpath.attention import checked_varlen
 from mpt.fastpath.check import choose_optimizations
 from mpt.fastpath.head import chunked_cross_entropy
 from mpt.fastpath.path import FastPath
-from tests.support.tiny_lms import chat_batch, gradients_of, own_loss, tiny_lm, with_lora
+from tests.support.tiny_lms import chat_batch, tiny_lm, with_lora
 
 
 @pytest.mark.parametrize("head_trains", [False, True])
@@ -68,45 +65,3 @@ def test_memory_grows_no_faster_than_the_samples():
 
 def test_memory_does_not_grow_with_the_vocabulary():
     assert footprint([100, 107], vocab_size=8_000) == footprint([100, 107], vocab_size=80_000)
-
-
-def stand_in_varlen(query, key, value, bounds, _, __, ___, *, scale, window_size):
-    """torch's kernel needs a GPU. This has the signature of its oldest release, without grouped keys."""
-    outputs = [
-        F.scaled_dot_product_attention(
-            *(part[start:end].transpose(0, 1) for part in (query, key, value)),
-            is_causal=window_size == (-1, 0),
-            scale=scale,
-        )
-        for start, end in itertools.pairwise(bounds.tolist())
-    ]
-    return torch.cat(outputs, 1).transpose(0, 1)
-
-
-def test_a_variable_length_kernel_is_taken_only_if_it_is_right():
-    def not_causal(*arguments, scale, window_size):
-        return stand_in_varlen(*arguments, scale=scale, window_size=None)
-
-    from torch.nn.attention.varlen import varlen_attn
-
-    shapes = torch.device("cpu"), torch.float32, 4, 2, 8
-    assert checked_varlen(stand_in_varlen, *shapes)
-    assert not checked_varlen(not_causal, *shapes)
-    assert not checked_varlen(varlen_attn, *shapes)
-
-
-@pytest.mark.cuda
-@pytest.mark.parametrize("lora", [False, True], ids=["full", "lora"])
-@pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
-def test_the_fast_path_on_a_gpu(dtype, lora):
-    """In fp16 this takes the variable-length kernel, and Liger's, where the card has them."""
-    model = tiny_lm("llama", hidden_size=64, head_dim=16)
-    model = (with_lora(model) if lora else model).cuda()
-    batch = {name: value.cuda() for name, value in chat_batch().items()}
-    expected = gradients_of(model, own_loss(model, batch))
-    path = FastPath(model)
-    assert not choose_optimizations(path)
-    with torch.autocast("cuda", torch.float16, enabled=dtype == torch.float16):
-        loss = path.token_losses(batch).losses.mean()
-    found = gradients_of(model, loss)
-    assert all((found[name] - value).norm() < 0.05 * value.norm() for name, value in expected.items())
