@@ -11,6 +11,7 @@ It needs the hub and the `hf` and `bench` extras. It exits 1 if a contender does
 """
 
 import argparse
+import shutil
 import sys
 import time
 from pathlib import Path
@@ -19,7 +20,15 @@ import torch
 from conversations import conversations, write_conversations
 
 from mpt import cache
-from mpt.bench.hf_peers import PEERS, TokenResult, contender, fastest_pass, on_one_worker, report_of
+from mpt.bench.hf_peers import (
+    MIN_STEPS,
+    PEERS,
+    TokenResult,
+    contender,
+    fastest_pass,
+    on_one_worker,
+    report_of,
+)
 from mpt.bench.hf_workload import HfWorkload
 from mpt.bench.pool import WorkerPool
 from mpt.bench.results import Ratio, Report, TrialCounter, interleave
@@ -66,9 +75,10 @@ def against_peers(config: Config, options: argparse.Namespace, progress: TrialCo
         if options.setup != "tuned":
             peers.append(contender(config, peer))
         if options.setup != "defaults":
-            size = fastest_pass(with_overrides(config, ["train.steps=1"]), peer, progress)
+            size = fastest_pass(with_overrides(config, [f"train.steps={MIN_STEPS}"]), peer, progress)
             peers.append(contender(config, peer, size))
     progress.expect(options.rounds * (1 + len(peers)))
+    shutil.rmtree(cache.cache_dir("pass-tokens"), ignore_errors=True)  # so that the search counts in the peak
     with WorkerPool.open(config, fresh_processes=True) as pool:
         interleave(pool, [ours, *peers], options.rounds, progress)
     report = report_of(ours, peers)
@@ -76,7 +86,8 @@ def against_peers(config: Config, options: argparse.Namespace, progress: TrialCo
         rate = model_flops_per_sample(config, ours.warm_up) * ours.speed
         limit = matmul_rate(torch.bfloat16 if options.precision == "bf16" else torch.float32)
         report.notes.append(
-            f"mpt does {rate / 1e9:.0f} of matmul's {limit / 1e9:.0f} GFLOPS: {rate / limit:.0%}."
+            f"By the model's own FLOPs, some of which mpt skips, it does {rate / 1e9:.0f} of matmul's "
+            f"{limit / 1e9:.0f} GFLOPS: {rate / limit:.0%}."
         )
     return report
 

@@ -25,7 +25,7 @@ MIN_STEPS = 3
 FP32_GAP, HALF_GAP, DROPOUT_GAP = 1e-3, 2e-2, 0.15
 CONDITIONS = (
     "All ran on one worker, in mpt's precision, on the same tokens and batches, each trial in a new process. "
-    "The peers have glibc's default allocator and unpinned threads, as a script does."
+    "The peers have glibc's default allocator, oneDNN's default cache and unpinned threads, as a script does."
 )
 
 
@@ -70,9 +70,9 @@ def compare_fine_tune(config: Config, progress: TrialCounter, seconds: float, ro
         progress.begin("warming up")
         first = pool.run(Trial.of(config, ["train.steps=2"]))
         steps = math.ceil(seconds / (first.seconds[-1] / 2))
-        config = with_overrides(config, [f"precision.mode={first.precision}", f"train.steps={steps}"])
-        sizes = {peer: fastest_pass(config, peer, progress) for peer in PEERS}
+        config = with_overrides(config, [f"precision.mode={first.precision}"])
         config = with_overrides(config, [f"train.steps={max(MIN_STEPS, steps)}"])
+        sizes = {peer: fastest_pass(config, peer, progress) for peer in PEERS}
         peers = [contender(config, peer, size) for peer in PEERS for size in (None, sizes[peer])]
         ours = contender(config, "mpt")
         interleave(pool, [ours, *peers], rounds, progress)
@@ -101,7 +101,7 @@ def fastest_pass(config: Config, peer: Runner, progress: TrialCounter) -> int:
     batch, worker = config.train.batch_size, place_workers(config)[0]
     job = config.model_dump(mode="json", include={"model", "data", "precision"})
     versions = [importlib.metadata.version(name) for name in ("torch", "transformers", "trl")]
-    key = [peer, job, batch, worker.device, worker.threads, versions]
+    key = [peer, job, config.train.steps, batch, worker.device, worker.threads, versions]
     if remembered := cache.recall("bench-peers", key):
         return int(remembered)
     speeds: dict[int, float] = {}
@@ -141,8 +141,8 @@ def report_of(ours: TokenResult, peers: Sequence[TokenResult]) -> Report:
         Ratio.of(f"mpt against {name}", ours.speeds, peer.speeds) for name, peer in named.items()
     ]
     if ours.peaks and fastest.peaks:
-        memory = Ratio.of("", ours.peaks, fastest.peaks)
-        report.notes.append(f"mpt's peak memory is {memory} that of the fastest peer, {fastest.name}.")
+        memory = max(ours.peaks) / max(fastest.peaks)  # only mpt's first trial searches for its pass size
+        report.notes.append(f"mpt's peak memory is {memory:.2f}× that of the fastest peer, {fastest.name}.")
     gaps = {peer.name: _loss_gap(ours, peer) for peer in finished}
     allowed = FP32_GAP if ours.measurements[0].precision == "fp32" else HALF_GAP
     if HfWorkload.build(ours.trial.config).has_dropout():

@@ -16,6 +16,7 @@ from mpt.bench.trial import Trial
 from mpt.bench.workload import OPTIMIZERS, write_events
 from mpt.data.batches import IGNORE
 from mpt.optim.schedule import build_schedule
+from mpt.precision.placement import FrozenWeights
 from mpt.runs.folder import RunFolder
 from mpt.tasks.build import build_model
 
@@ -38,6 +39,10 @@ def run_hf_trainer(trial: Trial, folder: Path) -> None:
     config, worker = trial.config, trial.workers[0]
     work = HfWorkload.build(config)
     model = build_model(config, work.data).module.to(worker.device)
+    if trial.pass_samples:  # as a careful user loads the base of a LoRA job
+        FrozenWeights(model, torch.device(worker.device), config.precision.fp32_modules).settle(
+            worker.precision
+        )
     for module in model.modules():
         if isinstance(module, transformers.PreTrainedModel) and module.can_generate():
             module.loss_type = "ForCausalLM"  # or Trainer counts GPT-2's first tokens among the targets

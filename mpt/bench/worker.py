@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 
 from mpt.bench.pool import STOCK, TRIAL_FILE, result_file, trial_queue
 from mpt.bench.trial import Trial
-from mpt.launch.workers.torchrun import ALLOCATOR, SMALL_KERNEL_CACHE, UNEVEN_ALLOCATOR
+from mpt.launch.workers.torchrun import ALLOCATOR, SMALL_KERNEL_CACHE
 from mpt.runs.folder import replacing
 from mpt.worker.context import WorkerContext, pin_threads
 from mpt.worker.job import Job, Outcome
@@ -22,7 +22,7 @@ if TYPE_CHECKING:
 def main() -> None:
     if STOCK in sys.argv[1:]:
         # glibc reads its settings once, as a process starts.
-        ours = {*ALLOCATOR.items(), *UNEVEN_ALLOCATOR.items(), *SMALL_KERNEL_CACHE.items()}
+        ours = {*ALLOCATOR.items(), *SMALL_KERNEL_CACHE.items()}
         environment = dict(os.environ.items() - ours)
         os.execve(sys.executable, [sys.executable, "-u", "-P", "-m", "mpt.bench.worker"], environment)
     with WorkerContext.attach() as context:
