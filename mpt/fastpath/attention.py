@@ -10,7 +10,6 @@ import inspect
 import sys
 from collections.abc import Callable, Iterator
 from contextvars import ContextVar
-from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -18,6 +17,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from mpt.fastpath.linear import recomputable, without_autocast
+from mpt.fastpath.masks import SampleMask
 from mpt.fastpath.rows import Layout
 
 PREFIX = "per_sample_"
@@ -26,14 +26,6 @@ VARLEN_DEVICES = ("cuda",)
 CPU_FP32_TOKENS = 384  # up to this length, torch's attention on a CPU is faster in fp32 than in bf16
 
 _layout: ContextVar[Layout | None] = ContextVar("layout", default=None)
-
-
-@dataclass(frozen=True)
-class SampleMask:
-    """Stands in for the attention mask, and so reaches every layer, also when one is recomputed."""
-
-    layout: Layout
-    longest: Tensor | None  # the model's own mask for the longest sample; None if that is plainly causal
 
 
 def can_go_per_sample(config: Any) -> bool:
@@ -71,11 +63,7 @@ def _mask(own: str, **arguments: Any) -> Any:
     from transformers.masking_utils import ALL_MASK_ATTENTION_FUNCTIONS
 
     make, layout = ALL_MASK_ATTENTION_FUNCTIONS[own], _layout.get()
-    if layout is None:
-        return make(**arguments)
-    longest = max(layout.lengths)
-    sizes = {"q_length": longest, "kv_length": longest, "attention_mask": None}
-    return SampleMask(layout, make(**arguments | sizes))
+    return make(**arguments) if layout is None else SampleMask(layout, make, arguments)
 
 
 def _attention(
@@ -96,11 +84,11 @@ def _attention(
         attend = ALL_ATTENTION_FUNCTIONS[own]
     if not isinstance(attention_mask, SampleMask):
         return attend(module, query, key, value, attention_mask, **options)
-    layout, mask = attention_mask.layout, attention_mask.longest
+    layout, causal = attention_mask.layout, attention_mask.is_plainly_causal
     parts = [part.squeeze(0).transpose(0, 1) for part in (query, key, value)]
     if layout.spread is not None:
         parts = [part.index_select(0, layout.spread) for part in parts]
-    plain = own == "sdpa" and mask is None and not options.get("dropout") and options.get("softcap") is None
+    plain = own == "sdpa" and causal and not options.get("dropout") and options.get("softcap") is None
     if plain and query.device.type in VARLEN_DEVICES and (kernel := _torch_varlen(query, key, value)):
         query, key, value = (part.to(value.dtype) for part in parts)
         outputs = [kernel(query, key, value, layout, options.get("scaling"))]
@@ -108,14 +96,15 @@ def _attention(
         outputs = []
         for sample in zip(*(part.split(layout.lengths) for part in parts), strict=True):
             length = len(sample[0])
-            own_mask = None if mask is None else mask[..., :length, :length]
-            heads_first = [part.transpose(0, 1)[None] for part in sample]
+            query, key, value = (part.transpose(0, 1)[None] for part in sample)
             if plain and value.is_cpu and value.dtype != torch.float32 and length <= CPU_FP32_TOKENS:
                 with without_autocast(value):
-                    output = attend(module, *(part.float() for part in heads_first), None, **options)[0]
-            else:
-                output = attend(module, *heads_first, own_mask, **options)[0]
-            outputs.append(output.squeeze(0))
+                    widened = (part.float() for part in (query, key, value))
+                    outputs.append(attend(module, *widened, None, **options)[0].squeeze(0))
+                continue
+            for rows, seen, mask in attention_mask.blocks(length, value.dtype):
+                block = query[:, :, rows], key[:, :, seen], value[:, :, seen]
+                outputs.append(attend(module, *block, mask, **options)[0].squeeze(0))
     if len(outputs) == 1 and layout.gather is None:
         return outputs[0][None].to(value.dtype), None
     # Attention keeps each sample's output for its backward pass, so the row need not be kept as well.

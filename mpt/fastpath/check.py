@@ -10,7 +10,9 @@ from torch import Tensor, nn
 
 from mpt.data.batches import IGNORE
 from mpt.devices.local import is_out_of_memory
+from mpt.fastpath.layers import normalizes_alike
 from mpt.fastpath.path import FastPath, Optimization, TokenLosses
+from mpt.fastpath.rotary import rotates_alike
 from mpt.precision.mode import Precision
 from mpt.precision.replay import preserved
 from mpt.runs.events import Note
@@ -20,7 +22,12 @@ FP32_TOLERANCE, TF32_TOLERANCE, HALF_TOLERANCE = 1e-3, 3e-2, 0.25
 LOSS_SHARE = 0.1  # of that tolerance, for the losses, which rounding moves less than it does gradients
 KEPT_VALUES = 2048  # of each gradient, so that the check needs no room for a second set
 NEEDS = {Optimization.SHARED_PREFIXES: Optimization.JOINED}
-
+# These are compared in fp32 first, since a slightly different formula would pass for half weights' rounding.
+FORMULAS = {
+    Optimization.NORM: normalizes_alike,
+    Optimization.LIGER: normalizes_alike,
+    Optimization.ROTARY: rotates_alike,
+}
 
 FALLBACKS = {
     Optimization.JOINED: "Samples run in padded groups of like length, and are not joined",
@@ -47,6 +54,10 @@ def choose_optimizations(path: FastPath, compiled: bool = False) -> dict[Optimiz
     """Leave `path` with every candidate that passes. Returns the others, each with the reason."""
     candidates = path.candidates(compiled)
     failed = {each: reason for each, reason in UNSUITED.items() if each not in candidates}
+    for candidate, is_alike in FORMULAS.items():
+        if candidate in candidates and not is_alike(path.model):
+            candidates.remove(candidate)
+            failed[candidate] = "the model has a formula of its own"
     with _probing(path.model):
         checker = _Checker(path)
         if checker.changes_logits and Optimization.CHUNKED_HEAD in candidates:

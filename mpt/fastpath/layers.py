@@ -3,10 +3,11 @@
 They are set on the instances, so the model keeps its classes, its names and its state dict.
 """
 
+import copy
 import functools
 import inspect
 from collections.abc import Callable
-from typing import Any
+from typing import Any, cast
 
 import torch
 import torch.nn.functional as F
@@ -47,6 +48,21 @@ def norm_forwards(model: nn.Module) -> Forwards:
     }
 
 
+def normalizes_alike(model: nn.Module) -> bool:
+    """Whether the norms that would be replaced give our result, on random values in fp32."""
+    generator = torch.Generator().manual_seed(0)
+    for module in norm_forwards(model):
+        weight, *rows = torch.randn(3, *cast(Tensor, module.weight).shape, generator=generator)
+        twin, x = copy.copy(module), torch.stack(rows)[None]
+        twin._parameters = {"weight": nn.Parameter(weight, requires_grad=False)}
+        try:
+            if not torch.allclose(type(twin).forward(twin, x), _rms_norm(twin, x), atol=1e-4):
+                return False
+        except (RuntimeError, TypeError, ValueError):  # it takes other arguments
+            return False
+    return True
+
+
 def mlp_forwards(model: nn.Module) -> Forwards:
     """For each SwiGLU block that is laid out like Llama's."""
     return {module: functools.partial(_swiglu_mlp, module) for module in model.modules() if is_swiglu(module)}
@@ -74,7 +90,9 @@ def is_swiglu(module: nn.Module) -> bool:
     if children.keys() != parts or not type(children["act_fn"]).__name__.startswith("SiLU"):
         return False
     code = getattr(inspect.unwrap(type(module).forward), "__code__", None)
-    return code is not None and set(code.co_names) == parts
+    if code is None or any(isinstance(constant, int | float) for constant in code.co_consts):
+        return False
+    return set(code.co_names) == parts
 
 
 def _is_plain_lora(module: Any) -> bool:

@@ -19,6 +19,19 @@ def rotary_forwards(model: nn.Module) -> dict[nn.Module, Callable[..., Any]]:
     }
 
 
+def rotates_alike(model: nn.Module) -> bool:
+    """Whether the functions that would be replaced give our result, on random values in fp32."""
+    layers = {type(module) for module in rotary_forwards(model)}
+    query, cos, sin = torch.randn(3, 1, 1, 3, 8, generator=torch.Generator().manual_seed(0))
+    try:
+        found = [
+            inspect.unwrap(each.forward).__globals__[NAME](query, query, cos[0], sin[0]) for each in layers
+        ]
+        return all(torch.allclose(own, _Rotate.apply(query, cos, sin), atol=1e-5) for own, _ in found)
+    except (RuntimeError, TypeError, ValueError):  # it takes other arguments
+        return False
+
+
 def _forward(module: nn.Module, *args: Any, **kwargs: Any) -> Any:
     fused = _fused_forward(module) if torch.is_grad_enabled() else None
     return (fused or type(module).forward)(module, *args, **kwargs)

@@ -19,6 +19,7 @@ from mpt.data.source import Source
 from mpt.data.token_source import TokenSource
 from mpt.data.tokenizing import RecordEncoding, Sample
 from mpt.fastpath.cost import sample_costs
+from mpt.fastpath.path import Optimization
 from mpt.models.spec import CAUSAL_LM
 from mpt.models.stop_tokens import new_stop_token_notes
 from mpt.runs.events import Note
@@ -78,6 +79,7 @@ class CausalLM(Task):
     kinds = ("text", "completion", "messages")
     takes = "text, or records of text, of prompt and completion, or of messages"
     head = CAUSAL_LM
+    _packs_apart = False
 
     @classmethod
     def refusal(cls, pretrained: Pretrained | None) -> str | None:
@@ -98,6 +100,7 @@ class CausalLM(Task):
             raise records.refuse(
                 "`pack: apart` gives a sample several rows, so it cannot go with data.collate"
             )
+        self._packs_apart |= apart
         guessed = records.kind == "text" and model.task == "auto" and model.name != "gpt"
         encoding = CausalEncoding(
             self.encoder,
@@ -130,11 +133,20 @@ class CausalLM(Task):
             return super().prepare(model, check)
         settings = self.pretrained.config.get_text_config()
         if self.takes_fast_path:
-            return [*super().prepare(model, check), *_z_loss_notes(settings)]
+            return [*super().prepare(model, check), *_z_loss_notes(settings), *self._padded_rows_notes()]
         message = "Your `loss` gets all the logits, so samples run in padded groups of like length."
         if getattr(settings, "output_router_logits", False):
             message += " The experts' load-balancing loss is not added to it; a `step` can do that."
-        return [Note(severity="info", code="fast-path-fallback", message=message)]
+        return [Note(severity="info", code="fast-path-fallback", message=message), *self._padded_rows_notes()]
+
+    def _padded_rows_notes(self) -> list[Note]:
+        if not self._packs_apart or (self.fast_path and Optimization.JOINED in self.fast_path.optimizations):
+            return []
+        message = (
+            "This job's samples are not joined, so under `pack: apart` each record is padded to the longest "
+            "of its pass. That can take many times train.micro_batch_tokens. Set `pack: false`."
+        )
+        return [Note(severity="warning", code="padded-records", message=message)]
 
     def loss(self, model: nn.Module, batch: Any, samples: int, score: bool) -> LossOutput:
         if self.fast_path is None:
@@ -153,9 +165,10 @@ class CausalLM(Task):
     def sample_costs(self, source: Source, indices: np.ndarray, shared_prefixes: bool) -> np.ndarray:
         if self.pretrained is None or not self.takes_fast_path or not source.in_memory:
             return super().sample_costs(source, indices, shared_prefixes)
-        return sample_costs(
-            source.fetch(indices, 0), self.pretrained.config.get_text_config(), shared_prefixes
-        )
+        batch = source.fetch(indices, 0)
+        if len(batch["input_ids"]) != len(indices):  # `pack: apart` gives a sample several rows
+            return super().sample_costs(source, indices, shared_prefixes)
+        return sample_costs(batch, self.pretrained.config.get_text_config(), shared_prefixes)
 
     def forward(self, model: nn.Module, batch: Any) -> tuple[Any, Any]:
         if self.pretrained is None:

@@ -107,6 +107,32 @@ def test_a_layer_that_only_looks_like_llamas_is_left_alone():
     assert_same(model, path, batch, expected)
 
 
+@pytest.mark.parametrize("architecture", ["cohere", "ernie4_5", "helium"])
+def test_a_rotation_of_the_models_own_is_kept_though_half_weights_would_hide_it(architecture):
+    model = tiny_lm(architecture, initializer_range=0.02)
+    model = with_lora(model.bfloat16(), target_modules=["up_proj"])
+    assert checked(model)[1][Opt.ROTARY] == "the model has a formula of its own"
+
+
+def test_a_norm_that_differs_by_little_is_kept_though_half_weights_would_hide_it():
+    model = tiny_lm("llama").bfloat16()
+    usual = type(model.model.norm)
+    model.model.norm.__class__ = type(
+        "ScaledRMSNorm", (usual,), {"forward": lambda *a: 0.99 * usual.forward(*a)}
+    )
+    assert list(checked(model)[1]) == [Opt.NORM]
+
+
+@pytest.mark.parametrize("attention", ["sdpa", "eager"])
+@pytest.mark.parametrize("window", [1, 2, 7, 28, 29, 30])
+def test_samples_of_any_length_under_a_sliding_window(window, attention):
+    model, batch = tiny_lm("mistral", sliding_window=window, attn_implementation=attention), chat_batch()
+    expected = gradients_of(model, own_loss(model, batch))
+    path, failed = checked(model)
+    assert not failed
+    assert_same(model, path, batch, expected)
+
+
 def test_an_mlps_own_dropout_is_kept_though_the_check_cannot_see_it():
     model = tiny_lm("seed_oss", residual_dropout=1.0, attention_dropout=0.0)  # 1.0 makes the masks known
     batch = chat_batch()

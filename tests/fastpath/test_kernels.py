@@ -41,10 +41,10 @@ class LargestTensor(TorchDispatchMode):
         return result
 
 
-def footprint(lengths, **settings):
+def footprint(lengths, architecture="llama", **settings):
     """The bytes that a LoRA pass keeps for its backward pass, and its largest tensor."""
     pytest.importorskip("peft")
-    model = with_lora(tiny_lm("llama", **settings))
+    model = with_lora(tiny_lm(architecture, **settings))
     path, kept = FastPath(model), {}
     choose_optimizations(path)
     weights = {weight.untyped_storage().data_ptr() for weight in model.parameters()}
@@ -58,10 +58,25 @@ def footprint(lengths, **settings):
     return sum(size for address, size in kept.items() if address not in weights), largest.size
 
 
-def test_memory_grows_no_faster_than_the_samples():
-    short, long = footprint([100, 107]), footprint([1000, 1007])
+@pytest.mark.parametrize(
+    ("architecture", "settings"),
+    [("llama", {}), ("mistral", {"sliding_window": 8}), ("gemma3_text", {"sliding_window": 8})],
+)
+def test_memory_grows_no_faster_than_the_samples(architecture, settings):
+    short, long = (footprint([size, size + 7], architecture, **settings) for size in (100, 1000))
     assert all(more <= 10.5 * less for more, less in zip(long, short, strict=True))
 
 
 def test_memory_does_not_grow_with_the_vocabulary():
     assert footprint([100, 107], vocab_size=8_000) == footprint([100, 107], vocab_size=80_000)
+
+
+@pytest.mark.parametrize("training", [True, False], ids=["a head that trains", "validation"])
+def test_the_full_logits_never_exist(training):
+    path = FastPath(tiny_lm("llama", vocab_size=80_000))
+    choose_optimizations(path)
+    with LargestTensor() as largest, torch.set_grad_enabled(training):
+        losses = path.token_losses(chat_batch([100, 107]), predict=not training).losses
+        if training:
+            losses.mean().backward()
+    assert largest.size <= path.model.lm_head.weight.numel() < len(losses) * 80_000 / 10

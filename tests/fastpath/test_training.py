@@ -121,7 +121,8 @@ def test_one_slow_timing_does_not_end_the_search_for_a_pass_size():
     assert climb(lambda count: next(rates), 2, 8) == (8, True)
 
 
-def test_packed_records_are_kept_apart_on_request(pool, tmp_path):
+@pytest.mark.parametrize("workers", [1, 2])
+def test_packed_records_are_kept_apart_on_request(pool, tmp_path, workers):
     folder, texts = tiny_hf.save_gpt(tmp_path / "model"), tiny_hf.sentences(5)
     model, tokenizer = (
         kind.from_pretrained(folder) for kind in (transformers.GPT2LMHeadModel, transformers.AutoTokenizer)
@@ -141,8 +142,27 @@ def test_packed_records_are_kept_apart_on_request(pool, tmp_path):
             "train": {"steps": 1, "batch_size": 2},
             "optimizer": SGD,
             "precision": {"mode": "fp32"},
-            "distributed": {"workers": 1},
+            "distributed": {"workers": workers},
         }
         (losses[pack],) = pool.train(config, tmp_path / str(pack)).series("loss")
     assert losses["apart"] == pytest.approx(expected, abs=1e-5)
     assert losses[True] != pytest.approx(expected, abs=1e-4)
+
+
+@pytest.mark.parametrize(("architecture", "warnings"), [("llama", 0), ("bloom", 1)])
+def test_records_that_are_kept_apart_by_padding_are_warned_of(pool, tmp_path, architecture, warnings):
+    config = job(tmp_path, tiny_lm(architecture, vocab_size=512), steps=1)
+    source = tiny_hf.write_records(tmp_path / "texts.jsonl", [{"text": t} for t in tiny_hf.sentences(20)])
+    config["data"] = {"train": source | {"pack": "apart"}, "max_length": 32}
+    assert len(pool.train(config, tmp_path / "run").notes("padded-records")) == warnings
+
+
+def one_long_sample():
+    return [{"input_ids": list(range(length))} for length in [70, *[10] * 7]]
+
+
+def test_equal_workers_get_equal_work_and_not_equal_numbers_of_samples(pool, tmp_path):
+    config = job(tmp_path, tiny_lm("llama"), workers=2, steps=1)
+    config["data"] = {"train": {"target": f"{__name__}:one_long_sample"}}
+    workers = pool.train(config, tmp_path / "run").progress["workers"]
+    assert sorted(worker["samples"] for worker in workers) == [1, 7]

@@ -1,0 +1,48 @@
+"""The model's own attention mask for each sample of a joined row, in a size that is linear in its length."""
+
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from mpt.fastpath.rows import Layout
+
+
+class SampleMask:
+    """Stands in for the attention mask, and so reaches every layer, also when one is recomputed.
+
+    Under a sliding window, a sample's queries go a window at a time, against two windows of keys.
+    `make` is transformers' mask function, and `arguments` what the model gave it for the whole row.
+    """
+
+    def __init__(self, layout: Layout, make: Callable[..., Tensor | None], arguments: dict[str, Any]) -> None:
+        self.layout, longest = layout, max(layout.lengths)
+        # The first releases of transformers 5 take no offset for the queries.
+        self._window = ("q_offset" in arguments and arguments.get("local_size")) or longest
+        self._masks = []  # for the blocks of the longest sample. A shorter one takes their corners
+        for rows, seen in self._spans(longest):
+            own = {"q_length": rows.stop - rows.start, "kv_length": seen.stop - seen.start}
+            if rows.start:
+                own |= {"q_offset": rows.start, "kv_offset": seen.start, "allow_is_causal_skip": False}
+            self._masks.append(make(**arguments | own | {"attention_mask": None}))
+
+    @property
+    def is_plainly_causal(self) -> bool:
+        return all(mask is None for mask in self._masks)
+
+    def blocks(self, length: int, dtype: torch.dtype) -> Iterator[tuple[slice, slice, Tensor | None]]:
+        """For a sample of this length: some of its queries, the keys that they may see, and their mask."""
+        for number, (rows, seen) in enumerate(self._spans(length)):
+            mask = self._masks[number]
+            if mask is not None and mask.dtype == torch.bool:
+                # torch would make, and keep, such a copy in every layer.
+                blocked = torch.full_like(mask, torch.finfo(dtype).min, dtype=dtype)
+                mask = self._masks[number] = blocked.masked_fill_(mask, 0)
+            corner = ..., slice(rows.stop - rows.start), slice(seen.stop - seen.start)
+            yield rows, seen, None if mask is None else mask[corner]
+
+    def _spans(self, length: int) -> Iterator[tuple[slice, slice]]:
+        for start in range(0, length, self._window):
+            end = min(start + self._window, length)
+            yield slice(start, end), slice(max(0, start - self._window), end)
