@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import torch
-from safetensors import SafetensorError
+from safetensors import SafetensorError, safe_open
 from safetensors.torch import load_file
 
 from mpt.checkpoint.durable import atomic_file
@@ -74,6 +74,18 @@ def read_tensors(path: Path) -> dict[str, torch.Tensor]:
         raise InputError(f"there is no file {path}") from None
     except (SafetensorError, OSError) as error:
         raise InputError(f"{path} is not a whole safetensors file: {error}") from None
+
+
+def read_tensor(path: Path, name: str) -> torch.Tensor:
+    """The file is opened for this one, as its pages count as the process's memory while it is mapped."""
+    with safe_open(path, "pt") as stored:
+        return stored.get_tensor(name)
+
+
+def read_widened(path: Path, name: str, stored: torch.Tensor) -> LazyTensor:
+    """`widened(stored)`, read afresh from its file when it is needed."""
+    dtype = widened(stored).dtype
+    return LazyTensor(stored.shape, dtype, lambda: read_tensor(path, name).to(dtype))
 
 
 def encode(tensors: Tensors) -> Iterator[bytes | memoryview]:

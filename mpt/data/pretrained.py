@@ -105,15 +105,19 @@ class Pretrained:
         configs = (self.config, self.config.get_text_config())
         return auto_class in getattr(self.config, "auto_map", {}) or any(type(c) in known for c in configs)
 
-    def read_json(self, name: str) -> Any:
-        """One of the model's files, or None if it has none of that name."""
+    def file(self, name: str) -> Path | None:
+        """One of the model's files, downloaded if need be, or None if it has none of that name."""
         from transformers.utils import cached_file
 
         with self.loading(name):
             file = cached_file(
                 self.name, name, revision=self.revision, _raise_exceptions_for_missing_entries=False
             )
-            return file and json.loads(Path(file).read_bytes())
+        return Path(file) if file else None
+
+    def read_json(self, name: str) -> Any:
+        with self.loading(name):
+            return (file := self.file(name)) and json.loads(file.read_bytes())
 
     @contextlib.contextmanager
     def loading(self, part: str) -> Iterator[None]:

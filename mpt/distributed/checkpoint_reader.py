@@ -9,6 +9,7 @@ from safetensors import safe_open
 from torch import Tensor
 
 from mpt.checkpoint.store import read_state
+from mpt.checkpoint.tensors import read_tensor
 from mpt.distributed.group import Group
 
 
@@ -47,6 +48,4 @@ class CheckpointReader:
             return dict.fromkeys(stored.keys())
 
     def _read(self, file: str, name: str) -> Tensor:
-        # Opened for each tensor, as the pages of a file count as this process's memory while it is mapped.
-        with safe_open(f"{self._path}/{file}.safetensors", "pt") as stored:
-            return stored.get_tensor(name)
+        return read_tensor(Path(f"{self._path}/{file}.safetensors"), name)

@@ -21,7 +21,7 @@ from mpt.memory.plan import Plan
 from mpt.optim.groups import group_parameters
 from mpt.precision.mode import Precision
 from mpt.precision.modules import fp32_parameters
-from mpt.precision.placement import FrozenWeights, widen_buffers
+from mpt.precision.placement import FrozenWeights
 
 if TYPE_CHECKING:
     from mpt.engine.state.fsdp_model import FullyShardedModel
@@ -43,7 +43,6 @@ class ShardedModel:
         self._config, self._plan, self._precision = config, plan, precision
         self._group, self._handle, self._clock = group, backend.handle, clock
         self._groups = group_parameters(config, model)
-        widen_buffers(model)
         self._weights = self._shard_fully(model) if plan.sharding == "full" else self._deal_masters(model)
 
     def running_alone(self) -> contextlib.AbstractContextManager[None]:

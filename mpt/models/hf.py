@@ -11,6 +11,7 @@ from mpt.errors import InputError
 from mpt.extras import require
 from mpt.models.lora import add_lora
 from mpt.models.spec import BuiltModel, Head, ModelSpec
+from mpt.models.stored_dtypes import AS_STORED, StoredWeights
 from mpt.runs.events import Note
 from mpt.runs.units import listed
 
@@ -37,10 +38,13 @@ def load_hf(settings: ModelConfig, spec: ModelSpec, pretrained: Pretrained) -> B
         )
     args = LOADING | settings.args | spec.args
     with pretrained.loading(f"{spec.task} model"), quietly():
+        if stored := StoredWeights(pretrained) if args["dtype"] == AS_STORED else None:
+            args["dtype"] = stored.dtype
         model, report = auto_class(spec.head).from_pretrained(
             pretrained.name, **args, **pretrained.options, output_loading_info=True
         )
     fresh = sorted({*report["missing_keys"], *(entry[0] for entry in report["mismatched_keys"])})
+    notes = stored.undo_rounding(model, report["unexpected_keys"]) if stored else []
     assets = [model.config, model.generation_config] if model.can_generate() else [model.config]
     with contextlib.suppress(InputError):  # a user who tokenizes may have none
         assets.append(pretrained.tokenizer)
@@ -57,7 +61,7 @@ def load_hf(settings: ModelConfig, spec: ModelSpec, pretrained: Pretrained) -> B
         "trust_remote_code": pretrained.trust_remote_code,
     }
     pinned = adapted and pretrained.revision is not None
-    notes = _fresh_notes(pretrained.name, fresh, spec.head)
+    notes += _fresh_notes(pretrained.name, fresh, spec.head)
     return BuiltModel(model.train(), spec, origin, pinned, adapted, notes, assets)
 
 

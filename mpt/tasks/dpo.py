@@ -150,9 +150,9 @@ class DPO(Task):
         model: Any = start()
         settings = {k: v for k, v in model.config.to_dict().items() if k not in ("_name_or_path", "dtype")}
         marks = [weights_digest(model), settings]
-        with _evaluating_on(model, device) as place:
+        with _scoring_on(model, device) as score:
             for source in waiting:
-                compute = functools.partial(_reference_rows, model, place, source)
+                compute = functools.partial(_reference_rows, score, source)
                 key = [marks, source.digest()]
                 source.reference = cached_rows(key, source.size or 0, compute, "Scoring with the reference")
 
@@ -190,36 +190,37 @@ def _log_probabilities(path: FastPath, batch: Mapping[str, Tensor]) -> Tensor:
     return -path.token_losses(rows).per_sample().view(-1, 2)
 
 
-def _reference_rows(
-    model: nn.Module, place: Callable[[], torch.device], source: PreferenceSource, indices: np.ndarray
-) -> np.ndarray:
+Scorer = Callable[[Mapping[str, Tensor]], Tensor]
+
+
+def _reference_rows(score: Scorer, source: PreferenceSource, indices: np.ndarray) -> np.ndarray:
     assert source.lengths is not None
     pairs = max(1, PASS_TOKENS // int(source.lengths[indices].max()))
     parts = (source.fetch(indices[at : at + pairs], 0) for at in range(0, len(indices), pairs))
-    rows = [_log_probabilities(FastPath(model), to_device(part, place())) for part in parts]
-    return torch.cat(rows).cpu().numpy()
+    return torch.cat([score(part) for part in parts]).numpy()
 
 
 @contextlib.contextmanager
-def _evaluating_on(model: nn.Module, device: torch.device) -> Iterator[Callable[[], torch.device]]:
-    """Yields a function that gives the model's device. Its first call moves the model, if that fits."""
+def _scoring_on(model: nn.Module, device: torch.device) -> Iterator[Scorer]:
+    """The first call moves the model. It goes on on the CPU if its weights or a pass do not fit."""
     tensors = [(tensor, tensor.data) for tensor in model.parameters()]
     modes = {module: module.training for module in model.modules()}
-    adapted = hasattr(model, "peft_config")
+    dtype = None if hasattr(model, "peft_config") else torch.float32
 
-    @functools.cache
-    def place() -> torch.device:
-        dtype = None if adapted else torch.float32
+    def score(batch: Mapping[str, Tensor]) -> Tensor:
+        nonlocal device
         try:
-            model.to(device, dtype)
+            return _log_probabilities(FastPath(model.to(device, dtype)), to_device(batch, device)).cpu()
         except torch.OutOfMemoryError:
-            model.to("cpu", dtype)
-        return next(model.parameters()).device
+            if device.type == "cpu":
+                raise
+        device = torch.device("cpu")
+        return score(batch)
 
     try:
         with torch.no_grad():
             model.eval()
-            yield place
+            yield score
     finally:
         for tensor, data in tensors:
             tensor.data = data

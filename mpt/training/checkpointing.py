@@ -9,7 +9,7 @@ from typing import Any
 
 from mpt.checkpoint.manifest import read_manifest
 from mpt.checkpoint.saver import Saver, Snapshot
-from mpt.checkpoint.tensors import Tensors, load_each, widened, write_tensors
+from mpt.checkpoint.tensors import Tensors, load_each, read_widened, write_tensors
 from mpt.checkpoint.weights import read_frozen
 from mpt.distributed.event_queue import EventQueue
 from mpt.distributed.group import Group
@@ -120,7 +120,9 @@ class CheckpointManager:
             return
         stored = read_frozen(self._folder, frozen_sha256) if frozen_sha256 else {}
         for name, tensors in files.items():
-            frozen = {key: widened(tensor) for key, tensor in stored.items() if key not in tensors}
+            frozen = {
+                k: read_widened(self._folder.frozen, k, t) for k, t in stored.items() if k not in tensors
+            }
             write_tensors(self._folder.ema if name == "ema" else self._folder.model, {**frozen, **tensors})
 
     def rename_final(self, step: int) -> None:

@@ -10,6 +10,7 @@ from tests.support.oracle import assert_weights, in_order, job, plain_loop, seed
 from tests.support.pool import Finished
 from tests.support.pretend_cuda import PretendGpu, Stream, train_on_gpu
 from tests.support.sharded import plan
+from tests.support.tiny_lms import tiny_lm
 
 ADAMW = {"name": "adamw", "lr": 0.01}
 
@@ -103,6 +104,17 @@ def test_a_batch_loss_gives_the_plain_loops_weights(train, devices):
     workers = [{"device": devices[0]}, {"device": devices[1], "micro_batch_size": 2}]
     run = train(workers, targets, data={"val": toy("points")})
     assert_weights(run.weights(), model, 1e-4)
+
+
+@pytest.mark.parametrize("offload", ["none", "optimizer"])
+def test_a_llama_in_half_files_trains_and_resumes_as_on_a_cpu(train, pool, tmp_path, offload):
+    from tests.fastpath.test_training import job as chat_job
+
+    config = chat_job(tmp_path, tiny_lm("llama").bfloat16()) | {"optimizer": {"name": "sgd", "lr": 0.01}}
+    expected = pool.train(job(config), tmp_path / "cpu").weights()
+    config |= {"distributed": {"offload": offload}}
+    train(["cuda:0"], config, folder=tmp_path / "gpu", stop_after=2)
+    assert_weights(train(["cuda:0"], config, folder=tmp_path / "gpu", resume=True).weights(), expected)
 
 
 def test_a_masked_batch_adds_nothing_though_its_weight_stays_on_the_device(train):

@@ -10,7 +10,7 @@ from mpt.errors import InputError, MptError
 from tests.fastpath.test_training import job as chat_job
 from tests.support import toys
 from tests.support.oracle import assert_weights, in_order, job, loss_of, plain_loop, seeded, toy
-from tests.support.sharded import Stack, needs_fsdp, plan
+from tests.support.sharded import Awkward, Stack, needs_fsdp, plan
 from tests.support.tiny_lms import tiny_lm
 
 UNEQUAL = [{"device": "cpu"}, {"device": "cpu", "slowdown": 3}, {"device": "cpu", "micro_batch_size": 1}]
@@ -207,3 +207,39 @@ def test_a_model_that_writes_to_its_weights_is_refused(pool, tmp_path, arrangeme
     config = job(model=toy("renormed"), data={"train": toy("sentences")})
     with pytest.raises(InputError, match=r"writes to 0\.weight.*sharding=none"):
         train(pool, config, tmp_path / "run", arrangement, toys.renormed)
+
+
+def awkward_job(way):
+    return job(
+        model={"target": "tests.support.sharded:Awkward", "args": {"way": way}},
+        data={"train": toy("sentences")},
+    )
+
+
+@needs_fsdp
+@pytest.mark.parametrize(
+    ("way", "said"),
+    [("appends", "blocks.0 would write to a copy"), ("attribute", "it returns"), ("penalty", "only inside")],
+)
+def test_full_sharding_refuses_what_a_block_passes_on_out_of_its_sight(pool, tmp_path, way, said):
+    with pytest.raises(MptError, match=f"{said}.*sharding=optimizer"):
+        train(pool, awkward_job(way), tmp_path / "run", "full", lambda: Awkward(way))
+
+
+@needs_fsdp
+def test_a_block_may_write_to_a_list_that_it_returns(pool, tmp_path):
+    run = train(pool, awkward_job("returns"), tmp_path / "run", "full", lambda: Awkward("returns"))
+    model = seeded(Awkward, way="returns")
+    plain_loop(model, toys.sentences())
+    assert_weights(run.weights(), model)
+
+
+@pytest.mark.parametrize("sharding", arrangements("none", "optimizer", "full"))
+def test_a_resume_does_not_round_the_masters_of_a_model_that_is_stored_in_half(pool, tmp_path, sharding):
+    config = chat_job(tmp_path, tiny_lm("llama", tie_word_embeddings=True).bfloat16(), 2)
+    config["model"]["args"] = {"dtype": "stored"}  # as a GPU worker loads it
+    config["optimizer"] = {"name": "adamw", "lr": 2e-5}
+    config["distributed"]["sharding"] = sharding
+    straight = pool.train(config, tmp_path / "straight")
+    pool.train(config, tmp_path / "resumed", stop_after=2)
+    assert_weights(pool.train(config, tmp_path / "resumed", resume=True).weights(), straight.weights(), 0)

@@ -21,6 +21,7 @@ import torch
 import torch.distributed as dist
 import torch.nn.functional as F
 from torch._C import TensorBase
+from torch.utils._device import _device_constructors
 from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils._pytree import tree_leaves
 
@@ -153,6 +154,7 @@ class PretendGpu:
 
     @contextlib.contextmanager
     def installed(self):
+        _device_constructors()  # torch caches what `with torch.device(...)` acts on: the real functions
         with contextlib.ExitStack() as stack:
             for owner, replacements in self._replacements():
                 stack.enter_context(mock.patch.multiple(owner, **replacements))
@@ -307,7 +309,9 @@ class PretendGpu:
         def placed(*args, device=None, **kwargs):
             if device is None and args and isinstance(args[0], torch.Tensor):
                 return make(*args, **kwargs)
-            device = torch.device(device or CPU)
+            if device is None:  # `with torch.device("meta")` may choose
+                return self._place(make(*args, **kwargs), CPU)
+            device = torch.device(device)
             if device.type == "cuda" and make.__name__ == "tensor":
                 self.wait()
             return self._place(make(*args, device=CPU if device.type == "cuda" else device, **kwargs), device)

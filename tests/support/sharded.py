@@ -46,3 +46,36 @@ def plan(model, sharding, workers=3, offload="none", owners=None, cast_model=Fal
 
 def draw(model, folder, step):
     (folder / "outputs.txt").write_text(str(model(torch.arange(4)[None]).sum().item()))
+
+
+class Awkward(nn.Module):
+    """Its blocks pass something on in a way that FSDP2 cannot follow, unless that way is "returns"."""
+
+    def __init__(self, way):
+        super().__init__()
+        self.way, self.embed, self.head = way, nn.Embedding(11, 7), nn.Linear(7, 11)
+        self.blocks = nn.ModuleList(AwkwardBlock(way) for _ in range(3))
+
+    def forward(self, tokens):
+        hidden = self.embed(tokens)
+        skips = {"all": [hidden]}
+        for block in self.blocks:
+            hidden, returned = block(hidden, skips)
+            skips = returned or skips
+        if self.way == "penalty":
+            hidden = hidden + self.blocks[0].mix.weight.sum()
+        return self.head(hidden + sum(skips["all"]) + sum(block.own for block in self.blocks))
+
+
+class AwkwardBlock(nn.Module):
+    def __init__(self, way):
+        super().__init__()
+        self.way, self.mix, self.own = way, nn.Linear(7, 7), 0
+
+    def forward(self, hidden, skips):
+        hidden = self.mix(hidden).tanh()
+        if self.way in ("appends", "returns"):
+            skips["all"].append(hidden)
+        if self.way == "attribute":
+            self.own = self.mix(hidden).mean()
+        return hidden, skips if self.way == "returns" else None

@@ -9,6 +9,7 @@ from mpt.errors import InputError
 from mpt.tasks.trained import load_trained
 from tests.support import fine_tunes, tiny_hf
 from tests.support.building import data_of, everything_of, whole
+from tests.support.pretend_cuda import pretend_gpu
 from tests.support.tiny_hf import write_records
 
 transformers = pytest.importorskip("transformers")
@@ -77,6 +78,24 @@ def test_a_resumed_run_keeps_the_starting_model_as_its_reference_without_the_cac
     shutil.rmtree(os.path.join(os.environ["MPT_CACHE_DIR"], "references"))
     resumed = pool.train(job, tmp_path / "run", resume=True)
     torch.testing.assert_close(resumed.weights(), straight.weights(), rtol=0, atol=0)
+
+
+def test_the_reference_is_scored_on_the_cpu_where_a_pass_does_not_fit_on_the_gpu(tmp_path, gpt):
+    data, built, objective = everything_of(write_records(tmp_path / "a.jsonl", TEXTS[5:8]), model={"hf": gpt})
+    shutil.rmtree(os.path.join(os.environ["MPT_CACHE_DIR"], "references"), ignore_errors=True)
+    places = []
+
+    def run_out_on_the_gpu(module, _):
+        places.append(module.weight.device.type)
+        if module.weight.is_cuda:
+            raise torch.OutOfMemoryError("CUDA out of memory")
+
+    with built.module.get_input_embeddings().register_forward_pre_hook(run_out_on_the_gpu), pretend_gpu():
+        data.task.precompute(lambda: built.module, torch.device("cuda:0"))
+    assert places == ["cuda", "cpu"]
+    assert objective.train(built.module, whole(data.train), 3).loss.item() == pytest.approx(
+        math.log(2), abs=1e-5
+    )
 
 
 def test_an_adapter_that_was_trained_before_is_part_of_the_reference(pool, tmp_path, gpt):

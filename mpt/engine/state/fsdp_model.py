@@ -16,6 +16,7 @@ from mpt.distributed.group import Group, lone_group
 from mpt.distributed.step_stats import Column
 from mpt.engine.clock import Clock
 from mpt.engine.state.fsdp_comms import BlockCollectives, Shard
+from mpt.engine.state.fsdp_limits import ArgumentGuard, explaining_errors
 from mpt.precision.modules import repeated_blocks
 
 
@@ -58,7 +59,8 @@ class FullyShardedModel:
             scalar.data = scalar.data.to(device)
         options = {
             "mesh": DeviceMesh.from_group(handle, device.type),
-            "offload_policy": CPUOffloadPolicy(device.type == "cuda") if offload else OffloadPolicy(),
+            # torch rounds each pinned tensor up to a power of two, which could double the host's memory.
+            "offload_policy": CPUOffloadPolicy(pin_memory=False) if offload else OffloadPolicy(),
             "ignored_params": set(self.scalars.values()),
         }
         self._sharded: dict[str, Any] = {}  # the parameters that receive the summed gradients
@@ -77,8 +79,9 @@ class FullyShardedModel:
             for name in [name for name in names if self.gathered[name].requires_grad][:1]:
                 self.gathered[name].register_hook(self._computed)
         self._root.reset_iter_state()
-        for block in blocks.values():
+        for label, block in blocks.items():
             self._time_waits(block)
+            ArgumentGuard(label, block)
         # For a step that runs the model again after a backward pass of its own.
         model.register_forward_pre_hook(lambda *_: self.gather_root(), prepend=True)
         for module in model.modules():
@@ -132,7 +135,7 @@ class FullyShardedModel:
     @contextlib.contextmanager
     def independent(self) -> Iterator[None]:
         """Let each worker run any passes, or none. All workers enter it, and run no collective inside."""
-        with self._collectives.independent():
+        with self._collectives.independent(), explaining_errors():
             # The root stays whole throughout, since a replay puts back whatever parameters it found.
             self.gather_root()
             self._set_root_reduces(False)

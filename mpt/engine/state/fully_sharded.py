@@ -19,6 +19,7 @@ from mpt.distributed.reducer import Reduced, Reducer
 from mpt.distributed.step_stats import Column, StepStats
 from mpt.engine.clock import Clock
 from mpt.engine.state.base import NamedTensors
+from mpt.engine.state.fsdp_limits import explaining_errors
 from mpt.engine.state.fsdp_model import FullyShardedModel
 from mpt.engine.state.sharded import ShardedState
 from mpt.errors import MptError
@@ -154,6 +155,12 @@ class FullyShardedState(ShardedState):
         state = self._optimizer.state_dict()
         return state.values, self._whole(state.tensors, _parameter_of)
 
+    def load_weights(self, weights: NamedTensors) -> None:
+        for name, whole in weights:
+            if name in self._weights:
+                self._weights[name].copy_(self._model.own_rows(whole))
+        self._model.weights_changed()
+
     def load_optimizer_state(self, values: dict[str, Any], tensors: NamedTensors) -> None:
         own = ((key, self._model.own_rows(whole)) for key, whole in tensors)
         self._optimizer.load_state_dict(values, own)
@@ -218,7 +225,8 @@ class FullyShardedState(ShardedState):
 def _without_retry() -> Iterator[None]:
     """The other workers wait in the middle of this pass, so it cannot be taken again in smaller pieces."""
     try:
-        yield
+        with explaining_errors():
+            yield
     except RuntimeError as error:
         if is_out_of_memory(error):
             raise OutOfMemory(str(error).partition("\n")[0]) from error

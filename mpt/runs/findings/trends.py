@@ -116,6 +116,7 @@ def exceeded_memory(run: Run) -> Iterator[Finding]:
             message = (
                 f"Rank {totals.rank} took {units.memory(peak)} at its peak, over its `memory` of "
                 f"{units.memory(limit)}. Building the model or the data, validating and saving are not held "
-                "to it. Lower train.eval_batch_size, or keep less of the data in memory."
+                "to it. Lower train.eval_batch_size, keep less of the data in memory, or leave room for "
+                "the whole model, which each worker builds before it keeps its part."
             )
             yield Finding("warning", "over-memory", message, rank=totals.rank)

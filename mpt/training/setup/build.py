@@ -22,7 +22,7 @@ from mpt.footprint.caps import resident_limit
 from mpt.footprint.samples import smallest_pass
 from mpt.memory.plan import Plan
 from mpt.models.quantize import quantize_layers
-from mpt.precision.placement import place_trainable
+from mpt.precision.placement import place_trainable, widen_buffers
 from mpt.tasks.build import build_data, build_model, build_objective
 from mpt.tasks.objective import Objective
 from mpt.tasks.sample_view import view_samples
@@ -117,7 +117,9 @@ def build_setup(
         # The dry run places the other frozen weights, in the precision that it picks.
         if plan.sharding == "none":
             place_trainable(model, device)
-        frozen_sha256 = load_initial_weights(job, group, built, checkpoint)
+        else:
+            widen_buffers(model)
+        frozen_sha256 = load_initial_weights(job, group, built, checkpoint, plan.sharding != "none")
         if config.model.quantize:
             quantize_layers(model, config.model.quantize, device, config.precision.fp32_modules)
     return Setup(

@@ -11,6 +11,7 @@ from mpt.distributed.checkpoint_reader import CheckpointReader
 from mpt.distributed.group import Group
 from mpt.engine.weights import frozen_weights, saved_tensors
 from mpt.errors import InputError
+from mpt.models.stored_dtypes import AS_STORED
 from mpt.precision.autocast import is_native
 from mpt.precision.emulation import HALVES
 from mpt.runs.events import Note
@@ -46,15 +47,16 @@ def with_stored_dtype(config: Config, spec: WorkerSpec, group: Group) -> Config:
     # Weights from init_from are copied into the loaded ones, and a half type would round them.
     if not section.hf or section.init_from or not any(group.gather(gains)):
         return config
-    args = {"dtype": "auto", **section.args}
+    args = {"dtype": AS_STORED, **section.args}
     return config.model_copy(update={"model": section.model_copy(update={"args": args})})
 
 
 def load_initial_weights(
-    job: Job, group: Group, built: BuiltModel, checkpoint: CheckpointReader | None
+    job: Job, group: Group, built: BuiltModel, checkpoint: CheckpointReader | None, sharded: bool
 ) -> str | None:
     """Give every worker rank 0's weights: its fresh ones, or those of the checkpoint.
 
+    A model that is to be `sharded` has no fp32 masters yet, so the engine reads those from the checkpoint.
     Returns the checksum of the file of frozen weights, on rank 0 and where there is one.
     """
     module, folder = built.module, RunFolder(job.run_dir)
@@ -65,7 +67,9 @@ def load_initial_weights(
         checksum = checkpoint.state["frozen_sha256"]
         stored = read_frozen(folder, checksum) if checksum else {}
         stored = {name: t for name, t in stored.items() if not _same_values(frozen[name], t)}
-        module.load_state_dict(stored | read_tensors(job.checkpoint / "model.safetensors"), strict=False)
+        saved = read_tensors(job.checkpoint / "model.safetensors")
+        later = {name for name, weight in module.named_parameters() if sharded and weight.requires_grad}
+        module.load_state_dict(stored | {n: t for n, t in saved.items() if n not in later}, strict=False)
     elif group.rank == 0 and job.keep and not job.check:
         built.save_assets(job.run_dir)
         folder.frozen.unlink(missing_ok=True)  # of an attempt that ended before its first checkpoint
@@ -74,9 +78,9 @@ def load_initial_weights(
             checksum = file_checksum(folder.frozen)
     tensors = saved_tensors(module)
     for name, tensor in {id(t): (name, t) for name, t in tensors.items()}.values():
-        if name not in frozen:
+        if name not in frozen and not (sharded and tensor.requires_grad):
             group.broadcast_tensor(tensor)
-        elif group.size > 1 and not from_hub:
+        elif group.size > 1 and not (from_hub and name in frozen):
             received = tensor.detach().clone()
             group.broadcast_tensor(received)
             if not _same_values(tensor, received):
@@ -87,7 +91,7 @@ def load_initial_weights(
 
 
 def _same_values(own: torch.Tensor, other: torch.Tensor) -> bool:
-    """Asked before writing to a frozen weight, which turns its mapped file into the worker's memory."""
+    """Asked before writing to a weight, which turns its mapped file into the worker's memory."""
     return torch.equal(own, other.to(own.device, own.dtype))
 
 

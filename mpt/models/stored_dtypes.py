@@ -1,0 +1,51 @@
+"""Loading a Hugging Face model in the types that its files hold. Its config.json may name another."""
+
+from collections import Counter
+from collections.abc import Collection
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from mpt.checkpoint.tensors import read_tensors
+from mpt.data.pretrained import Pretrained
+from mpt.runs.events import Note
+from mpt.runs.units import listed
+
+AS_STORED = "stored"  # as the `dtype` of model.args
+
+
+class StoredWeights:
+    """The floating-point tensors of a model's safetensors files, mapped and not read."""
+
+    def __init__(self, pretrained: Pretrained) -> None:
+        index = pretrained.read_json("model.safetensors.index.json")
+        names = sorted(set(index["weight_map"].values())) if index else ["model.safetensors"]
+        self._tensors: dict[str, Tensor] = {
+            name: tensor
+            for file in filter(None, map(pretrained.file, names))
+            for name, tensor in read_tensors(file).items()
+            if tensor.dtype in (torch.float32, torch.float16, torch.bfloat16)
+        }
+        sizes = Counter[torch.dtype]()
+        for tensor in self._tensors.values():
+            sizes[tensor.dtype] += tensor.numel()
+        # That of most weights. Without such files, transformers goes by config.json.
+        self.dtype: torch.dtype | str = max(sizes, key=sizes.__getitem__, default="auto")
+
+    def undo_rounding(self, model: Any, unused: Collection[str]) -> list[Note]:
+        """Give back their precision to the few tensors that the files hold in a type other than `dtype`."""
+        own, prefix, rounded = model.state_dict(keep_vars=True), f"{model.base_model_prefix}.", []
+        for name, stored in self._tensors.items():
+            if self.dtype in (stored.dtype, torch.float32) or name in unused:
+                continue
+            found = [own[key] for key in (name, prefix + name, name.removeprefix(prefix)) if key in own]
+            if found and found[0].shape == stored.shape:
+                found[0].data = stored.to(torch.float32, copy=True)
+            elif not found and not name.endswith("inv_freq"):  # transformers computes that one afresh
+                rounded.append(name)
+        message = (
+            f"The model's files hold {listed(rounded)} in another type than the rest, and loading may have "
+            "rounded them. model.args.dtype=float32 keeps them exact, and takes more host memory."
+        )
+        return [Note(severity="warning", code="rounded-weights", message=message)] if rounded else []

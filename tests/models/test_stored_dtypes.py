@@ -1,0 +1,51 @@
+"""A model that is loaded in the types of its files has their exact values, whatever config.json says."""
+
+import json
+
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+
+from mpt.config import ModelConfig
+from mpt.data.pretrained import Pretrained
+from mpt.models.hf import load_hf
+from mpt.models.spec import CAUSAL_LM, ModelSpec
+from mpt.models.stored_dtypes import AS_STORED
+from tests.support.tiny_lms import tiny_lm
+
+pytest.importorskip("transformers")
+
+
+def load(folder):
+    settings = ModelConfig(hf=str(folder), args={"dtype": AS_STORED})
+    spec = ModelSpec("causal-lm", CAUSAL_LM, {}, None, None, None)
+    return load_hf(settings, spec, Pretrained.find(str(folder), None, False))
+
+
+def store_in_half_except(folder, kept):
+    file = folder / "model.safetensors"
+    stored = {name: t if kept in name else t.bfloat16() for name, t in load_file(file).items()}
+    save_file(stored, file, {"format": "pt"})
+    return stored
+
+
+@pytest.mark.parametrize("shard_size", ["1GB", "4KB"])
+@pytest.mark.parametrize(("stored", "named"), [(torch.float32, "bfloat16"), (torch.bfloat16, "float16")])
+def test_the_files_type_wins_over_the_configs(tmp_path, stored, named, shard_size):
+    model, config = tiny_lm("llama").to(stored), tmp_path / "config.json"
+    model.save_pretrained(tmp_path, max_shard_size=shard_size)
+    config.write_text(json.dumps(json.loads(config.read_text()) | {"dtype": named}))
+    torch.testing.assert_close(load(tmp_path).module.state_dict(), model.state_dict(), atol=0, rtol=0)
+
+
+def test_a_few_fp32_tensors_among_half_ones_stay_exact(tmp_path):
+    tiny_lm("llama").save_pretrained(tmp_path)
+    stored, built = store_in_half_except(tmp_path, "k_proj"), load(tmp_path)
+    torch.testing.assert_close(dict(built.module.state_dict()), stored, atol=0, rtol=0)
+    assert not built.notes
+
+
+def test_such_a_tensor_that_transformers_renames_is_warned_of(tmp_path):
+    tiny_lm("mixtral", num_local_experts=2).save_pretrained(tmp_path)
+    store_in_half_except(tmp_path, "layers.0.block_sparse_moe.experts.0.w2")
+    assert [note.code for note in load(tmp_path).notes] == ["rounded-weights"]
