@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import Annotated, Any
 
 import typer
-from typer.core import TyperCommand, TyperGroup
+from typer.core import TyperArgument, TyperCommand, TyperGroup
 
 from mpt.errors import MptError, describe_full_disk
 from mpt_cli.commands.bench import bench
@@ -25,22 +25,24 @@ from mpt_cli.commands.sweep import sweep
 from mpt_cli.commands.train import train
 
 
-class _PlainFlags:
-    """typer shows `<bool>` after a flag in the help, as if the flag took a value."""
+class _WithoutTypes:
+    """typer's help would show Python types: `<bool>` after a flag, and `<list[str]>` after an argument."""
 
     def get_params(self, ctx: Any) -> list[Any]:
         parameters: list[Any] = super().get_params(ctx)  # type: ignore[misc]
         for parameter in parameters:
             if getattr(parameter, "is_flag", False):
                 parameter.metavar = ""
+            elif isinstance(parameter, TyperArgument):
+                vars(parameter)["display_type_rich"] = lambda ctx: None
         return parameters
 
 
-class _Command(_PlainFlags, TyperCommand):
+class _Command(_WithoutTypes, TyperCommand):
     pass
 
 
-class _Group(_PlainFlags, TyperGroup):
+class _Group(_WithoutTypes, TyperGroup):
     pass
 
 

@@ -36,10 +36,12 @@ def bench(
         ),
     ] = False,
     seconds: Annotated[
-        float, typer.Option(min=0.01, help="About how many seconds each timed run trains for.")
+        float,
+        typer.Option(min=0.01, metavar="SECONDS", help="About how many seconds each timed run trains for."),
     ] = 1.5,
     rounds: Annotated[
-        int, typer.Option(min=1, help="How many times to time each setting. The median is shown.")
+        int,
+        typer.Option(min=1, metavar="N", help="How many times to time each setting. The median is shown."),
     ] = 3,
     model: Annotated[
         list[str] | None,

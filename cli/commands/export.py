@@ -19,7 +19,7 @@ class Format(enum.StrEnum):
 
 
 def export(
-    run_dir: Annotated[Path, typer.Argument(metavar="DIR", help="A run folder from mpt train.")],
+    run_dir: Annotated[Path, typer.Argument(metavar="RUN", help="A run folder from mpt train.")],
     out: Annotated[
         Path,
         typer.Argument(
@@ -87,7 +87,7 @@ def export(
         with atomic_folder(out) as draft:
             remarks = export_pretrained(run_dir, weights, draft, DTYPES[dtype], merge)
         for remark in remarks:
-            print(f"note: {remark.replace(str(draft), str(out))}")
+            print(f"info: {remark.replace(str(draft), str(out))}")
     else:
         if merge:
             from mpt.models.restore import merged_weights

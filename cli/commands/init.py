@@ -59,10 +59,11 @@ def init(
         raise InputError(
             describe_full_disk(error, folder) or f"cannot write to {folder}: {error.strerror}"
         ) from None
-    config = shlex.quote(str(folder / "train.yaml"))
     print(f"Wrote {', '.join(names)} to {folder.absolute()}. Next:")
-    print(f"  mpt check {config}")
-    print(f"  mpt train {config}")
+    if folder.resolve() != Path.cwd():
+        print(f"  cd {shlex.quote(str(folder))}")
+    print("  mpt check train.yaml")
+    print("  mpt train train.yaml")
 
 
 def _copy(source: Path, destination: Path) -> None:

@@ -50,23 +50,28 @@ Fields = Annotated[
     list[str] | None,
     typer.Option(
         "--field",
-        metavar="NAME=OWN",
+        metavar="FIELD=COLUMN",
         help="Read a field from a column of another name: text=body takes the text from the column body. "
         "Can be repeated. By default, the names are those of the training data.",
         show_default=False,
     ),
 ]
 MaxNewTokens = Annotated[
-    int, typer.Option(min=1, help="The maximum number of tokens to generate for an answer.")
+    int, typer.Option(min=1, metavar="N", help="The maximum number of tokens to generate for an answer.")
 ]
-Temperature = Annotated[float, typer.Option(min=0, help="The sampling temperature. 0 is greedy decoding.")]
+Temperature = Annotated[
+    float, typer.Option(min=0, metavar="T", help="The sampling temperature. 0 is greedy decoding.")
+]
 TopP = Annotated[
     float,
     typer.Option(
-        min=0.001, max=1, help="The probability mass for nucleus sampling. It needs a --temperature above 0."
+        min=0.001,
+        max=1,
+        metavar="P",
+        help="The probability mass for nucleus sampling. It needs a --temperature above 0.",
     ),
 ]
-Seed = Annotated[int, typer.Option(min=0, help="The random seed for sampling.")]
+Seed = Annotated[int, typer.Option(min=0, metavar="N", help="The random seed for sampling.")]
 
 
 def refuse_idle_top_p(temperature: float, top_p: float) -> None:

@@ -17,7 +17,8 @@ def parity(
         ),
     ] = "torch",
     repeats: Annotated[
-        int, typer.Option(min=1, help="How many times to run each check. The largest error counts.")
+        int,
+        typer.Option(min=1, metavar="N", help="How many times to run each check. The largest error counts."),
     ] = 3,
     as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object.")] = False,
 ) -> None:

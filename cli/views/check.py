@@ -20,7 +20,7 @@ def print_plan(folder: RunFolder) -> None:
 
 
 def _plan(run: Run) -> Iterator[RenderableType]:
-    yield text(f"Dry run of {run.name}", "bold")
+    yield text(f'Dry run of the job "{run.name}"', "bold")
     if started := run.started:
         yield facts(_overview(run, started))
         yield heading("Workers")
@@ -38,7 +38,7 @@ def _plan(run: Run) -> Iterator[RenderableType]:
 def _overview(run: Run, started: Started) -> Iterator[tuple[str, str]]:
     yield "model", phrases.parameters(started)
     yield "data", phrases.data(started)
-    per_epoch = f", {started.steps_per_epoch:,} an epoch" if started.steps_per_epoch else ""
+    per_epoch = f", of which {started.steps_per_epoch:,} make an epoch" if started.steps_per_epoch else ""
     yield "length", units.plural(started.total_steps, "step") + per_epoch
     yield "batch", phrases.batch(started)
     yield "workers", phrases.setup(started)
@@ -75,7 +75,8 @@ def choice(plan: WorkerPlan) -> str:
     precision = plan.precision_reason and f"{plan.precision}: {plan.precision_reason}"
     fast_path = ", ".join(plan.fast_path)
     fast_path = (
-        fast_path and f"shortcuts checked to give the model's own loss (docs/fast-path.md): {fast_path}"
+        fast_path
+        and f"The fast path skips needless work, and gave the model's own loss. It uses {fast_path}."
     )
     return "\n".join(filter(None, (plan.hardware, precision, fast_path)))
 

@@ -38,7 +38,11 @@ def print_summary(folder: RunFolder, ended: Ended | None = None) -> None:
 def overview(run: Run, findings: list[Finding]) -> Iterator[RenderableType]:
     status = phrases.status(run)
     yield Text.assemble(
-        text(run.name, "bold"), "  ", (status, f"bold {STATUS_STYLES[status]}"), f"  {phrases.outcome(run)}"
+        "run ",
+        text(run.name, "bold"),
+        "  ",
+        (status, f"bold {STATUS_STYLES[status]}"),
+        f"  {phrases.outcome(run)}",
     )
     yield facts(_results(run))
     if findings:

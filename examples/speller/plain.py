@@ -43,7 +43,7 @@ class Speller(nn.Module):
         return self.head(pad_packed_sequence(self.lstm(packed)[0], batch_first=True)[0])
 
 
-def batch_loss(model: nn.Module, batch: Batch) -> Tensor:
+def mean_loss(model: nn.Module, batch: Batch) -> Tensor:
     inputs, lengths, targets = batch
     return F.cross_entropy(model(inputs, lengths).transpose(1, 2), targets, ignore_index=PADDING)
 
@@ -59,13 +59,13 @@ def main(epochs: int = 4, shuffle: bool = True) -> Speller:
         model.train()
         for batch in loader:
             optimizer.zero_grad()
-            batch_loss(model, batch).backward()
+            mean_loss(model, batch).backward()
             nn.utils.clip_grad_norm_(model.parameters(), 1.0)
             optimizer.step()
             scheduler.step()
         model.eval()
         with torch.no_grad():
-            print(f"epoch {epoch + 1}: validation loss {batch_loss(model, held_out):.4f}")
+            print(f"epoch {epoch + 1}: validation loss {mean_loss(model, held_out):.4f}")
     return model
 
 

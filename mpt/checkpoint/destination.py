@@ -31,14 +31,14 @@ def refuse_overwrite(run: RunFolder, out: Path, chosen: str, force: bool) -> Non
     """Only a file is ever replaced, only if forced, and never one of the run's own."""
     own = (run.model, run.ema, run.frozen, run.config, run.checkpoints, run.pretrained)
     if any(out.resolve().is_relative_to(path.resolve()) for path in own):
-        raise InputError(f"{out} belongs to the run; export to another place")
+        raise InputError(f"{out} belongs to the run. Export to another place.")
     if not out.exists():
         return
     if chosen == "pretrained":
         if not out.is_dir() or any(entry.name != DRAFT for entry in out.iterdir()):
             why = ", as --force replaces only files" if force else ""
-            raise InputError(f"{out} exists; name a new or empty folder{why}")
+            raise InputError(f"{out} exists. Name a new or empty folder{why}.")
     elif not out.is_file():
-        raise InputError(f"{out} exists and is not a file; name a file")
+        raise InputError(f"{out} exists and is not a file. Name a file.")
     elif not force:
-        raise InputError(f"{out} exists; choose another name, or replace it with --force")
+        raise InputError(f"{out} exists. Choose another name, or replace it with --force.")

@@ -54,7 +54,9 @@ SampleWeights = Annotated[
 class DataConfig(Section):
     train: DataSource = Field(description="A target that returns a torch `Dataset`, or a file source.")
     val: DataSource | None = Field(None, description="The validation data, in the same forms.")
-    val_fraction: BelowOne = Field(0.0, description="The share held out of `train`, where there is no `val`.")
+    val_fraction: BelowOne = Field(
+        0.0, description="The fraction of `train` to hold out, if there is no `val`."
+    )
     collate: Target | None = Field(None, description="`fn(samples) -> batch`. It sees one micro-batch.")
     val_collate: Target | None = Field(None, description="The same for validation. Defaults to `collate`.")
     shuffle: bool = Field(True, description="A new order each epoch. `false` keeps the dataset's order.")

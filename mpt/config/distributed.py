@@ -71,13 +71,16 @@ class ElCheConfig(Section):
         "share", description="What a local step sees: a whole batch, or the worker's share of one."
     )
     anchor: AutoCount = Field(
-        "auto", description="The slowest worker's batches between syncs. A number is the start and the floor."
+        "auto",
+        description="The slowest worker's steps between syncs. mpt may raise a number that you give.",
     )
     max_anchor: Natural = Field(200, description="The anchor's ceiling. At 0, `el-che` runs as `balanced`.")
     overhead_target: Fraction = Field(
         0.1, description="Sync time over compute time to stay under, held to 0.01 to 0.5."
     )
-    max_batch_diff: Natural | None = Field(None, description="The most that a worker's count moves at once.")
+    max_batch_diff: Natural | None = Field(
+        None, description="The most by which a worker's steps in a window change from one window to the next."
+    )
     speed_hint: SpeedHint | None = Field(None, description="Sets the first split, until there are readings.")
     overlap: AutoSwitch = Field(
         "auto", description="Sync during the next window, and apply the average late."

@@ -45,7 +45,9 @@ class TorchOptions(Section):
     momentum: NonNegative | None = Field(None, description="`sgd`: 0. `muon`: 0.95.")
     dampening: UpToOne | None = Field(None, description="`sgd`: 0.")
     nesterov: bool | None = Field(None, description="`sgd`: false. `muon`: true.")
-    maximize: bool | None = Field(None, description="Climb the loss: false.")
+    maximize: bool | None = Field(
+        None, description="Whether to raise the loss, not lower it. By default false."
+    )
     adjust_lr_fn: Literal["original", "match_rms_adamw"] | None = Field(
         None, description="`muon`: how a matrix's shape scales its learning rate; `match_rms_adamw`."
     )
@@ -147,9 +149,9 @@ class ScheduleConfig(Section):
     )
     args: Arguments = Field(default_factory=dict, description="Keyword arguments for `target`.")
     warmup: Annotated[Interval | None, BeforeValidator(_zero_is_none)] = Field(
-        None, description="A linear rise, over steps, epochs or a share of the run."
+        None, description="A linear rise, over steps, epochs or a fraction of the run."
     )
-    min_lr_ratio: UpToOne = Field(0.0, description="Where the decay ends, as a share of `optimizer.lr`.")
+    min_lr_ratio: UpToOne = Field(0.0, description="Where the decay ends, as a fraction of `optimizer.lr`.")
     factor: Fraction = Field(0.1, description="`plateau`: what each cut multiplies the learning rate by.")
     patience: Natural = Field(
         10, description="`plateau`: validations without a better `checkpoint.best.metric` to let pass."
@@ -192,5 +194,5 @@ def _name_or_target_conflicts(section: OptimizerConfig | ScheduleConfig, key: st
 
 
 class Ema(Section):
-    decay: Fraction = Field(0.999, description="The share of the average that each update keeps.")
+    decay: Fraction = Field(0.999, description="The fraction of the average that each update keeps.")
     every: Count = Field(1, description="Steps between updates.")

@@ -48,7 +48,7 @@ class ScalerConfig(Section):
     min_scale: Positive = Field(1.0, description="The scale's floor.")
     max_scale: Positive = Field(16777216.0, description="The scale's ceiling.")
     max_consecutive_overflows: Count = Field(
-        5, description="From this many overflows in a row on, each backs off twice."
+        5, description="After this many overflows in a row, each one applies `backoff_factor` twice."
     )
 
     def _conflicts(self) -> Iterator[Conflict]:
@@ -87,5 +87,5 @@ class PrecisionConfig(Section):
     tf32: bool = Field(False, description="Let fp32 matmuls and convolutions use TF32 on GPUs that have it.")
     fp32_validation: bool = Field(True, description="Validate in fp32, whatever the worker trains in.")
     diagnose: bool = Field(
-        True, description="Replay non-finite steps to find the cause, and sample headroom."
+        True, description="Replay non-finite steps to find the cause, and watch how near fp16 is to overflow."
     )

@@ -65,7 +65,8 @@ class FileSource(BaseModel):
         None, description="The labels file of IDX images. By default it is found by the usual naming."
     )
     format: SourceFormat = Field(
-        "auto", description="auto goes by the file's name. json covers JSON Lines and arrays, and csv TSV."
+        "auto",
+        description="`auto` goes by the file's name. `json` also reads JSON Lines, and `csv` reads TSV.",
     )
     fields: FieldNames = Field(
         default_factory=lambda: FieldNames.model_validate({}),

@@ -16,11 +16,13 @@ from mpt.data.record_set import RecordSet
 from mpt.data.source import spread
 from mpt.data.token_cache import Tokens, TokenWriter, cached_tokens
 from mpt.errors import InputError
+from mpt.extras import require
 
 if TYPE_CHECKING:
     from PIL.Image import Image
 
 GROUP_IMAGES = 64  # checked side by side
+LISTED_FAULTS = 100
 
 
 class ImageStore:
@@ -65,23 +67,38 @@ class ImageStore:
 
 
 def store_images(records: RecordSet) -> ImageStore:
-    """The images of `records`. The first one that cannot be decoded raises `InputError` with its place."""
+    """The images of `records`. Any that cannot be decoded raise one `InputError`, with their places."""
 
     def write(writer: TokenWriter) -> None:
+        require("PIL", "hf", "reading images")
         bar = ProgressBar("Checking images", sum(file.stat().st_size for file in records.files))
-        rows = records.read("image", bar.advance)
+        rows, faults = records.read("image", bar.advance), list[str]()
         with ThreadPoolExecutor(min(os.cpu_count() or 1, 8)) as threads:
             while group := [(fields, row.place) for fields, row in itertools.islice(rows, GROUP_IMAGES)]:
-                list(threads.map(lambda row: open_image(row[0]["image"], row[1], draft=True).close(), group))
+                faults += filter(None, threads.map(lambda row: _fault(row[0]["image"], row[1]), group))
                 for fields, place in group:
                     writer.extend(np.frombuffer(_sample(fields["image"], place), np.uint8))
                     writer.end_sample(fields.get("label"), place)
         bar.finish()
+        if faults:
+            shown = faults[:LISTED_FAULTS] + [f"And {len(faults) - LISTED_FAULTS:,} more."] * (
+                len(faults) > LISTED_FAULTS
+            )
+            lead = [f"{records.key}: {len(faults):,} images cannot be read."] if len(faults) > 1 else []
+            raise InputError("\n".join([*lead, *shown]))
 
     store = ImageStore(cached_tokens(records.files, ["images", records.identity()], 256, write))
     if not len(store):
         raise InputError(f"{records.key}: {records.source.name} holds no samples.")
     return store
+
+
+def _fault(image: Path | bytes, place: str) -> str | None:
+    try:
+        open_image(image, place, draft=True).close()
+    except InputError as error:
+        return str(error)
+    return None
 
 
 def _sample(image: Path | bytes, place: str) -> bytes:

@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import os
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
@@ -131,7 +132,14 @@ class Pretrained:
                     f"model.hf: {self.name} comes with Python code of its own. "
                     "Read that code, then set model.trust_remote_code: true to run it."
                 ) from None
-            reason = str(error).strip().partition("\n")[0] or type(error).__name__
+            reason = str(error).strip().partition("\n")[0].strip() or type(error).__name__
+            if reason.endswith(":"):  # a list follows
+                reason = " ".join(str(error).split())
+            if Path(self.name).is_dir() and os.listdir(self.name) == ["config.json"] and part != "config":
+                reason = (
+                    "the folder has only config.json, which is enough for `mpt plan`. To train, name a "
+                    "model on the hub, or a folder that has the weights and the tokenizer."
+                )
             raise InputError(f"model.hf: cannot load the {part} of {self.name}: {reason}") from None
 
 

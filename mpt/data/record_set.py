@@ -125,7 +125,8 @@ class RecordSet:
         `kinds` are those that `task` takes, and `guessed` says that the config names no task.
         """
         reader, key = self.reader, self.key
-        words = f"{key}: read {reader.describe(self.files)}, for the task {task}."
+        lead = f"{key}: read" if key.startswith("data.") else "Read"
+        words = f"{lead} {reader.describe(self.files)}, for the task {task}."
         warnings: list[Note] = []
         if isinstance(reader, ArrayReader) or (isinstance(reader, TextReader) and self.pack):
             remarks = list(reader.remarks.values())

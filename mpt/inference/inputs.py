@@ -82,5 +82,6 @@ def _field_names(pairs: Sequence[str]) -> FieldNames:
     except ValidationError:
         pass
     raise InputError(
-        f"--field takes NAME=OWN, as in text=body, where NAME is one of {', '.join(FieldNames.model_fields)}."
+        f"--field takes FIELD=COLUMN, as in text=body, "
+        f"where FIELD is one of {', '.join(FieldNames.model_fields)}."
     )

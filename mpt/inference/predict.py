@@ -68,15 +68,15 @@ def _predicted_rows(job: PredictJob, workers: list[WorkerSpec]) -> Iterator[Row]
             # Reading is quick beside the model, and a broken line is better found now than in an hour.
             if not (total := sum(1 for _ in reader.records(files))):
                 raise InputError(f"{job.source.name} holds no records.")
-            read = f"{KEY}: read {reader.describe(files)}."
+            read = f"Read {reader.describe(files)}."
             say(
-                " ".join([f"note: {read}", *pool.call(Predictor.fields_used, None), *reader.remarks.values()])
+                " ".join([f"info: {read}", *pool.call(Predictor.fields_used, None), *reader.remarks.values()])
             )
             say_notes(reader.notes)
             answered = _records(pool, reader.records(files), batch_size)
         # Its answer also shows that a model has loaded, so that the bar's estimate leaves the loading out.
         if not pool.call(Predictor.generates, None) and job.sampling != Sampling():
-            say("note: this model writes no text, so --max-new-tokens and --temperature do nothing.")
+            say("info: this model writes no text, so --max-new-tokens and --temperature do nothing.")
         bar = ProgressBar("Predicting", total)
         for index, (record, prediction) in enumerate(answered):
             row, said = _row(index, record, prediction)
@@ -86,7 +86,7 @@ def _predicted_rows(job: PredictJob, workers: list[WorkerSpec]) -> Iterator[Row]
             yield row
         bar.finish()
     for remark, count in remarks.items():
-        say(f"note: {count:,} of {total:,} records {remark}. The first is {firsts[remark]}.")
+        say(f"info: {count:,} of {total:,} records {remark}. The first is {firsts[remark]}.")
 
 
 class Predictor:

@@ -134,4 +134,4 @@ def say(message: str) -> None:
 
 def say_notes(notes: Iterable[Note]) -> None:
     for note in notes:
-        say(f"{'note' if note.severity == 'info' else note.severity}: {note.message}")
+        say(f"{note.severity}: {note.message}")

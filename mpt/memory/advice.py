@@ -118,7 +118,8 @@ def _short_of_full(workload: Workload) -> tuple[tuple[Sharding, Offload], ...]:
 
 def _more_memory(workload: Workload, devices: Sequence[Device]) -> Iterator[str]:
     sizes = range(_STEP, _MOST, _STEP)
-    for field, text in (("memory_bytes", "for each worker"), ("host_memory_bytes", "of free host memory")):
+    uses = {"memory_bytes": "for each worker", "host_memory_bytes": "of free host memory, for offload"}
+    for field, text in uses.items():
 
         def fits(size: int, field: str = field) -> bool:
             larger = [replace(each, **{field: max(size, getattr(each, field))}) for each in devices]  # type: ignore[arg-type]

@@ -38,8 +38,8 @@ def describe_misfit(workload: Workload, devices: Sequence[Device]) -> str:
     have = ", ".join(f"{device.name} has {memory(device.memory_bytes)}" for device in devices)
     return (
         f"The job does not fit in memory: {have}. Weights, gradients and optimizer state take "
-        f"{memory(state_bytes(workload, largest, role).device)} unsharded, and the smallest pass "
-        f"{memory(pass_bytes(workload, largest, role, largest.micro_batch_size or least))}."
+        f"{memory(state_bytes(workload, largest, role).device)} unsharded, and the smallest micro-batch "
+        f"needs {memory(pass_bytes(workload, largest, role, largest.micro_batch_size or least))} more."
     )
 
 

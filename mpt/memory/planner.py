@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
+from mpt.config.sharding import Offload, Sharding
 from mpt.memory.arrangements import Budgets, Roles, arrange, samples_by_speed
 from mpt.memory.budget import CHECKPOINTING_SPEED, Budget
 from mpt.memory.estimate import FP32, pass_bytes, state_bytes, tensor_bytes
@@ -68,9 +69,15 @@ def roomy_plan(workload: Workload, devices: Sequence[Device]) -> Plan | None:
 
 
 def leanest_plan(workload: Workload, devices: Sequence[Device]) -> Plan:
-    """The arrangement that divides the most among the devices, in equal parts, whether or not it fits."""
+    """The arrangement in equal parts that comes nearest to fitting, without offload if there is one."""
     modes = [mode for mode in workload.modes if mode[1] == "none"] or workload.modes
-    sharding, offload = modes[-1 if len(devices) > 1 else 0]
+    plans = (_in_equal_parts(workload, devices, *mode) for mode in (modes if len(devices) > 1 else modes[:1]))
+    return min(plans, key=lambda plan: max(each.peak_bytes - each.memory_bytes for each in plan.workers))
+
+
+def _in_equal_parts(
+    workload: Workload, devices: Sequence[Device], sharding: Sharding, offload: Offload
+) -> Plan:
     share = 1.0 if sharding == "none" else 1 / len(devices)
     base = Role(sharding=sharding, offload=offload, keeps_gradients=sharding == "none", state_share=share)
     workers = (

@@ -53,6 +53,7 @@ class WorkerPlan:
     micro_batch_tokens: int | None = None
     fast_path: list[str] = field(default_factory=list)  # what passed the check at start-up
     loader_workers: int = 0
+    spare_cores: int | None = None  # that its loaders could have
     slowdown: float = 1.0
     share: int = 0  # samples of the first batch
     memory_limit_bytes: int = 0  # its cap, or what was free at the start

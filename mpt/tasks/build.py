@@ -17,6 +17,7 @@ from mpt.errors import InputError
 from mpt.models.build import build_from_spec
 from mpt.models.spec import BuiltModel
 from mpt.runs.events import Note
+from mpt.runs.units import plural
 from mpt.tasks.classification import labels_of
 from mpt.tasks.dpo import DPO
 from mpt.tasks.image_classification import ImageClassification
@@ -25,6 +26,8 @@ from mpt.tasks.table import choose_task, kinds_for, tasks_for
 from mpt.tasks.task import Task
 
 __all__ = ["BuiltModel", "Data", "build_data", "build_model", "build_objective"]
+
+FEWEST_HELD_OUT = 5
 
 
 @dataclass(frozen=True)
@@ -77,6 +80,11 @@ def build_data(config: Config) -> Data:
     ]
     notes = [note for _, warnings in accounts for note in warnings]
     notes += [*task.notes, *labels.notes, *_idle_keys(config, task, val, kinds)]
+    if config.data.val_fraction and val and val.size and val.size < FEWEST_HELD_OUT:
+        message = (
+            f"data.val_fraction holds out only {plural(val.size, 'sample')}, so the metrics mean little."
+        )
+        notes.append(Note(severity="info", code="few-held-out", message=message))
     if config.model.name == "gpt" and train.in_memory and not kinds:
         train.tokens_per_sample = len(train.fetch(np.arange(1), 0)[0][0])
     return Data(

@@ -83,6 +83,14 @@ def test_a_broken_image_is_named_before_training(tmp_path, keep):
         store_images(records_of(source))
 
 
+def test_all_broken_images_are_named_at_once(tmp_path):
+    source = photos(tmp_path, "cat/a.png", "dog/b.png")
+    for name in ("cat/x.jpg", "dog/y.jpg"):
+        (tmp_path / name).write_text("<html>")
+    with pytest.raises(InputError, match=r"(?s)2 images cannot be read.*cat/x\.jpg.*dog/y\.jpg"):
+        store_images(records_of(source))
+
+
 def test_a_missing_image_is_named_with_its_row(tmp_path):
     with pytest.raises(InputError, match=r"a\.csv:2: .*gone\.png: there is no such image"):
         store_images(records_of(saved(tmp_path, "a.csv", [{"image": "gone.png", "label": 0}])))

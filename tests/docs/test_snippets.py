@@ -198,7 +198,7 @@ def assumed_names():
         "optimizer": torch.optim.SGD(model.parameters()),
         "loss_function": F.cross_entropy,
         "batches": [(inputs, labels)],
-        "batch_loss": lambda model, batch: model(batch[0]).mean(),
+        "mean_loss": lambda model, batch: model(batch[0]).mean(),
         "epochs": 1,
         "dataset": range(100),
         "train_one_step": len,

@@ -1,14 +1,17 @@
 """Whole runs on the fast path and its fallbacks, against a plain loop over padded batches."""
 
+import json
 import math
 import random
 
 import pytest
 import torch
 
+from mpt import cache
 from mpt.training.setup.pass_size import climb
 from tests.support import tiny_hf
 from tests.support.oracle import SGD, sgd
+from tests.support.pool import train_on_rank
 from tests.support.tiny_lms import VOCABULARY, tiny_lm
 
 transformers = pytest.importorskip("transformers")
@@ -166,3 +169,41 @@ def test_equal_workers_get_equal_work_and_not_equal_numbers_of_samples(pool, tmp
     config["data"] = {"train": {"target": f"{__name__}:one_long_sample"}}
     workers = pool.train(config, tmp_path / "run").progress["workers"]
     assert sorted(worker["samples"] for worker in workers) == [1, 7]
+
+
+def test_a_pass_size_is_measured_once_and_a_resumed_run_keeps_it(pool, tmp_path):
+    def tokens(run):
+        return run.events("started")[-1]["workers"][0]["micro_batch_tokens"]
+
+    config = job(tmp_path, tiny_lm("llama"), batch_size=32)
+    config["data"]["loader_workers"] = 0  # with loaders, passes would be cut by samples
+    before = set(cache.cache_dir("pass-tokens").glob("*"))
+    measured = tokens(pool.train(config, tmp_path / "first", stop_after=1))
+    (remembered,) = set(cache.cache_dir("pass-tokens").glob("*")) - before
+    assert json.loads(remembered.read_text()) == {"tokens": measured}
+    remembered.write_text(json.dumps({"tokens": 77}))
+    assert tokens(pool.train(config, tmp_path / "second")) == 77
+    assert tokens(pool.train(config, tmp_path / "first", resume=True)) == measured
+
+
+def padding_in_passes(group, given):
+    """For `Pool.call`: each training pass's tokens with their padding, and without."""
+    seen = []
+
+    def note(module, inputs):
+        if isinstance(module, torch.nn.Embedding) and module.padding_idx is not None:
+            seen.append((inputs[0].numel(), int((inputs[0] != module.padding_idx).sum())))
+
+    with torch.nn.modules.module.register_module_forward_pre_hook(note):
+        train_on_rank(group, given)
+    return seen
+
+
+def test_a_classifier_gets_groups_of_like_length(pool, tmp_path):
+    texts = [" ".join(tiny_hf.sentences(5)) if row % 4 == 0 else "a" for row in range(8)]
+    records = [{"text": text, "label": row % 2} for row, text in enumerate(texts)]
+    config = job(tmp_path, tiny_lm("llama"), steps=1, micro_batch_tokens=200)
+    config["model"] = {"hf": tiny_hf.save_distilbert(tmp_path / "bert")}
+    config["data"] = {"train": tiny_hf.write_records(tmp_path / "texts.jsonl", records)}
+    (passes,) = pool.call(1, padding_in_passes, pool.job(config, tmp_path / "run"))
+    assert len(set(passes)) > 1 and all(padded == real for padded, real in passes)

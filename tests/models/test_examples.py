@@ -65,7 +65,7 @@ def test_every_starter_project_is_short_and_has_its_data(tmp_path, template):
 def test_starter_projects_learn(pool, tmp_path, template):
     folder = tmp_path / "my project"
     result = CliRunner().invoke(app, ["init", str(folder), "--template", template])
-    assert result.exit_code == 0 and f"mpt train '{folder}/train.yaml'" in result.output
+    assert result.exit_code == 0 and f"cd '{folder}'\n  mpt check train.yaml" in result.output
     overrides = ["train.steps=20", "precision.mode=fp32", *stand_in(folder / "train.yaml", tmp_path)]
     config = yaml.safe_load(dump_config(load_config(folder / "train.yaml", overrides)))
     run = pool.train(config, tmp_path / "run")

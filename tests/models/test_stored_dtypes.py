@@ -8,6 +8,7 @@ from safetensors.torch import load_file, save_file
 
 from mpt.config import ModelConfig
 from mpt.data.pretrained import Pretrained
+from mpt.errors import InputError
 from mpt.models.hf import load_hf
 from mpt.models.spec import CAUSAL_LM, ModelSpec
 from mpt.models.stored_dtypes import AS_STORED
@@ -49,3 +50,9 @@ def test_such_a_tensor_that_transformers_renames_is_warned_of(tmp_path):
     tiny_lm("mixtral", num_local_experts=2).save_pretrained(tmp_path)
     store_in_half_except(tmp_path, "layers.0.block_sparse_moe.experts.0.w2")
     assert [note.code for note in load(tmp_path).notes] == ["rounded-weights"]
+
+
+def test_a_folder_that_has_only_a_config_is_told_from_a_broken_model(tmp_path):
+    tiny_lm("llama").config.save_pretrained(tmp_path)
+    with pytest.raises(InputError, match=r"only config\.json"):
+        load(tmp_path)

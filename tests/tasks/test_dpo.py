@@ -139,3 +139,11 @@ def test_tools_reach_the_template_and_what_it_drops_is_reported(tmp_path, gpt):
     assert tokenizer.decode(chosen) == tokenizer.apply_chat_template(messages, tools=tools, tokenize=False)
     with pytest.raises(InputError, match='"tools" needs a chat template'):
         data_of(write_records(tmp_path / "b.jsonl", [TEXTS[0] | {"tools": tools}]), model={"hf": gpt})
+
+
+@pytest.mark.parametrize(("fraction", "said"), [(0.1, True), (0.2, False)])
+def test_holding_out_very_few_samples_is_remarked_on(tmp_path, gpt, fraction, said):
+    data = data_of(
+        write_records(tmp_path / "a.jsonl", TEXTS), model={"hf": gpt}, data={"val_fraction": fraction}
+    )
+    assert ("few-held-out" in [note.code for note in data.notes]) == said

@@ -43,7 +43,7 @@ def loss_spikes(run: Run) -> Iterator[Finding]:
         message += f" It is the largest of {len(spikes)} spikes."
     # One hard batch that left no mark on the model is no cause for alarm.
     severity: Severity = "warning" if lost > 2 or losses[peak] > 3 * ceiling[first] else "info"
-    advice, fix = " The model took no harm: look at that batch's samples.", None
+    advice, fix = " One unusual batch is the likely cause, and the model took no harm.", None
     if lost > 2 or not len(back):
         advice, fix = _spike_remedy(run, first, peak)
     cost = lost * run.progress.train_seconds / run.step if run.progress and run.step else None

@@ -34,16 +34,12 @@ def speed_findings(run: Run) -> Iterator[Finding]:
     if started is None or pace is None or pace.steps < _FEWEST_STEPS or pace.seconds < _FEWEST_SECONDS:
         return
     remedies = [rule(run, started, pace) for rule in (_slow_worker, _sync_bound, _data_bound, _unpaid_worker)]
-    findings = [
-        _weigh(remedy, pace, started.total_steps - started.step)
-        for remedy in remedies
-        if remedy and pace.step_seconds >= _WORTH_SAYING * remedy.step_seconds
-    ]
     idle = list(_idle_workers(started, pace))
-    # An idle worker that costs little needs only one mention.
-    yield from (
-        each for each in findings if not idle or (each.code, each.severity) != ("unpaid-worker", "info")
-    )
+    for remedy in filter(None, remedies):
+        # An idle worker that costs little needs only one mention.
+        worth = _WORTH_WARNING if idle and remedy.code == "unpaid-worker" else _WORTH_SAYING
+        if pace.step_seconds >= worth * remedy.step_seconds:
+            yield _weigh(remedy, pace, started.total_steps - started.step)
     yield from idle
 
 
@@ -52,7 +48,9 @@ def _weigh(remedy: _Remedy, pace: Pace, steps: int) -> Finding:
     cost = (pace.step_seconds - remedy.step_seconds) * steps
     severity: Severity = "warning" if speedup >= _WORTH_WARNING and cost >= _SECONDS_WORTH_WARNING else "info"
     promise = remedy.promise.replace("{}", f"about {speedup:.1f}× as fast", 1)
-    message = f"{remedy.cause} This costs {units.duration(cost)} over the run. {promise}"
+    message = (
+        f"{remedy.cause} Over {units.plural(steps, 'step')}, that costs {units.duration(cost)}. {promise}"
+    )
     return Finding(
         severity, remedy.code, message, remedy.fix, remedy.rank, None, cost, speedup, remedy.evidence
     )
@@ -125,6 +123,11 @@ def _data_bound(run: Run, started: Started, pace: Pace) -> _Remedy | None:
     if wanted <= loaders:
         fix, predicted = None, rest
         promise = "A stream has one loader at most. With a faster source, or an indexed one, it could be {}."
+    elif (spare := run.plans[rank].spare_cores) is not None and spare < wanted:
+        promise = (
+            "If loading waits for a disk or a network, more loaders would be {}. If it computes, make it "
+            f"cheaper instead: this worker has {units.plural(spare, 'core')} to spare."
+        )
     how = f"with {units.plural(loaders, 'loader')}" if loaders else "loading it in its own process"
     return _Remedy(
         "data-bound",

@@ -73,7 +73,7 @@ def maths_notes(job: Job, model: nn.Module, profiles: Sequence[WorkerProfile]) -
     if divided and has_batch_norm(model):
         said["batch-norm"] = (
             "BatchNorm sees only a worker's share of each batch (one pass of it), so the result is not "
-            "exactly one device's. Its running statistics are combined by work done."
+            "exactly one device's. Its running statistics are averaged, weighted by each worker's samples."
         )
     writes_weights = any(profile.writes_weights for profile in profiles)
     if writes_weights and config.precision.cast_model:

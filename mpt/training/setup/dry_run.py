@@ -278,7 +278,7 @@ class DryRun:
         return max(0.0, short - few * (seconds - short) / (size - few)) * self._setup.spec.slowdown
 
     def _loader_workers(self, sample: MicroBatch, seconds: float) -> int:
-        specs, source = self._job.workers, self._forward.source
+        source = self._forward.source
         if (given := self._config.data.loader_workers) != "auto":
             return given if source.size is not None else min(given, 1)
         if not source.suits_loaders():
@@ -289,10 +289,12 @@ class DryRun:
         else:
             source.fetch(sample.indices, 0)
         fetch_seconds = time.perf_counter() - start
+        return choose_loader_workers(source, fetch_seconds, seconds, self._spare_cores())
+
+    def _spare_cores(self) -> int:
+        specs = self._job.workers
         busy = sum(spec.threads if spec.device == "cpu" else 1 for spec in specs)
-        return choose_loader_workers(
-            source, fetch_seconds, seconds, max(0, core_budget() - busy) // len(specs)
-        )
+        return max(0, core_budget() - busy) // len(specs)
 
     def _plan(self, choice: Choice, loader_workers: int) -> WorkerPlan:
         spec = self._setup.spec
@@ -311,6 +313,7 @@ class DryRun:
             micro_batch_tokens=self._budget.tokens if self._budget else None,
             fast_path=self._setup.objective.optimizations,
             loader_workers=loader_workers,
+            spare_cores=self._spare_cores(),
             slowdown=spec.slowdown,
         )
 

@@ -71,7 +71,7 @@ def check_resume(saved: Mapping[str, Any], identity: Mapping[str, Any], total_st
         message = "The data's content differs from what this run was trained on so far."
         notes.append(Note(severity="warning", code="data-changed", message=message, step=saved["step"]))
     if changed := [
-        f"{key.removeprefix('config.')} from {old} to {new}"
+        f"{key.removeprefix('config.')} from {_shown(old)} to {_shown(new)}"
         for key, (old, new) in found.items()
         if key.startswith("config.") and not _is_new_key(key, saved["identity"])
     ]:
@@ -97,3 +97,7 @@ def _listed(found: Mapping[str, tuple[Any, Any]], first: str, second: str) -> st
     ]
     more = [f"  and {len(lines) - _MOST_SHOWN} more"] if len(lines) > _MOST_SHOWN else []
     return "\n".join(lines[:_MOST_SHOWN] + more)
+
+
+def _shown(value: object) -> object:
+    return "null" if value is None else value

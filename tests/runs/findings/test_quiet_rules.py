@@ -149,3 +149,11 @@ def test_a_spike_at_the_very_end_is_not_called_harmless(scripted):
     scripted.start().train(100, lambda step: 50.0 if step == 100 else 1.0).end()
     [finding] = find_all(load_run(scripted.folder.path))
     assert "not come back" in finding.message and "no harm" not in finding.message
+
+
+@pytest.mark.parametrize(("spare", "said"), [(1, True), (16, False), (None, False)])
+def test_advice_on_loaders_says_when_there_are_too_few_cores_for_them(scripted, spare, said):
+    scripted.start(workers=[plan(0, spare_cores=spare)])
+    scripted.train(100, parts={"data": 0.8, "compute": 0.2}).end()
+    finding = next(each for each in find_all(load_run(scripted.folder.path)) if each.code == "data-bound")
+    assert ("1 core to spare" in finding.message) == said
