@@ -38,7 +38,7 @@ def _plan(run: Run) -> Iterator[RenderableType]:
 def _overview(run: Run, started: Started) -> Iterator[tuple[str, str]]:
     yield "model", phrases.parameters(started)
     yield "data", phrases.data(started)
-    per_epoch = f", of which {started.steps_per_epoch:,} make an epoch" if started.steps_per_epoch else ""
+    per_epoch = f" (an epoch is {started.steps_per_epoch:,})" if started.steps_per_epoch else ""
     yield "length", units.plural(started.total_steps, "step") + per_epoch
     yield "batch", phrases.batch(started)
     yield "workers", phrases.setup(started)

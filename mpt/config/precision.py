@@ -48,7 +48,7 @@ class ScalerConfig(Section):
     min_scale: Positive = Field(1.0, description="The scale's floor.")
     max_scale: Positive = Field(16777216.0, description="The scale's ceiling.")
     max_consecutive_overflows: Count = Field(
-        5, description="After this many overflows in a row, each one applies `backoff_factor` twice."
+        5, description="The overflow that makes this many in a row, and each after it, cuts the scale twice."
     )
 
     def _conflicts(self) -> Iterator[Conflict]:

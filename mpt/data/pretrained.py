@@ -135,7 +135,8 @@ class Pretrained:
             reason = str(error).strip().partition("\n")[0].strip() or type(error).__name__
             if reason.endswith(":"):  # a list follows
                 reason = " ".join(str(error).split())
-            if Path(self.name).is_dir() and os.listdir(self.name) == ["config.json"] and part != "config":
+            lacks_files = part == "tokenizer" or (part != "config" and isinstance(error, OSError))
+            if lacks_files and Path(self.name).is_dir() and os.listdir(self.name) == ["config.json"]:
                 reason = (
                     "the folder has only config.json, which is enough for `mpt plan`. To train, name a "
                     "model on the hub, or a folder that has the weights and the tokenizer."

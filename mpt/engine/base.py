@@ -139,9 +139,8 @@ class Engine(ABC):
         return EngineState({**files, "optimizer": tensors}, values)
 
     def load_state_dict(self, checkpoint: CheckpointReader, reset_scale: bool) -> None:
-        """Resume a checkpoint of any engine, on any workers. What does not train is loaded already."""
+        """Resume a checkpoint of any engine, on any workers. The model's weights are loaded already."""
         saved = checkpoint.state
-        self._state.load_weights(checkpoint.tensors("model"))
         self._stepper.load_state_dict(self._load_optimizer(checkpoint), reset_scale)
         if saved["ema_updates"] is not None:
             self._state.load_ema(saved["ema_updates"], checkpoint.tensors("ema"))

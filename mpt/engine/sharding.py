@@ -13,7 +13,7 @@ from mpt.distributed.buffers import LiveBuffers
 from mpt.distributed.group import Group
 from mpt.distributed.reducer import Reducer
 from mpt.engine.clock import Clock
-from mpt.engine.state.base import ModelState
+from mpt.engine.state.base import ModelState, NamedTensors
 from mpt.engine.state.owned_weights import OwnedWeights
 from mpt.engine.state.sharded_optimizer import ShardedOptimizerState
 from mpt.engine.transport import bucket_elements
@@ -44,6 +44,10 @@ class ShardedModel:
         self._group, self._handle, self._clock = group, backend.handle, clock
         self._groups = group_parameters(config, model)
         self._weights = self._shard_fully(model) if plan.sharding == "full" else self._deal_masters(model)
+
+    def load_weights(self, weights: NamedTensors) -> None:
+        """Take a checkpoint's fp32 weights, which the model on the host might have rounded."""
+        self._weights.load(weights)
 
     def running_alone(self) -> contextlib.AbstractContextManager[None]:
         """Let each worker run any passes. All workers enter it, and no collective may run inside."""

@@ -58,7 +58,7 @@ def normalizes_alike(model: nn.Module) -> bool:
         try:
             if not torch.allclose(type(twin).forward(twin, x), _rms_norm(twin, x), atol=1e-4):
                 return False
-        except (RuntimeError, TypeError, ValueError):  # it takes other arguments
+        except Exception:  # a model's own code may refuse in any way
             return False
     return True
 

@@ -21,6 +21,7 @@ class SampleMask:
         # The first releases of transformers 5 take no offset for the queries.
         self._window = ("q_offset" in arguments and arguments.get("local_size")) or longest
         self._masks = []  # for the blocks of the longest sample. A shorter one takes their corners
+        self._numeric: dict[tuple[int, torch.dtype], Tensor] = {}
         for rows, seen in self._spans(longest):
             own = {"q_length": rows.stop - rows.start, "kv_length": seen.stop - seen.start}
             if rows.start:
@@ -34,13 +35,19 @@ class SampleMask:
     def blocks(self, length: int, dtype: torch.dtype) -> Iterator[tuple[slice, slice, Tensor | None]]:
         """For a sample of this length: some of its queries, the keys that they may see, and their mask."""
         for number, (rows, seen) in enumerate(self._spans(length)):
-            mask = self._masks[number]
-            if mask is not None and mask.dtype == torch.bool:
-                # torch would make, and keep, such a copy in every layer.
-                blocked = torch.full_like(mask, torch.finfo(dtype).min, dtype=dtype)
-                mask = self._masks[number] = blocked.masked_fill_(mask, 0)
+            mask = self._added(number, dtype)
             corner = ..., slice(rows.stop - rows.start), slice(seen.stop - seen.start)
             yield rows, seen, None if mask is None else mask[corner]
+
+    def _added(self, number: int, dtype: torch.dtype) -> Tensor | None:
+        """A block's mask as numbers to add. torch would make, and keep, such a copy in every layer."""
+        mask = self._masks[number]
+        if mask is None or mask.dtype != torch.bool:
+            return mask
+        if (number, dtype) not in self._numeric:
+            blocked = torch.full_like(mask, torch.finfo(dtype).min, dtype=dtype)
+            self._numeric[number, dtype] = blocked.masked_fill_(mask, 0)
+        return self._numeric[number, dtype]
 
     def _spans(self, length: int) -> Iterator[tuple[slice, slice]]:
         for start in range(0, length, self._window):

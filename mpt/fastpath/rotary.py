@@ -28,7 +28,7 @@ def rotates_alike(model: nn.Module) -> bool:
             inspect.unwrap(each.forward).__globals__[NAME](query, query, cos[0], sin[0]) for each in layers
         ]
         return all(torch.allclose(own, _Rotate.apply(query, cos, sin), atol=1e-5) for own, _ in found)
-    except (RuntimeError, TypeError, ValueError):  # it takes other arguments
+    except Exception:  # a model's own code may refuse in any way
         return False
 
 

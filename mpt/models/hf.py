@@ -38,7 +38,7 @@ def load_hf(settings: ModelConfig, spec: ModelSpec, pretrained: Pretrained) -> B
         )
     args = LOADING | settings.args | spec.args
     with pretrained.loading(f"{spec.task} model"), quietly():
-        if stored := StoredWeights(pretrained) if args["dtype"] == AS_STORED else None:
+        if stored := StoredWeights(pretrained, args) if args["dtype"] == AS_STORED else None:
             args["dtype"] = stored.dtype
         model, report = auto_class(spec.head).from_pretrained(
             pretrained.name, **args, **pretrained.options, output_loading_info=True

@@ -1,5 +1,6 @@
 """Loading a Hugging Face model in the types that its files hold. Its config.json may name another."""
 
+import re
 from collections import Counter
 from collections.abc import Collection
 from typing import Any
@@ -13,14 +14,19 @@ from mpt.runs.events import Note
 from mpt.runs.units import listed
 
 AS_STORED = "stored"  # as the `dtype` of model.args
+_FILE_ARGS = {"subfolder", "variant", "use_safetensors", "gguf_file", "cache_dir", "local_files_only"}
 
 
 class StoredWeights:
     """The floating-point tensors of a model's safetensors files, mapped and not read."""
 
-    def __init__(self, pretrained: Pretrained) -> None:
-        index = pretrained.read_json("model.safetensors.index.json")
-        names = sorted(set(index["weight_map"].values())) if index else ["model.safetensors"]
+    def __init__(self, pretrained: Pretrained, args: Collection[str]) -> None:
+        """It finds none where the model is quantized, or `args` of `from_pretrained` choose other files."""
+        names = ["model.safetensors"]
+        if not _FILE_ARGS.isdisjoint(args) or getattr(pretrained.config, "quantization_config", None):
+            names = []
+        elif not pretrained.file(names[0]) and (index := pretrained.read_json(f"{names[0]}.index.json")):
+            names = sorted(set(index["weight_map"].values()))
         self._tensors: dict[str, Tensor] = {
             name: tensor
             for file in filter(None, map(pretrained.file, names))
@@ -36,13 +42,14 @@ class StoredWeights:
     def undo_rounding(self, model: Any, unused: Collection[str]) -> list[Note]:
         """Give back their precision to the few tensors that the files hold in a type other than `dtype`."""
         own, prefix, rounded = model.state_dict(keep_vars=True), f"{model.base_model_prefix}.", []
+        ignored = ["inv_freq$", *(model._keys_to_ignore_on_load_unexpected or ())]
         for name, stored in self._tensors.items():
             if self.dtype in (stored.dtype, torch.float32) or name in unused:
                 continue
             found = [own[key] for key in (name, prefix + name, name.removeprefix(prefix)) if key in own]
             if found and found[0].shape == stored.shape:
                 found[0].data = stored.to(torch.float32, copy=True)
-            elif not found and not name.endswith("inv_freq"):  # transformers computes that one afresh
+            elif not found and not any(re.search(pattern, name) for pattern in ignored):
                 rounded.append(name)
         message = (
             f"The model's files hold {listed(rounded)} in another type than the rest, and loading may have "

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -214,6 +215,10 @@ def _scoring_on(model: nn.Module, device: torch.device) -> Iterator[Scorer]:
         except torch.OutOfMemoryError:
             if device.type == "cpu":
                 raise
+        message = f"DPO's reference model ran out of memory on {device}, so it scores the data on the CPU."
+        warnings.warn(
+            f"{message} That is slow. A smaller data.max_length, or model.lora, may avoid it.", stacklevel=1
+        )
         device = torch.device("cpu")
         return score(batch)
 

@@ -75,6 +75,8 @@ def start_trainer(
         dry_run = DryRun(job, setup, group.size, events)
     else:
         dry_run = ShardedDryRun(job, setup, group, clock, events)
+        if checkpoint:
+            dry_run.sharded.load_weights(checkpoint.tensors("model"))
     scheduled = scheduler_seconds()
     with setup.memory_limit():
         precision, own_profile = dry_run.run()

@@ -243,3 +243,13 @@ def test_a_resume_does_not_round_the_masters_of_a_model_that_is_stored_in_half(p
     straight = pool.train(config, tmp_path / "straight")
     pool.train(config, tmp_path / "resumed", stop_after=2)
     assert_weights(pool.train(config, tmp_path / "resumed", resume=True).weights(), straight.weights(), 0)
+
+
+@pytest.mark.parametrize("arrangement", arrangements("optimizer", "full"))
+def test_an_average_that_is_added_at_a_resume_starts_from_the_resumed_weights(pool, tmp_path, arrangement):
+    averages = []
+    for name in ("none", arrangement):
+        train(pool, stack_job(ema=None), tmp_path / name, name, stop_after=3)
+        run = train(pool, stack_job(ema={"decay": 0.99}), tmp_path / name, name, resume=True)
+        averages.append(load_file(run.folder / "ema.safetensors"))
+    assert_weights(*averages)

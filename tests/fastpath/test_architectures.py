@@ -133,6 +133,15 @@ def test_samples_of_any_length_under_a_sliding_window(window, attention):
     assert_same(model, path, batch, expected)
 
 
+def test_a_sliding_window_in_layers_of_two_precisions():
+    model, batch = tiny_lm("mistral", sliding_window=12), chat_batch()
+    expected = own_loss(model, batch).item()
+    keep_fp32(model, ["*.layers.1"])
+    path, _ = checked(model)
+    with Precision("bf16", "cpu").forward():
+        assert path.token_losses(batch).losses.mean().item() == pytest.approx(expected, rel=0.01)
+
+
 def test_an_mlps_own_dropout_is_kept_though_the_check_cannot_see_it():
     model = tiny_lm("seed_oss", residual_dropout=1.0, attention_dropout=0.0)  # 1.0 makes the masks known
     batch = chat_batch()

@@ -17,8 +17,8 @@ from tests.support.tiny_lms import tiny_lm
 pytest.importorskip("transformers")
 
 
-def load(folder):
-    settings = ModelConfig(hf=str(folder), args={"dtype": AS_STORED})
+def load(folder, **args):
+    settings = ModelConfig(hf=str(folder), args={"dtype": AS_STORED, **args})
     spec = ModelSpec("causal-lm", CAUSAL_LM, {}, None, None, None)
     return load_hf(settings, spec, Pretrained.find(str(folder), None, False))
 
@@ -56,3 +56,11 @@ def test_a_folder_that_has_only_a_config_is_told_from_a_broken_model(tmp_path):
     tiny_lm("llama").config.save_pretrained(tmp_path)
     with pytest.raises(InputError, match=r"only config\.json"):
         load(tmp_path)
+
+
+def test_files_that_are_not_loaded_lend_no_values(tmp_path):
+    tiny_lm("llama", initializer_range=0.5).save_pretrained(tmp_path)
+    store_in_half_except(tmp_path, "k_proj")
+    wanted = tiny_lm("llama")
+    wanted.save_pretrained(tmp_path / "later")
+    torch.testing.assert_close(load(tmp_path, subfolder="later").module.state_dict(), wanted.state_dict())

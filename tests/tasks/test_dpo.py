@@ -90,7 +90,8 @@ def test_the_reference_is_scored_on_the_cpu_where_a_pass_does_not_fit_on_the_gpu
         if module.weight.is_cuda:
             raise torch.OutOfMemoryError("CUDA out of memory")
 
-    with built.module.get_input_embeddings().register_forward_pre_hook(run_out_on_the_gpu), pretend_gpu():
+    built.module.get_input_embeddings().register_forward_pre_hook(run_out_on_the_gpu)
+    with pretend_gpu(), pytest.warns(UserWarning, match="on the CPU"):
         data.task.precompute(lambda: built.module, torch.device("cuda:0"))
     assert places == ["cuda", "cpu"]
     assert objective.train(built.module, whole(data.train), 3).loss.item() == pytest.approx(

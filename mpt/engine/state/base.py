@@ -70,9 +70,6 @@ class ModelState(Protocol):
     def optimizer_state(self) -> tuple[dict[str, Any], Tensors]:
         """The optimizer's JSON values, and its tensors in the form of `trainable_weights`."""
 
-    def load_weights(self, weights: NamedTensors) -> None:
-        """Take a checkpoint's fp32 weights, unless the model was given them before this state was built."""
-
     def load_optimizer_state(self, values: dict[str, Any], tensors: NamedTensors) -> None: ...
 
     def ema_updates(self) -> int | None:

@@ -15,6 +15,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from mpt.distributed.group import Group, lone_group
 from mpt.distributed.step_stats import Column
 from mpt.engine.clock import Clock
+from mpt.engine.state.base import NamedTensors
 from mpt.engine.state.fsdp_comms import BlockCollectives, Shard
 from mpt.engine.state.fsdp_limits import ArgumentGuard, explaining_errors
 from mpt.precision.modules import repeated_blocks
@@ -111,6 +112,12 @@ class FullyShardedModel:
     def own_rows(self, whole: Tensor) -> Tensor:
         rows = -(-len(whole) // self._group.size) if whole.ndim else 0
         return whole[self._group.rank * rows :][:rows] if whole.ndim else whole
+
+    def load(self, weights: NamedTensors) -> None:
+        for name, whole in weights:
+            if name in self._masters:
+                self._masters[name].copy_(self.own_rows(whole))
+        self.weights_changed()
 
     def zero_grad(self) -> None:
         for parameter in self._sharded.values():

@@ -155,12 +155,6 @@ class FullyShardedState(ShardedState):
         state = self._optimizer.state_dict()
         return state.values, self._whole(state.tensors, _parameter_of)
 
-    def load_weights(self, weights: NamedTensors) -> None:
-        for name, whole in weights:
-            if name in self._weights:
-                self._weights[name].copy_(self._model.own_rows(whole))
-        self._model.weights_changed()
-
     def load_optimizer_state(self, values: dict[str, Any], tensors: NamedTensors) -> None:
         own = ((key, self._model.own_rows(whole)) for key, whole in tensors)
         self._optimizer.load_state_dict(values, own)

@@ -123,9 +123,6 @@ class LocalState:
         state = self._optimizer.state_dict()
         return state.values, state.tensors
 
-    def load_weights(self, weights: NamedTensors) -> None:
-        pass
-
     def load_optimizer_state(self, values: dict[str, Any], tensors: NamedTensors) -> None:
         self._optimizer.load_state_dict(values, tensors)
 

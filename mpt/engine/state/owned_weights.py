@@ -8,6 +8,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from mpt.distributed.group import Group, as_peer_lost
+from mpt.engine.state.base import NamedTensors
 from mpt.engine.state.owner_buckets import OwnerBucket, cut_owner_buckets
 from mpt.memory.plan import Plan
 from mpt.optim.groups import ParameterGroup
@@ -39,6 +40,13 @@ class OwnedWeights:
         self.masters = torch.empty(self.layout.size, dtype=torch.float32, device=home)
         self.all_fp32 = not half_dtypes.keys() & self.parameters.keys()
         self._working = [self._place(bucket, half_dtypes) for bucket in self.buckets]
+
+    def load(self, weights: NamedTensors) -> None:
+        masters = self.layout.named_views(self.masters)
+        for name, saved in weights:
+            if name in masters:
+                masters[name].copy_(saved)
+        self.broadcast()
 
     def broadcast(self) -> None:
         """Give every worker the owners' masters."""

@@ -117,13 +117,6 @@ class ShardedOptimizerState(ShardedState):
         state = self._optimizer.state_dict()
         return _merged(self._group.gather(state.values)), self._group.collect(state.tensors)
 
-    def load_weights(self, weights: NamedTensors) -> None:
-        masters = self._layout.named_views(self._masters)
-        for name, saved in weights:
-            if name in masters:
-                masters[name].copy_(saved)
-        self._weights.broadcast()
-
     def load_optimizer_state(self, values: dict[str, Any], tensors: NamedTensors) -> None:
         self._optimizer.load_state_dict(values, tensors)
 

@@ -56,7 +56,7 @@ def load_initial_weights(
 ) -> str | None:
     """Give every worker rank 0's weights: its fresh ones, or those of the checkpoint.
 
-    A model that is to be `sharded` has no fp32 masters yet, so the engine reads those from the checkpoint.
+    A model that is to be `sharded` has no fp32 masters yet, and takes the checkpoint's once it has.
     Returns the checksum of the file of frozen weights, on rank 0 and where there is one.
     """
     module, folder = built.module, RunFolder(job.run_dir)
