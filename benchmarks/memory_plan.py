@@ -7,6 +7,7 @@ Each case trains, validates and saves. Under `caps` it also resumes and exports.
 """
 
 import argparse
+import itertools
 import json
 import subprocess
 import sys
@@ -21,6 +22,7 @@ from torch.utils.data import TensorDataset
 HERE = Path(__file__).absolute()
 MPT = str(Path(sys.executable).with_name("mpt"))
 LLAMA = "HuggingFaceTB/SmolLM2-135M-Instruct"
+LARGER_LLAMA = "HuggingFaceTB/SmolLM2-360M-Instruct"  # 1,380 MiB in fp32
 MIB = 2**20
 
 
@@ -49,16 +51,26 @@ def own_job(model: str, width: int, depth: int, shape: list[int], batch_size: in
     }
 
 
-def chat_job(folder: Path) -> dict:
+def chat_job(folder: Path, model: str = LLAMA, max_length: int = 256) -> dict:
     from conversations import conversations
 
     path = folder / "chats.jsonl"
     path.write_text("".join(json.dumps(record) + "\n" for record in conversations()[:32]))
     return {
-        "model": {"hf": LLAMA},
-        "data": {"train": str(path), "max_length": 256},
+        "model": {"hf": model},
+        "data": {"train": str(path), "max_length": max_length},
         "train": {"steps": 2, "batch_size": 4},
     }
+
+
+def preference_job(folder: Path) -> dict:
+    """Each request prefers its own answer to that of the next."""
+    from conversations import conversations
+
+    path, chats = folder / "pairs.jsonl", [record["messages"] for record in conversations()[:33]]
+    pairs = ({"prompt": a[:1], "chosen": a[1:], "rejected": b[1:]} for a, b in itertools.pairwise(chats))
+    path.write_text("".join(json.dumps(pair) + "\n" for pair in pairs))
+    return chat_job(folder) | {"data": {"train": str(path), "max_length": 128}}
 
 
 def write_job(folder: Path, job: dict, caps: list[str], lora: bool = False) -> Path:
@@ -143,12 +155,17 @@ def main() -> None:
                 "168M, 3.5 and 2 GiB": (large, ["3.5GiB", "2GiB"]),
                 "168M, 2.1 and 2.1 GiB": (large, ["2.1GiB", "2.1GiB"]),
                 "SmolLM2-135M, 2.4 and 2.1 GiB": (chat_job(folder), ["2.4GiB", "2.1GiB"]),
+                "SmolLM2-135M with DPO, 2.1 and 2.1 GiB": (preference_job(folder), ["2.1GiB", "2.1GiB"]),
+                "SmolLM2-360M with LoRA, 1.7 and 1.7 GiB": (
+                    chat_job(folder, LARGER_LLAMA, 128),
+                    ["1.7GiB", "1.7GiB"],
+                ),
             }
             rows = [
                 row
                 for name, (job, caps) in named.items()
                 if options.only in name
-                for row in under_caps(name, write_job(folder, job, caps), options.overrides)
+                for row in under_caps(name, write_job(folder, job, caps, "LoRA" in name), options.overrides)
             ]
             header = [
                 "MiB",

@@ -7,7 +7,7 @@ from pydantic import Field, PlainValidator, SerializeAsAny, TypeAdapter
 from mpt.config.arguments import Arguments
 from mpt.config.section import Section
 from mpt.config.targets import Target
-from mpt.config.values import Text, expecting
+from mpt.config.values import AutoNatural, Text, expecting
 
 
 class Mlflow(Section):
@@ -26,8 +26,10 @@ def _read_mlflow(given: Any) -> Any:
 
 class LogConfig(Section):
     statistics: bool = Field(True, description="Show the loss scaler's statistics while training.")
-    answers: int = Field(
-        3, ge=0, description="Held-out prompts that a Hugging Face model answers before and after training."
+    answers: AutoNatural = Field(
+        "auto",
+        description="Held-out prompts that a Hugging Face model answers before and after training. "
+        "`auto` is 3, or none under `sharding: full`.",
     )
     tensorboard: bool = Field(False, description="Write TensorBoard files into the run folder.")
     wandb: Annotated[bool | Arguments, expecting("true, false or arguments for wandb.init")] = Field(

@@ -19,6 +19,7 @@ from mpt.devices.local import describe
 from mpt.devices.support import gpu_native_precisions
 from mpt.errors import InputError
 from mpt.footprint import devices as sizes
+from mpt.footprint.model_size import held_bytes
 from mpt.footprint.planning import plan_job
 from mpt.footprint.samples import batches_of, lengths_of, longest_batches, smallest_pass, token_lengths
 from mpt.launch.placement import choose_devices, place_workers
@@ -26,6 +27,7 @@ from mpt.memory.decision import Decision
 from mpt.memory.inputs import Device, TokenLengths
 from mpt.models.meta import build_on_meta
 from mpt.models.spec import ModelSpec
+from mpt.models.stored_dtypes import can_map
 from mpt.tasks.build import build_data
 from mpt.tasks.table import TASKS, choose_task
 from mpt.tasks.task import DEFAULT_LENGTH, Task
@@ -60,7 +62,8 @@ def forecast(config: Config, gpus: Sequence[int] = (), host_bytes: int | None = 
             else _from_data(config)
         )
         host_bytes = host_bytes or sizes.free_host_memory()
-        devices = _described(config, gpus, host_bytes) if gpus else _configured(config, host_bytes)
+        built = 0 if can_map(config.model) else held_bytes(sketch.model)
+        devices = _described(config, gpus, host_bytes) if gpus else _configured(config, host_bytes, built)
         decision = plan_job(config, sketch.model, sketch.task, sketch.batches, sketch.lengths, devices)
     parameters = list(sketch.model.parameters())
     return Forecast(
@@ -133,7 +136,7 @@ def _described(config: Config, gpus: Sequence[int], host_bytes: int) -> list[Dev
     ]
 
 
-def _configured(config: Config, host_bytes: int) -> list[Device]:
+def _configured(config: Config, host_bytes: int, built_bytes: int) -> list[Device]:
     """A GPU whose `memory` is given need not be here."""
     workers = config.distributed.workers
     sized = isinstance(workers, list) and all(each.memory or each.device == "cpu" for each in workers)
@@ -165,6 +168,7 @@ def _configured(config: Config, host_bytes: int) -> list[Device]:
                 overhead_bytes=overhead,
                 native_half=half,
                 host_bytes=host_bytes,
+                built_bytes=built_bytes,
                 cpu_neighbours=sharers,
             )
         )

@@ -1,10 +1,13 @@
 """Counting a model's parameters, as the memory planner needs them."""
 
+import itertools
 from collections.abc import Iterable
 
+import torch
 from torch import nn
 
 from mpt.config import Config
+from mpt.footprint.mapped import is_mapped
 from mpt.memory.inputs import QUANTIZED_BYTES, ModelSize, Weights
 from mpt.models.quantize import linear_layers
 from mpt.precision.modules import fp32_parameters, repeated_blocks
@@ -46,3 +49,12 @@ def measure_size(config: Config, model: nn.Module) -> ModelSize:
         has_blocks=bool(blocks),
         quantizable=0 if quantize else sum(each.numel() for each in linear),
     )
+
+
+def held_bytes(model: nn.Module) -> int:
+    """What the model takes of its process's own memory, or would take if it were not on the meta device."""
+    tensors = itertools.chain(model.parameters(), model.buffers())
+    held = {
+        each.untyped_storage() for each in tensors if each.layout == torch.strided and not is_mapped(each)
+    }
+    return sum(storage.nbytes() for storage in held)

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 
+from mpt.memory.budget import Budget
 from mpt.memory.estimate import pass_bytes, state_bytes
 from mpt.memory.inputs import Device, Role, Workload
 from mpt.memory.plan import Plan
@@ -36,11 +37,17 @@ def describe_misfit(workload: Workload, devices: Sequence[Device]) -> str:
         Role(gradient_checkpointing=workload.gradient_checkpointing[-1]),
     )
     have = ", ".join(f"{device.name} has {memory(device.memory_bytes)}" for device in devices)
+    builds = [
+        f" {each.name} needs {memory(each.overhead_bytes + each.built_bytes)} to build the whole model, "
+        "which a CPU worker does before it keeps its part."
+        for each in devices
+        if not Budget.of(workload, each).can_build
+    ]
     return (
         f"The job does not fit in memory: {have}. Weights, gradients and optimizer state take "
         f"{memory(state_bytes(workload, largest, role).device)} unsharded, and the smallest micro-batch "
         f"needs {memory(pass_bytes(workload, largest, role, largest.micro_batch_size or least))} more."
-    )
+    ) + "".join(builds[:1])
 
 
 def _arrangement(plan: Plan, devices: Sequence[Device]) -> Iterator[str]:

@@ -95,6 +95,7 @@ class Device:
     name: str
     memory_bytes: int
     overhead_bytes: int = 0  # taken before any tensor: the libraries on a CPU, the context on a GPU
+    built_bytes: int = 0  # of the whole model, which a CPU worker holds until it has kept its part
     is_cpu: bool = False
     half: bool = False  # it computes in bf16 or fp16
     speed: float = 1.0  # relative to the others, as far as is known before anything is timed

@@ -98,7 +98,7 @@ def _least_memory(workload: Workload, device: Device, base: Role) -> int:
     """The bytes that a device needs for its leanest role in an arrangement, with its smallest pass."""
     budget = Budget.of(workload, device)
     needs = (tensor_bytes(workload, device, role, budget.smallest_pass) for role in budget.roles(base))
-    return device.overhead_bytes + min(needs)
+    return device.overhead_bytes + max(min(needs), device.built_bytes)
 
 
 def _fastest(workload: Workload, budgets: Budgets) -> _Candidate | None:
@@ -193,9 +193,10 @@ def _used(budget: Budget, role: Role, samples: int, alone: bool) -> WorkerMemory
     # fp32 at most doubles a pass, which spares a trace of its own.
     in_fp32 = state_bytes(workload, replace(device, half=False), role).device
     in_fp32 += 2 * pass_bytes(workload, device, role, budget.smallest_pass)
+    expected = max(_expected_bytes(budget, role, samples, alone), device.built_bytes)
     return WorkerMemory(
         memory_bytes=device.memory_bytes,
-        peak_bytes=device.overhead_bytes + _expected_bytes(budget, role, samples, alone),
+        peak_bytes=device.overhead_bytes + expected,
         state_share=role.state_share,
         micro_batch_size=device.micro_batch_size or limit,
         micro_batch_tokens=limit * workload.lengths.longest if limit and workload.lengths else None,

@@ -26,12 +26,14 @@ def build_own(config: Config, spec: ModelSpec) -> nn.Module:
     return call_target(Target(target=settings.target, args=settings.args), "model")
 
 
-def build_from_spec(config: Config, spec: ModelSpec, pretrained: Pretrained | None) -> BuiltModel:
+def build_from_spec(
+    config: Config, spec: ModelSpec, pretrained: Pretrained | None, as_stored: bool = False
+) -> BuiltModel:
     """The model that training starts from."""
     settings = config.model
     seed_like_a_script(config.seed)
     if pretrained is not None:
-        built = load_hf(settings, spec, pretrained)
+        built = load_hf(settings, spec, pretrained, as_stored)
     else:
         _refuse_unsupported(module := build_own(config, spec))
         built = finish_own(module, settings, spec)

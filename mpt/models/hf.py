@@ -11,7 +11,7 @@ from mpt.errors import InputError
 from mpt.extras import require
 from mpt.models.lora import add_lora
 from mpt.models.spec import BuiltModel, Head, ModelSpec
-from mpt.models.stored_dtypes import AS_STORED, StoredWeights
+from mpt.models.stored_dtypes import StoredWeights
 from mpt.runs.events import Note
 from mpt.runs.units import listed
 
@@ -25,7 +25,10 @@ def auto_class(head: Head) -> Any:
     return getattr(transformers, head.auto_class)
 
 
-def load_hf(settings: ModelConfig, spec: ModelSpec, pretrained: Pretrained) -> BuiltModel:
+def load_hf(
+    settings: ModelConfig, spec: ModelSpec, pretrained: Pretrained, as_stored: bool = False
+) -> BuiltModel:
+    """The weights are fp32, or with `as_stored` in the type of their files, which are then only mapped."""
     assert spec.head is not None
     adapted = settings.lora is not None
     if adapted:
@@ -38,7 +41,7 @@ def load_hf(settings: ModelConfig, spec: ModelSpec, pretrained: Pretrained) -> B
         )
     args = LOADING | settings.args | spec.args
     with pretrained.loading(f"{spec.task} model"), quietly():
-        if stored := StoredWeights(pretrained, args) if args["dtype"] == AS_STORED else None:
+        if stored := StoredWeights(pretrained, args) if as_stored else None:
             args["dtype"] = stored.dtype
         model, report = auto_class(spec.head).from_pretrained(
             pretrained.name, **args, **pretrained.options, output_loading_info=True

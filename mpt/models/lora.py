@@ -1,10 +1,12 @@
 """Low-rank adapters, through peft."""
 
+import contextlib
 import functools
 import logging
 import re
 import sys
 import warnings
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +16,7 @@ from torch import nn
 from mpt.config import Lora
 from mpt.config.globs import select
 from mpt.errors import InputError
+from mpt.precision.emulation import HALVES
 
 HEADS = ("classifier", "score")  # transformers' names for the layer that scores the classes
 
@@ -57,13 +60,30 @@ def _wrap(model: nn.Module, settings: Any, revision: str | None) -> Any:
     if any(isinstance(module, nn.TransformerEncoderLayer) for module in model.modules()):
         # In eval mode its fused kernel reads the layers' weights, and would pass their adapters by.
         torch.backends.mha.set_fastpath_enabled(False)
-    with warnings.catch_warnings():
+    with warnings.catch_warnings(), _keeping_drawn_values():
         warnings.filterwarnings("ignore", "fan_in_fan_out")  # peft corrects it for each layer
         adapted = peft.get_peft_model(model, settings, revision=revision)
     for module in adapted.modules():
         if isinstance(module, peft.tuners.lora.layer.MultiheadAttention):
             module.forward = functools.partial(_adapted_attention, module)
     return adapted
+
+
+@contextlib.contextmanager
+def _keeping_drawn_values() -> Iterator[None]:
+    """peft draws an adapter in fp32, and on a half base it rounds it before it widens it again."""
+    drawn: dict[tuple[nn.Module, str], torch.Tensor] = {}
+
+    def record(module: nn.Module, name: str, parameter: nn.Parameter | None) -> None:
+        if parameter is not None and parameter.dtype == torch.float32 and not parameter.is_meta:
+            drawn.setdefault((module, name), parameter.data)
+
+    with nn.modules.module.register_module_parameter_registration_hook(record):
+        yield
+    for (module, name), values in drawn.items():
+        now = module.get_parameter(name).detach()
+        if not now.is_meta and any(torch.equal(now, values.to(half).to(now)) for half in HALVES):
+            now.copy_(values)
 
 
 def _adapted_attention(layer: Any, *args: Any, **kwargs: Any) -> Any:

@@ -1,5 +1,6 @@
 """Loading a Hugging Face model in the types that its files hold. Its config.json may name another."""
 
+import copy
 import re
 from collections import Counter
 from collections.abc import Collection
@@ -9,12 +10,19 @@ import torch
 from torch import Tensor
 
 from mpt.checkpoint.tensors import read_tensors
+from mpt.config import ModelConfig
 from mpt.data.pretrained import Pretrained
+from mpt.models.meta_parameters import meta_parameters
+from mpt.precision.emulation import HALVES
 from mpt.runs.events import Note
 from mpt.runs.units import listed
 
-AS_STORED = "stored"  # as the `dtype` of model.args
 _FILE_ARGS = {"subfolder", "variant", "use_safetensors", "gguf_file", "cache_dir", "local_files_only"}
+
+
+def can_map(settings: ModelConfig) -> bool:
+    """Weights from init_from are copied into the loaded ones, and a half type would round them."""
+    return settings.hf is not None and settings.init_from is None and "dtype" not in settings.args
 
 
 class StoredWeights:
@@ -41,6 +49,7 @@ class StoredWeights:
 
     def undo_rounding(self, model: Any, unused: Collection[str]) -> list[Note]:
         """Give back their precision to the few tensors that the files hold in a type other than `dtype`."""
+        _recompute_constants(model)
         own, prefix, rounded = model.state_dict(keep_vars=True), f"{model.base_model_prefix}.", []
         ignored = ["inv_freq$", *(model._keys_to_ignore_on_load_unexpected or ())]
         for name, stored in self._tensors.items():
@@ -56,3 +65,15 @@ class StoredWeights:
             "rounded them. model.args.dtype=float32 keeps them exact, and takes more host memory."
         )
         return [Note(severity="warning", code="rounded-weights", message=message)] if rounded else []
+
+
+def _recompute_constants(model: Any) -> None:
+    """Buffers that are in no file, such as Gemma's embedding scale, were computed in the weights' type."""
+    saved = model.state_dict().keys()
+    halves = {name: t for name, t in model.named_buffers() if t.dtype in HALVES and name not in saved}
+    if not halves:
+        return
+    with meta_parameters(), torch.random.fork_rng(devices=[]):
+        in_fp32 = type(model)._from_config(copy.deepcopy(model.config), dtype=torch.float32)
+    for name, buffer in halves.items():
+        buffer.data = in_fp32.get_buffer(name)

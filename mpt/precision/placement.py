@@ -1,13 +1,15 @@
 """Putting a model's weights on their device and in their type, one tensor at a time."""
 
-from collections.abc import Sequence
+import contextlib
+from collections.abc import Iterable, Iterator, Sequence
+from functools import partial
 
 import torch
 from torch import nn
 
 from mpt.devices.local import DTYPES
-from mpt.precision.emulation import HALVES
-from mpt.precision.modules import fp32_parameters
+from mpt.precision.emulation import HALVES, widen
+from mpt.precision.modules import fp32_parameters, repeated_blocks
 
 
 def place_trainable(model: nn.Module, device: torch.device) -> None:
@@ -22,6 +24,35 @@ def widen_buffers(model: nn.Module) -> None:
     for buffer in model.buffers():
         if buffer.dtype in HALVES:
             buffer.data = buffer.data.float()
+
+
+@contextlib.contextmanager
+def placed_in_fp32(model: nn.Module, device: torch.device, by_block: bool) -> Iterator[None]:
+    """Let a model run forward passes on `device` in fp32, and then put back the tensors that it had.
+
+    With `by_block`, each repeated block is on the device only while it runs.
+    """
+    blocks = repeated_blocks(model) if by_block else []
+    inside = {module for block in blocks for module in block.modules()}
+    staying = {p for m in model.modules() if m not in inside for p in m.parameters(recurse=False)}
+    loaded = {tensor: tensor.data for tensor in (*model.parameters(), *model.buffers())}
+
+    def place(tensors: Iterable[torch.Tensor], *_: object) -> None:
+        for tensor in tensors:
+            tensor.data = widen(loaded[tensor].to(device))
+
+    def put_back(tensors: Iterable[torch.Tensor], *_: object) -> None:
+        for tensor in tensors:
+            tensor.data = loaded[tensor]
+
+    with contextlib.ExitStack() as undo:
+        undo.callback(put_back, loaded)
+        place((*staying, *model.buffers()))
+        for block in blocks:
+            own = set(block.parameters()) - staying
+            undo.enter_context(block.register_forward_pre_hook(partial(place, own)))
+            undo.enter_context(block.register_forward_hook(partial(put_back, own)))
+        yield
 
 
 def frozen_bytes(model: nn.Module, precision: str, fp32_modules: Sequence[str]) -> int:

@@ -92,10 +92,10 @@ def build_data(config: Config) -> Data:
     )
 
 
-def build_model(config: Config, data: Data) -> BuiltModel:
+def build_model(config: Config, data: Data, as_stored: bool = False) -> BuiltModel:
     with data.train.preserved(), (data.val or data.train).preserved():
         spec = data.task.model_spec([data.train] if data.val is None else [data.train, data.val])
-    built = build_from_spec(config, spec, data.pretrained)
+    built = build_from_spec(config, spec, data.pretrained, as_stored)
     data.task.adapt(built)
     return built
 

@@ -25,6 +25,7 @@ from mpt.data.tokenizing import RecordEncoding, Sample
 from mpt.errors import InputError
 from mpt.fastpath.path import FastPath
 from mpt.models.spec import CAUSAL_LM, BuiltModel
+from mpt.precision.placement import placed_in_fp32
 from mpt.runs.events import Note
 from mpt.tasks.causal_lm import CausalLM
 from mpt.tasks.continuation import continue_records, split_last_answers
@@ -203,33 +204,37 @@ def _reference_rows(score: Scorer, source: PreferenceSource, indices: np.ndarray
 
 @contextlib.contextmanager
 def _scoring_on(model: nn.Module, device: torch.device) -> Iterator[Scorer]:
-    """The first call moves the model. It goes on on the CPU if its weights or a pass do not fit."""
-    tensors = [(tensor, tensor.data) for tensor in model.parameters()]
+    """The first call moves the model. What does not fit runs a block at a time, or else on the CPU."""
+    cpu, placement, is_placed = torch.device("cpu"), contextlib.ExitStack(), False
+    ways = [(device, False), (device, True), (cpu, True)] if device != cpu else [(cpu, True)]
     modes = {module: module.training for module in model.modules()}
-    dtype = None if hasattr(model, "peft_config") else torch.float32
 
     def score(batch: Mapping[str, Tensor]) -> Tensor:
-        nonlocal device
+        nonlocal is_placed
         try:
-            return _log_probabilities(FastPath(model.to(device, dtype)), to_device(batch, device)).cpu()
+            if not is_placed:
+                placement.enter_context(placed_in_fp32(model, *ways[0]))
+                is_placed = True
+            return _log_probabilities(FastPath(model), to_device(batch, ways[0][0])).cpu()
         except torch.OutOfMemoryError:
-            if device.type == "cpu":
+            if len(ways) == 1:
                 raise
-        message = f"DPO's reference model ran out of memory on {device}, so it scores the data on the CPU."
-        warnings.warn(
-            f"{message} That is slow. A smaller data.max_length, or model.lora, may avoid it.", stacklevel=1
-        )
-        device = torch.device("cpu")
+        placement.close()
+        is_placed = False
+        del ways[0]
+        if len(ways) == 1:
+            warnings.warn(
+                f"DPO's reference model ran out of memory on {device}, so it scores the data on the CPU. "
+                "That is slow. A smaller data.max_length, or model.lora, may avoid it.",
+                stacklevel=1,
+            )
         return score(batch)
 
     try:
-        with torch.no_grad():
+        with torch.no_grad(), placement:
             model.eval()
             yield score
     finally:
-        for tensor, data in tensors:
-            tensor.data = data
-        model.cpu()
         torch.cuda.empty_cache()
         for module, training in modes.items():
             module.training = training

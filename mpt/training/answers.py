@@ -10,6 +10,7 @@ from mpt.tasks.generation import generate
 from mpt.tasks.prediction import REMARK, Sampling
 from mpt.tasks.task import Task
 
+DEFAULT_PROMPTS = 3
 CANDIDATES = 4  # samples looked at for each prompt; the shortest cost least, and read best
 MOST_NEW_TOKENS = 48
 PROMPT_CHARACTERS = 600

@@ -18,7 +18,7 @@ from mpt.precision.replay import preserved
 from mpt.runs.events import Answered, Confusion, Event, Note, Previewed
 from mpt.runs.folder import RunFolder
 from mpt.tasks.objective import GradientsOnDemand
-from mpt.training.answers import answer_prompts
+from mpt.training.answers import DEFAULT_PROMPTS, answer_prompts
 from mpt.training.evaluation import Evaluator
 from mpt.training.setup.build import Setup
 from mpt.worker.context import Phase, WorkerContext
@@ -43,6 +43,7 @@ class Validator:
         self._engine, self._folder, self._group, self._context = engine, folder, group, context
         self._model, self._source, self._gradients = setup.model, setup.val_data, GradientsOnDemand()
         self._objective, self._events = setup.objective, events
+        self._gathers_weights = setup.plan.sharding == "full"
         self._preview = load_target(config.preview, "preview") if config.preview else None
         frozen = (p for p in setup.model.parameters() if not p.requires_grad and p.is_floating_point())
         has_fp32_weights = engine.evaluates_in_fp32 and not any(p.itemsize == 2 for p in frozen)
@@ -79,6 +80,13 @@ class Validator:
         task, count, events = self._objective.task, self._config.log.answers, list[Event]()
         if self._source is None or not (count and task.generates and task.pretrained):
             return []
+        if count == "auto" and self._gathers_weights:
+            message = (
+                "The report has no sample answers, since each of their tokens would gather the whole model "
+                "again. Set log.answers=3 to have them all the same."
+            )
+            return [Note(severity="info", code="no-answers", message=message)] if step == 0 else []
+        count = DEFAULT_PROMPTS if count == "auto" else count
         with self._evaluating(ema=False) as model:
             if self._group.rank == 0:
                 self._context.beat(Phase.EXEMPT)

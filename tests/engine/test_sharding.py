@@ -14,6 +14,7 @@ from tests.support.sharded import Awkward, Stack, needs_fsdp, plan
 from tests.support.tiny_lms import tiny_lm
 
 UNEQUAL = [{"device": "cpu"}, {"device": "cpu", "slowdown": 3}, {"device": "cpu", "micro_batch_size": 1}]
+CAPPED = [{"device": "cpu", "memory": "64GiB"}] * 2  # these load a model as it is stored, as a GPU does
 ARRANGEMENTS = {
     "none": {"sharding": "none"},
     "optimizer": {"sharding": "optimizer"},
@@ -237,12 +238,25 @@ def test_a_block_may_write_to_a_list_that_it_returns(pool, tmp_path):
 @pytest.mark.parametrize("sharding", arrangements("none", "optimizer", "full"))
 def test_a_resume_does_not_round_the_masters_of_a_model_that_is_stored_in_half(pool, tmp_path, sharding):
     config = chat_job(tmp_path, tiny_lm("llama", tie_word_embeddings=True).bfloat16(), 2)
-    config["model"]["args"] = {"dtype": "stored"}  # as a GPU worker loads it
+    config["distributed"]["workers"] = CAPPED
     config["optimizer"] = {"name": "adamw", "lr": 2e-5}
     config["distributed"]["sharding"] = sharding
     straight = pool.train(config, tmp_path / "straight")
     pool.train(config, tmp_path / "resumed", stop_after=2)
     assert_weights(pool.train(config, tmp_path / "resumed", resume=True).weights(), straight.weights(), 0)
+
+
+@pytest.mark.parametrize("sharding", arrangements("none", "optimizer", "full"))
+@pytest.mark.parametrize("lora", [None, {"rank": 2}], ids=["in-full", "lora"])
+def test_a_cap_changes_nothing_in_a_model_that_is_stored_in_half(pool, tmp_path, sharding, lora):
+    config = chat_job(tmp_path, tiny_lm("gemma2", hidden_size=24).bfloat16(), 2)
+    config["model"]["lora"] = lora
+    free = pool.train(config, tmp_path / "free")
+    config["distributed"] |= {"sharding": sharding, "workers": CAPPED}
+    capped = pool.train(config, tmp_path / "capped")
+    assert_weights(capped.weights(), free.weights())
+    assert len(capped.events("answered")) == (0 if sharding == "full" else 2)
+    assert len(capped.notes("no-answers")) == (sharding == "full")
 
 
 @pytest.mark.parametrize("arrangement", arrangements("optimizer", "full"))

@@ -7,6 +7,7 @@ from hypothesis import strategies as st
 from mpt.config import parse_config
 from mpt.config.sharding import MODES
 from mpt.memory.advice import ways_to_fit
+from mpt.memory.explain import describe_misfit
 from mpt.memory.inputs import Device, ModelSize, PassBytes, Role, Weights, Workload
 from mpt.memory.planner import choose_plan, leanest_plan, roomy_plan
 
@@ -123,6 +124,18 @@ def test_a_suggested_policy_is_planned_with_the_other_settings_kept(tmp_path, sh
 def test_a_misfit_names_the_pass_that_its_peak_is_for():
     plan = leanest_plan(job(7 * BILLION, min_micro_batch_size=2), cards(24, 8))
     assert [worker.micro_batch_size for worker in plan.workers] == [2, 2]
+
+
+def test_a_cpu_worker_needs_room_for_the_model_that_it_builds_before_it_keeps_its_part():
+    workload = job(BILLION // 100, frozen=BILLION)
+    maps, builds, has_room = (
+        cards(size, size, half=False, optional=False, is_cpu=True, built_bytes=built)
+        for size, built in [(3, 0), (3, 4 * BILLION), (3.8, 4 * BILLION)]
+    )
+    assert choose_plan(workload, maps).sharding == "full"
+    assert choose_plan(workload, builds) is None
+    assert "needs 3.7 GiB to build the whole model" in describe_misfit(workload, builds)
+    assert [worker.peak_bytes for worker in choose_plan(workload, has_room).workers] == [4 * BILLION] * 2
 
 
 def test_a_card_that_cannot_help_is_left_out_unless_the_user_listed_it():

@@ -11,16 +11,15 @@ from mpt.data.pretrained import Pretrained
 from mpt.errors import InputError
 from mpt.models.hf import load_hf
 from mpt.models.spec import CAUSAL_LM, ModelSpec
-from mpt.models.stored_dtypes import AS_STORED
 from tests.support.tiny_lms import tiny_lm
 
-pytest.importorskip("transformers")
+transformers = pytest.importorskip("transformers")
 
 
 def load(folder, **args):
-    settings = ModelConfig(hf=str(folder), args={"dtype": AS_STORED, **args})
+    settings = ModelConfig(hf=str(folder), args=args)
     spec = ModelSpec("causal-lm", CAUSAL_LM, {}, None, None, None)
-    return load_hf(settings, spec, Pretrained.find(str(folder), None, False))
+    return load_hf(settings, spec, Pretrained.find(str(folder), None, False), as_stored=True)
 
 
 def store_in_half_except(folder, kept):
@@ -64,3 +63,11 @@ def test_files_that_are_not_loaded_lend_no_values(tmp_path):
     wanted = tiny_lm("llama")
     wanted.save_pretrained(tmp_path / "later")
     torch.testing.assert_close(load(tmp_path, subfolder="later").module.state_dict(), wanted.state_dict())
+
+
+def test_a_constant_that_is_in_no_file_is_not_rounded_to_the_weights_type(tmp_path):
+    tiny_lm("gemma2", hidden_size=24).bfloat16().save_pretrained(tmp_path)
+    plain = transformers.AutoModelForCausalLM.from_pretrained(tmp_path, dtype=torch.float32)
+    assert plain.model.embed_tokens.embed_scale != plain.model.embed_tokens.embed_scale.bfloat16()
+    found = dict(load(tmp_path).module.named_buffers())
+    torch.testing.assert_close(found, dict(plain.named_buffers()), atol=0, rtol=0)

@@ -80,23 +80,32 @@ def test_a_resumed_run_keeps_the_starting_model_as_its_reference_without_the_cac
     torch.testing.assert_close(resumed.weights(), straight.weights(), rtol=0, atol=0)
 
 
-def test_the_reference_is_scored_on_the_cpu_where_a_pass_does_not_fit_on_the_gpu(tmp_path, gpt):
-    data, built, objective = everything_of(write_records(tmp_path / "a.jsonl", TEXTS[5:8]), model={"hf": gpt})
+@pytest.mark.parametrize(
+    ("room", "tried"), [(2, ["cuda"]), (1, ["cuda", "cuda"]), (0, ["cuda", "cuda", "cpu"])]
+)
+def test_a_reference_that_does_not_fit_runs_block_by_block_or_else_on_the_cpu(
+    tmp_path, gpt, recwarn, room, tried
+):
+    source = write_records(tmp_path / "a.jsonl", TEXTS[5:8])
+    data, built, objective = everything_of(source, model={"hf": gpt, "args": {"n_layer": 2}})
     shutil.rmtree(os.path.join(os.environ["MPT_CACHE_DIR"], "references"), ignore_errors=True)
-    places = []
+    blocks, places = built.module.transformer.h, []
 
-    def run_out_on_the_gpu(module, _):
-        places.append(module.weight.device.type)
-        if module.weight.is_cuda:
+    def hold_to_the_room(module, _):
+        if module is blocks[0].mlp:
+            places.append(module.c_fc.weight.device.type)
+        if sum(block.mlp.c_fc.weight.is_cuda for block in blocks) > room:
             raise torch.OutOfMemoryError("CUDA out of memory")
 
-    built.module.get_input_embeddings().register_forward_pre_hook(run_out_on_the_gpu)
-    with pretend_gpu(), pytest.warns(UserWarning, match="on the CPU"):
+    for block in blocks:
+        block.mlp.register_forward_pre_hook(hold_to_the_room)
+    with pretend_gpu():
         data.task.precompute(lambda: built.module, torch.device("cuda:0"))
-    assert places == ["cuda", "cpu"]
-    assert objective.train(built.module, whole(data.train), 3).loss.item() == pytest.approx(
-        math.log(2), abs=1e-5
-    )
+        assert not any(weight.is_cuda for weight in built.module.parameters())
+    assert places == tried
+    assert any("on the CPU" in str(each.message) for each in recwarn) == (room == 0)
+    loss = objective.train(built.module, whole(data.train), 3).loss
+    assert loss.item() == pytest.approx(math.log(2), abs=1e-5)
 
 
 def test_an_adapter_that_was_trained_before_is_part_of_the_reference(pool, tmp_path, gpt):

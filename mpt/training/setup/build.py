@@ -27,9 +27,9 @@ from mpt.tasks.build import build_data, build_model, build_objective
 from mpt.tasks.objective import Objective
 from mpt.tasks.sample_view import view_samples
 from mpt.training.setup.identity import check_hosts, check_resume, identify
-from mpt.training.setup.memory import as_planned, plan_memory, stepping_down
+from mpt.training.setup.memory import as_planned, plan_memory, sparing_memory, stepping_down
 from mpt.training.setup.users_code import model_notes, start_training_mode
-from mpt.training.setup.weights import check_dtypes, load_initial_weights, unsaved_state, with_stored_dtype
+from mpt.training.setup.weights import check_dtypes, load_initial_weights, loads_as_stored, unsaved_state
 from mpt.worker.context import WorkerContext
 from mpt.worker.job import Job, WorkerSpec
 
@@ -87,11 +87,12 @@ def build_setup(
     activate(device, job.config.precision.tf32)
     saved = checkpoint.state if checkpoint else None
     backend = start_backend(job, group, device, context)
-    config = with_stored_dtype(_pin_revision(job.config, saved), spec, group)
+    config = _pin_revision(job.config, saved)
+    as_stored = loads_as_stored(config, spec, group)
     with context.build_turn():
         seed_generators(device, config.seed)
         data = build_data(config)
-        built = build_model(config, data)
+        built = build_model(config, data, as_stored)
         objective = build_objective(config, built, data)
     # On a resume, no weight starts from random values: the checkpoint replaces them all.
     built_notes = [note for note in built.notes if not (job.checkpoint and note.code == "fresh-weights")]
@@ -111,9 +112,9 @@ def build_setup(
         events.announce(*check_resume(saved, identity, total_steps))
     plan = job.plan or plan_memory(job, spec, model, data, group, events)
     config, spec = as_planned(job.config, spec, plan.workers[group.rank])
-    if not job.check:  # before a checkpoint's weights replace those that the run started from
-        data.task.precompute(lambda: model, device)
-    with stepping_down(plan, spec, group.rank):
+    with stepping_down(plan, spec, group.rank), sparing_memory(spec, model):
+        if not job.check:  # before a checkpoint's weights replace those that the run started from
+            data.task.precompute(lambda: model, device)
         # The dry run places the other frozen weights, in the precision that it picks.
         if plan.sharding == "none":
             place_trainable(model, device)

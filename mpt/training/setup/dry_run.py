@@ -32,6 +32,7 @@ from mpt.precision.replay import preserved
 from mpt.precision.weight_writes import WeightWrites
 from mpt.runs.events import Compared, WorkerPlan
 from mpt.training.setup.build import Setup
+from mpt.training.setup.memory import sparing_memory
 from mpt.training.setup.pass_size import choose_pass_tokens, sizes_by_tokens, token_budget
 from mpt.training.setup.split_check import SplitCheck, SplitEffects
 from mpt.training.setup.users_code import runs_users_code
@@ -117,7 +118,8 @@ class DryRun:
         self._wrap_modules()
         self._frozen = FrozenWeights(self._model, self._forward.device, self._config.precision.fp32_modules)
         if (named := self._earlier or self._requested) != "auto":
-            self._frozen.settle(named)
+            with sparing_memory(self._setup.spec, self._model):
+                self._frozen.settle(named)
         self._writes = WeightWrites(self._model)
         self._watching = self._writes.watching
 
@@ -129,7 +131,7 @@ class DryRun:
             fitting: list[str] = [n for n in ("fp32", "bf16", "fp16") if n in setup.fitting_precisions]
             names = [name for name in fitting if is_native(setup.device, DTYPES[name])][:2] or fitting[:1]
         try:
-            self._frozen.place(names[0])
+            self._place_frozen(names[0])
             notes = setup.objective.prepare(self._model)
         except RuntimeError as error:
             if is_out_of_memory(error):
@@ -137,10 +139,14 @@ class DryRun:
             raise
         self._events.announce(*notes)
         if self._by_tokens:
-            self._frozen.place(names[-1])
+            self._place_frozen(names[-1])
             self._precision = Precision(names[-1], setup.device, self._config.precision.fp32_ops)
             self._budget = token_budget(setup, choose_pass_tokens(setup, share, names[-1], self._time_warm))
             self._model.zero_grad()
+
+    def _place_frozen(self, precision: str) -> None:
+        with sparing_memory(self._setup.spec, self._model):
+            self._frozen.place(precision)
 
     def _time_warm(self, indices: np.ndarray) -> float:
         """The first pass of a new size pays for fresh memory, so it is not the one that is timed."""

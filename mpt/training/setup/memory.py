@@ -1,7 +1,6 @@
 """Planning a run's memory before the model is placed, and asking for a step down if the plan was wrong."""
 
 import contextlib
-import itertools
 import socket
 from collections import Counter
 from collections.abc import Iterator, Sequence
@@ -21,6 +20,8 @@ from mpt.errors import InputError
 from mpt.footprint import devices as sizes
 from mpt.footprint.caps import cap_allocator
 from mpt.footprint.isolated import in_child
+from mpt.footprint.mapped import releasing_files
+from mpt.footprint.model_size import held_bytes
 from mpt.footprint.planning import plan_job, plan_without_tracing, roomy_job
 from mpt.footprint.samples import longest_batches, smallest_pass, token_lengths
 from mpt.memory.decision import Decision
@@ -80,6 +81,12 @@ def stepping_down(plan: Plan, spec: WorkerSpec, rank: int) -> Iterator[None]:
         raise RetryNeeded(MemoryRetry(message=message, failed={spec.id: plan.role(rank)})) from error
 
 
+def sparing_memory(spec: WorkerSpec, model: nn.Module) -> contextlib.AbstractContextManager[None]:
+    """For the code that reads and places the weights. A CPU worker's cap counts the pages of their files."""
+    capped = spec.device == "cpu" and spec.memory_bytes is not None
+    return releasing_files(model) if capped else contextlib.nullcontext()
+
+
 def _decide(
     config: Config, model: nn.Module, data: Data, devices: Sequence[Device], capped: bool
 ) -> Decision:
@@ -97,11 +104,11 @@ def _decide(
 def _own_device(job: Job, spec: WorkerSpec, model: nn.Module) -> Device:
     device = torch.device(spec.device)
     hardware, sharers = describe(device), sum(other.device == spec.device for other in job.workers)
-    host_bytes, speed = sizes.free_host_memory(), spec.threads
+    host_bytes, speed, built = sizes.free_host_memory(), spec.threads, held_bytes(model)
     if device.type == "cpu":
         release_free_memory()
         resident = psutil.Process().memory_info().rss
-        free, overhead = host_bytes // sharers + resident, sizes.cpu_overhead(resident - _held_bytes(model))
+        free, overhead = host_bytes // sharers + resident, sizes.cpu_overhead(resident - built)
     else:
         free = torch.cuda.mem_get_info(device)[0] // sharers + torch.cuda.memory_reserved(device)
         overhead = sizes.CUDA_WORKSPACE_BYTES
@@ -113,19 +120,13 @@ def _own_device(job: Job, spec: WorkerSpec, model: nn.Module) -> Device:
         name=spec.device,
         free_bytes=free,
         overhead_bytes=overhead,
+        built_bytes=built,
         native_half=hardware.native_bf16 or hardware.native_fp16,
         host_bytes=host_bytes,
         cpu_neighbours=sharers,
         speed=speed,
         host=f"{socket.gethostname()}/{spec.id.partition('.')[0]}",
     )
-
-
-def _held_bytes(model: nn.Module) -> int:
-    """What the model takes of this process's own memory. A storage that maps a file cannot be resized."""
-    tensors = itertools.chain(model.parameters(), model.buffers())
-    storages = {each.untyped_storage() for each in tensors if each.layout == torch.strided}
-    return sum(storage.nbytes() for storage in storages if storage.resizable())
 
 
 def _named(devices: Sequence[Device]) -> list[Device]:

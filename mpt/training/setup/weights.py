@@ -4,14 +4,14 @@ import torch
 from torch import nn
 
 from mpt.checkpoint.manifest import file_checksum
-from mpt.checkpoint.tensors import read_tensors, write_tensors
+from mpt.checkpoint.tensors import LazyTensor, read_tensors, write_tensors
 from mpt.checkpoint.weights import read_frozen
 from mpt.config import Config
 from mpt.distributed.checkpoint_reader import CheckpointReader
 from mpt.distributed.group import Group
 from mpt.engine.weights import frozen_weights, saved_tensors
 from mpt.errors import InputError
-from mpt.models.stored_dtypes import AS_STORED
+from mpt.models.stored_dtypes import can_map
 from mpt.precision.autocast import is_native
 from mpt.precision.emulation import HALVES
 from mpt.runs.events import Note
@@ -34,8 +34,8 @@ def check_dtypes(model: nn.Module) -> list[Note]:
     return [Note(severity="warning", code="float64", message=message)] if doubles else []
 
 
-def with_stored_dtype(config: Config, spec: WorkerSpec, group: Group) -> Config:
-    """Have `model.hf` load in the type of its files, unless every worker will hold it in fp32 on the host.
+def loads_as_stored(config: Config, spec: WorkerSpec, group: Group) -> bool:
+    """Whether `model.hf` loads in the type of its files, which is of no use to an uncapped CPU in fp32.
 
     transformers then only maps the files, and each tensor is read when it is put where it will stay.
     """
@@ -43,12 +43,8 @@ def with_stored_dtype(config: Config, spec: WorkerSpec, group: Group) -> Config:
     has_half = any(is_native(device, dtype) for dtype in HALVES)
     may_be_half = has_half if spec.precision == "auto" else spec.precision != "fp32"
     gains = device.type != "cpu" or (may_be_half and bool(section.lora or section.freeze))
-    gains |= section.quantize is not None
-    # Weights from init_from are copied into the loaded ones, and a half type would round them.
-    if not section.hf or section.init_from or not any(group.gather(gains)):
-        return config
-    args = {"dtype": AS_STORED, **section.args}
-    return config.model_copy(update={"model": section.model_copy(update={"args": args})})
+    gains |= section.quantize is not None or spec.memory_bytes is not None
+    return can_map(section) and any(group.gather(gains))
 
 
 def load_initial_weights(
@@ -74,7 +70,9 @@ def load_initial_weights(
         built.save_assets(job.run_dir)
         folder.frozen.unlink(missing_ok=True)  # of an attempt that ended before its first checkpoint
         if frozen and not from_hub:
-            write_tensors(folder.frozen, {name: tensor.detach() for name, tensor in frozen.items()})
+            # Each is copied first, since `sparing_memory` sees only what torch itself reads of a file.
+            copies = {name: LazyTensor(t.shape, t.dtype, t.detach().clone) for name, t in frozen.items()}
+            write_tensors(folder.frozen, copies)
             checksum = file_checksum(folder.frozen)
     tensors = saved_tensors(module)
     for name, tensor in {id(t): (name, t) for name, t in tensors.items()}.values():

@@ -1,0 +1,50 @@
+import sys
+
+import psutil
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+from torch import nn
+
+from mpt.footprint.mapped import releasing_files
+from mpt.footprint.model_size import held_bytes
+
+MIB = 2**20
+
+pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="only Linux lists a process's pages")
+
+
+@pytest.fixture
+def mapped(tmp_path):
+    """Eight weights of 4 MiB, each filled with its number, that map one file."""
+    file = tmp_path / "model.safetensors"
+    save_file({str(n): torch.full((MIB,), float(n)) for n in range(8)}, file)
+    return nn.ParameterList(load_file(file).values()).requires_grad_(False)
+
+
+def resident_mib(folder):
+    return sum(each.rss for each in psutil.Process().memory_maps() if str(folder) in each.path) / MIB
+
+
+def test_weights_that_were_read_leave_the_resident_size_and_can_be_read_again(mapped, tmp_path):
+    with releasing_files(mapped):
+        first = [weight.half().max().item() for weight in mapped]
+    released = resident_mib(tmp_path)
+    assert [weight.max().item() for weight in mapped] == first == list(range(8))
+    assert released < 16 and resident_mib(tmp_path) >= 32
+
+
+def test_what_was_written_to_a_weight_or_is_in_no_file_is_kept(mapped):
+    mapped[2][MIB // 2] = 100.0
+    array = torch.ones(MIB).numpy()  # a tensor made from an array cannot be resized either
+    with releasing_files(mapped):
+        mapped[3].add_(1)
+        for _ in range(2):
+            found = [mapped[2].max(), mapped[3].min(), torch.from_numpy(array).min()]
+    assert [each.item() for each in found] == [100, 4, 1]
+
+
+def test_a_mapped_weight_is_not_the_process_own_and_one_on_the_meta_device_would_be(mapped):
+    mapped.append(torch.zeros(10))
+    assert held_bytes(mapped) == 40
+    assert held_bytes(nn.Linear(10, 10, bias=False, device="meta")) == 400
