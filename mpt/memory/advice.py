@@ -64,8 +64,11 @@ def _keeping_the_result(config: Config, workload: Workload, devices: Sequence[De
         yield _Change("distributed.policy=balanced", shardable, devices)
     optional = [replace(device, optional=True) for device in devices]
     if plan := choose_plan(workload, optional):
-        names = [device.name for device, worker in zip(devices, plan.workers, strict=True) if not worker.used]
-        yield _Change(f"distributed.workers without {' and '.join(names)}", workload, optional)
+        idle = [device for device, worker in zip(devices, plan.workers, strict=True) if not worker.used]
+        text = f"distributed.workers without {' and '.join(device.name for device in idle)}"
+        if any(device.keeps_run for device in idle):
+            text = "--node-rank 0 on a host with a larger card, since node 0 keeps the run and must train"
+        yield _Change(text, workload, optional)
 
 
 def _changing_it(config: Config, workload: Workload, devices: Sequence[Device]) -> Iterator[_Change]:

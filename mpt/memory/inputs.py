@@ -1,7 +1,7 @@
 """What the planner is told: the model's size, the devices, and the choices that the config leaves open."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
 from itertools import pairwise
 from typing import Literal
 
@@ -102,6 +102,15 @@ class Device:
     micro_batch_size: int | None = None  # as the user set it
     optional: bool = False  # it may be left out
     host: str = ""
+    keeps_run: bool = False  # it could be left out, but for being the largest of node 0, which must train
     host_memory_bytes: int = 0  # what its host has free for offloaded state
     shared_by: int = 1  # how many CPU workers share one copy of the weights and optimizer state
     failed: Role | None = None  # the role in which it last ran out of memory
+
+
+def with_node_0(devices: Sequence[Device]) -> list[Device]:
+    """The first host keeps the run folder, so its largest card must take part. Any other host may leave."""
+    own = [device for device in devices if device.host == devices[0].host]
+    largest = max(own, key=lambda device: device.memory_bytes)
+    needed = len(own) < len(devices) and all(device.optional for device in own)
+    return [replace(d, optional=False, keeps_run=True) if needed and d is largest else d for d in devices]

@@ -35,11 +35,14 @@ def after_retries(
     specs: Sequence["WorkerSpec"], retries: Sequence[MemoryRetry], node: int = 0
 ) -> list["WorkerSpec"]:
     """The workers that a host starts, of those that its config gives it."""
-    left_out = {worker for retry in retries for worker in retry.left_out}
     failed = {worker: role for retry in retries for worker, role in retry.failed.items()}
-    named = {f"{node}.{index}": spec for index, spec in enumerate(specs)}
     return [
-        spec.model_copy(update={"id": name, "failed_role": failed.get(name)})
-        for name, spec in named.items()
-        if name not in left_out
+        specs[index].model_copy(update={"id": name, "failed_role": failed.get(name)})
+        for index, name in remaining_ids(len(specs), retries, node).items()
     ]
+
+
+def remaining_ids(workers: int, retries: Sequence[MemoryRetry], node: int) -> dict[int, str]:
+    """Of a host's workers, those that are not left out, by their places in its list."""
+    left_out = {worker for retry in retries for worker in retry.left_out}
+    return {index: name for index in range(workers) if (name := f"{node}.{index}") not in left_out}

@@ -62,6 +62,12 @@ def crash(_):
     raise ValueError("my own [/bold] mistake")
 
 
+def leave_out_node_1(_):
+    from mpt.worker.retry import MemoryRetry, RetryNeeded
+
+    raise RetryNeeded(MemoryRetry(message="Its card is too small.", left_out=["1.0"]))
+
+
 def die(_):
     os.kill(os.getpid(), signal.SIGKILL)
 

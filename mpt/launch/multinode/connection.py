@@ -32,6 +32,8 @@ class Hello(BaseModel):
 
 class Start(BaseModel):
     kind: Literal["start"] = "start"
+    nnodes: int  # without the hosts whose workers are all left out
+    node_rank: int  # among those
     port: int  # of torchrun's store
     address: str  # the first host's
     neighbours: int

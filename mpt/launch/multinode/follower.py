@@ -77,7 +77,7 @@ def follow(config: Config, cluster: Cluster, worker: Sequence[str], view: View) 
 def _rendezvous(cluster: Cluster, start: Start, connection: Connection) -> Rendezvous:
     # A host that reached node 0 over loopback is on its machine, and third hosts must reach both.
     address = start.address if is_loopback(connection.local_address) else connection.local_address
-    return Rendezvous(cluster.nnodes, cluster.node_rank, cluster.endpoint(start.port), address)
+    return Rendezvous(start.nnodes, start.node_rank, cluster.endpoint(start.port), address)
 
 
 def _connect(cluster: Cluster, seconds: float, signals: Signals) -> Connection | None:

@@ -16,6 +16,7 @@ from mpt.launch.workers.state import GroupState
 from mpt.launch.workers.torchrun import Rendezvous
 from mpt.runs.events import Ended
 from mpt.worker.job import Job
+from mpt.worker.retry import remaining_ids
 
 
 class RemoteWorkerGroup:
@@ -101,17 +102,22 @@ class Leader:
             connection.close(linger=0)
         self.groups.sort(key=lambda group: group.hello.node_rank)
 
-    def start(self, job: Job) -> Rendezvous:
-        """Have the other hosts start their workers."""
+    def start(self, job: Job) -> Rendezvous | None:
+        """Have the other hosts start their workers. Returns None if all of those are left out."""
+        self._release_idle_hosts(job)
+        if not self.groups:
+            return None
         address = min((group.connection.local_address for group in self.groups), key=is_loopback)
         with socket.socket() as probe:
             probe.bind(("", 0))
             port = probe.getsockname()[1]
-        timeout = self._config.distributed.timeout
-        for group in self.groups:
+        timeout, nnodes = self._config.distributed.timeout, 1 + len(self.groups)
+        for node_rank, group in enumerate(self.groups, 1):
             neighbours = self.neighbours(group.hello)
             group.start(
                 Start(
+                    nnodes=nnodes,
+                    node_rank=node_rank,
                     port=port,
                     address=address,
                     neighbours=neighbours,
@@ -120,11 +126,18 @@ class Leader:
                     timeout=timeout,
                 )
             )
-        return Rendezvous(self._cluster.nnodes, 0, self._cluster.endpoint(port), address)
+        return Rendezvous(nnodes, 0, self._cluster.endpoint(port), address)
 
     def neighbours(self, hello: Hello) -> int:
         everyone = [self.hello, *(group.hello for group in self.groups)]
         return sum(other.workers for other in everyone if other.cores == hello.cores) - hello.workers
+
+    def _release_idle_hosts(self, job: Job) -> None:
+        for group in self.groups[:]:
+            if not remaining_ids(group.hello.workers, job.retries, group.hello.node_rank):
+                message = f"The run goes on without this host. {job.retries[-1].message}"
+                group.connection.send(End(ended=Ended(status="completed", exit_status=0, message=message)))
+                self.groups.remove(group)
 
     def _listen(self) -> socket.socket:
         host, port = self._cluster.host, self._cluster.port

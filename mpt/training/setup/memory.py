@@ -25,7 +25,7 @@ from mpt.footprint.model_size import held_bytes
 from mpt.footprint.planning import plan_job, plan_without_tracing, roomy_job
 from mpt.footprint.samples import longest_batches, smallest_pass, token_lengths
 from mpt.memory.decision import Decision
-from mpt.memory.inputs import Device
+from mpt.memory.inputs import Device, with_node_0
 from mpt.memory.plan import Plan, WorkerMemory
 from mpt.runs.events import Note
 from mpt.tasks.build import Data
@@ -40,7 +40,7 @@ def plan_memory(
     if spec.memory_bytes and spec.device != "cpu":
         cap_allocator(torch.device(spec.device), spec.memory_bytes)
     specs, found = zip(*group.gather((spec, _own_device(job, spec, model))), strict=True)
-    devices, capped = _named(found), any(each.memory_bytes for each in specs)
+    devices, capped = with_node_0(_named(found)), any(each.memory_bytes for each in specs)
     decision = group.broadcast(_decide(job.config, model, data, devices, capped) if group.rank == 0 else None)
     assert decision is not None
     if not decision.fits:
@@ -130,16 +130,10 @@ def _own_device(job: Job, spec: WorkerSpec, model: nn.Module) -> Device:
 
 
 def _named(devices: Sequence[Device]) -> list[Device]:
-    """Name each worker so that it can be told from the others. With several hosts, each keeps its largest."""
-    names, hosts = Counter(device.name for device in devices), {device.host for device in devices}
-    by_size = sorted(range(len(devices)), key=lambda rank: devices[rank].memory_bytes)
-    kept = {devices[rank].host: rank for rank in by_size}.values() if len(hosts) > 1 else ()
+    """Name each worker so that it can be told from the others."""
+    names = Counter(device.name for device in devices)
     return [
-        replace(
-            device,
-            name=device.name if names[device.name] == 1 else f"rank {rank}",
-            optional=device.optional and rank not in kept,
-        )
+        replace(device, name=device.name if names[device.name] == 1 else f"rank {rank}")
         for rank, device in enumerate(devices)
     ]
 

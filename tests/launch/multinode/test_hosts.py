@@ -63,6 +63,19 @@ def test_a_run_that_is_sharded_over_two_hosts_matches_one_process(project, remot
     assert_plain_loops_weights(project.weights())
 
 
+@pytest.mark.parametrize("nnodes", [2, pytest.param(3, marks=pytest.mark.long)])
+def test_the_run_goes_on_without_a_host_whose_workers_are_left_out(project, remote, endpoint, nnodes):
+    remote.order(faulty.leave_out_node_1, step=1, rank=1)
+    with contextlib.ExitStack() as stack:
+        hosts = [remote, Project(remote.folder.with_name("third"))][: nnodes - 1]
+        others = [stack.enter_context(h.start(*node(n, endpoint, nnodes))) for n, h in enumerate(hosts, 1)]
+        project.train(*node(0, endpoint, nnodes))
+        outputs = [other.wait().output for other in others]
+    assert "goes on without this host. Its card is too small." in outputs[0]
+    assert len(project.report()["workers"]) == nnodes - 1
+    assert_plain_loops_weights(project.weights())
+
+
 def test_hosts_that_disagree_on_their_number_are_refused(project, remote, endpoint):
     with remote.start(*node(1, endpoint, nnodes=3)) as second:
         assert "--nnodes 3" in project.train(*node(0, endpoint), status=2).stderr
