@@ -70,8 +70,8 @@ def compare_fine_tune(config: Config, progress: TrialCounter, seconds: float, ro
         progress.begin("warming up")
         first = pool.run(Trial.of(config, ["train.steps=2"]))
         steps = math.ceil(seconds / (first.seconds[-1] / 2))
-        config = with_overrides(config, [f"precision.mode={first.precision}"])
-        config = with_overrides(config, [f"train.steps={max(MIN_STEPS, steps)}"])
+        settled = [f"precision.mode={first.precision}", f"train.steps={max(MIN_STEPS, steps)}"]
+        config = with_overrides(config, settled)
         sizes = {peer: fastest_pass(config, peer, progress) for peer in PEERS}
         peers = [contender(config, peer, size) for peer in PEERS for size in (None, sizes[peer])]
         ours = contender(config, "mpt")

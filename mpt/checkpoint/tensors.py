@@ -77,7 +77,7 @@ def read_tensors(path: Path) -> dict[str, torch.Tensor]:
 
 
 def read_tensor(path: Path, name: str) -> torch.Tensor:
-    """The file is opened for this one, as its pages count as the process's memory while it is mapped."""
+    """Map the file for this tensor alone, so that the pages read are given back when the tensor is freed."""
     with safe_open(path, "pt") as stored:
         return stored.get_tensor(name)
 

@@ -81,9 +81,9 @@ def store_images(records: RecordSet) -> ImageStore:
                     writer.end_sample(fields.get("label"), place)
         bar.finish()
         if faults:
-            shown = faults[:LISTED_FAULTS] + [f"And {len(faults) - LISTED_FAULTS:,} more."] * (
-                len(faults) > LISTED_FAULTS
-            )
+            shown = faults[:LISTED_FAULTS]
+            if more := len(faults) - len(shown):
+                shown.append(f"And {more:,} more.")
             lead = [f"{records.key}: {len(faults):,} images cannot be read."] if len(faults) > 1 else []
             raise InputError("\n".join([*lead, *shown]))
 

@@ -69,7 +69,7 @@ def mlp_forwards(model: nn.Module) -> Forwards:
 
 
 def liger_forwards(model: nn.Module) -> Forwards:
-    """The same norms and MLPs on Liger's Triton kernels. They store as little, so the memory plan holds."""
+    """Norms and MLPs on Liger's Triton kernels. They keep the activations that mpt's own do, and no more."""
     from liger_kernel.transformers.functional import liger_rms_norm, liger_swiglu
 
     def norm(module: Any, x: Tensor) -> Tensor:
