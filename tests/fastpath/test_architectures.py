@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from mpt.fastpath.check import choose_optimizations
+from mpt.fastpath.layers import is_swiglu
 from mpt.fastpath.path import FastPath
 from mpt.fastpath.path import Optimization as Opt
 from mpt.precision.mode import Precision
@@ -147,6 +148,17 @@ def test_an_mlps_own_dropout_is_kept_though_the_check_cannot_see_it():
     batch = chat_batch()
     expected = gradients_of(model, own_loss(model, batch))
     assert_same(model, checked(model)[0], batch, expected)
+
+
+def test_an_mlp_whose_formula_has_a_constant_is_not_replaced():
+    plain = tiny_lm("llama").model.layers[0].mlp
+
+    class Scaled(type(plain)):
+        def forward(self, x):
+            return self.down_proj(self.act_fn(self.gate_proj(x)) * self.up_proj(x) * 1.0001)
+
+    assert is_swiglu(plain)
+    assert not is_swiglu(Scaled(plain.config))
 
 
 @pytest.mark.parametrize(
