@@ -148,11 +148,14 @@ class MemoryGauge:
             statistics = torch.cuda.memory_stats_as_nested_dict(self._device)
             allocated = statistics.get("allocated_bytes", {}).get("all", {})
             return allocated.get("current", 0), allocated.get("peak", 0)
-        import resource  # which Windows lacks, where the precision library imports this module
-
         now = self._process.memory_info().rss
-        peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
-        return now, max(now, peak)
+        return now, max(now, peak_resident_bytes())
+
+
+def peak_resident_bytes() -> int:
+    import resource  # which Windows lacks, where the precision library imports this module
+
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
 
 
 def _require_present(device: torch.device) -> None:

@@ -27,7 +27,6 @@ from mpt.memory.decision import Decision
 from mpt.memory.inputs import Device, TokenLengths
 from mpt.models.meta import build_on_meta
 from mpt.models.spec import ModelSpec
-from mpt.models.stored_dtypes import can_map
 from mpt.tasks.build import build_data
 from mpt.tasks.table import TASKS, choose_task
 from mpt.tasks.task import DEFAULT_LENGTH, Task
@@ -62,7 +61,7 @@ def forecast(config: Config, gpus: Sequence[int] = (), host_bytes: int | None = 
             else _from_data(config)
         )
         host_bytes = host_bytes or sizes.free_host_memory()
-        built = 0 if can_map(config.model) else held_bytes(sketch.model)
+        built = _built_bytes(config, sketch.model)
         devices = _described(config, gpus, host_bytes) if gpus else _configured(config, host_bytes, built)
         decision = plan_job(config, sketch.model, sketch.task, sketch.batches, sketch.lengths, devices)
     parameters = list(sketch.model.parameters())
@@ -72,6 +71,13 @@ def forecast(config: Config, gpus: Sequence[int] = (), host_bytes: int | None = 
         sum(each.numel() for each in parameters),
         sum(each.numel() for each in parameters if each.requires_grad),
     )
+
+
+def _built_bytes(config: Config, model: nn.Module) -> int:
+    """The least that a CPU worker will hold of the model. Files that it converts come on top."""
+    if config.model.hf is None:
+        return held_bytes(model)
+    return sum(each.nbytes for each in model.parameters() if each.requires_grad and config.model.init_from)
 
 
 def _from_data(config: Config) -> _Sketch:

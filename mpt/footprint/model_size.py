@@ -7,8 +7,8 @@ import torch
 from torch import nn
 
 from mpt.config import Config
-from mpt.footprint.mapped import is_mapped
 from mpt.memory.inputs import QUANTIZED_BYTES, ModelSize, Weights
+from mpt.models.mapped import is_mapped
 from mpt.models.quantize import linear_layers
 from mpt.precision.modules import fp32_parameters, repeated_blocks
 

@@ -36,10 +36,10 @@ def describe_misfit(workload: Workload, devices: Sequence[Device]) -> str:
         workload.min_micro_batch_size,
         Role(gradient_checkpointing=workload.gradient_checkpointing[-1]),
     )
-    have = ", ".join(f"{device.name} has {memory(device.memory_bytes)}" for device in devices)
+    have = ", ".join(f"{device.name} has {memory(_rounded_down(device.memory_bytes))}" for device in devices)
     builds = [
-        f" {each.name} needs {memory(each.overhead_bytes + each.built_bytes)} to build the whole model, "
-        "which a CPU worker does before it keeps its part."
+        f" {each.name} needs {memory(each.overhead_bytes + each.built_bytes)} to load the data and build "
+        "the whole model, which a CPU worker does before it keeps its part."
         for each in devices
         if not Budget.of(workload, each).can_build
     ]
@@ -48,6 +48,12 @@ def describe_misfit(workload: Workload, devices: Sequence[Device]) -> str:
         f"{memory(state_bytes(workload, largest, role).device)} unsharded, and the smallest micro-batch "
         f"needs {memory(pass_bytes(workload, largest, role, largest.micro_batch_size or least))} more."
     ) + "".join(builds[:1])
+
+
+def _rounded_down(size: int) -> float:
+    """So that a worker does not seem to have the size that it is advised to get."""
+    tenth = 2**30 / 10
+    return (size + 1) // tenth * tenth if size >= 2**30 else size
 
 
 def _arrangement(plan: Plan, devices: Sequence[Device]) -> Iterator[str]:

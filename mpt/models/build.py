@@ -41,7 +41,7 @@ def build_from_spec(
     if built.adapter_only and settings.freeze:
         built.pinned = False  # an adapter that is frozen is not on the hub
     if settings.init_from is not None and not starts_base(settings):
-        loaded, notes = start_from(built.module, settings.init_from, built.adapter_only)
+        loaded, notes = start_from(built.module, settings.init_from, built.adapter_only, as_stored)
         built.notes += notes
         trainable = {n for n, p in built.module.named_parameters(remove_duplicate=False) if p.requires_grad}
         built.pinned &= loaded <= trainable | {name for name, _ in built.module.named_buffers()}

@@ -11,7 +11,7 @@ from mpt.errors import InputError
 from mpt.extras import require
 from mpt.models.lora import add_lora
 from mpt.models.spec import BuiltModel, Head, ModelSpec
-from mpt.models.stored_dtypes import StoredWeights
+from mpt.models.stored_dtypes import StoredWeights, initialize_in_fp32
 from mpt.runs.events import Note
 from mpt.runs.units import listed
 
@@ -39,13 +39,15 @@ def load_hf(
         raise InputError(
             "model.args: revision and trust_remote_code are keys of `model` itself. Move them up."
         )
-    args = LOADING | settings.args | spec.args
+    args, generator_state = LOADING | settings.args | spec.args, torch.get_rng_state()
     with pretrained.loading(f"{spec.task} model"), quietly():
         if stored := StoredWeights(pretrained, args) if as_stored else None:
             args["dtype"] = stored.dtype
         model, report = auto_class(spec.head).from_pretrained(
             pretrained.name, **args, **pretrained.options, output_loading_info=True
         )
+        if stored:
+            initialize_in_fp32(model, generator_state)
     fresh = sorted({*report["missing_keys"], *(entry[0] for entry in report["mismatched_keys"])})
     notes = stored.undo_rounding(model, report["unexpected_keys"]) if stored else []
     assets = [model.config, model.generation_config] if model.can_generate() else [model.config]

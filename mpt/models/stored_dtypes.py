@@ -1,6 +1,5 @@
 """Loading a Hugging Face model in the types that its files hold. Its config.json may name another."""
 
-import copy
 import re
 from collections import Counter
 from collections.abc import Collection
@@ -10,19 +9,13 @@ import torch
 from torch import Tensor
 
 from mpt.checkpoint.tensors import read_tensors
-from mpt.config import ModelConfig
 from mpt.data.pretrained import Pretrained
-from mpt.models.meta_parameters import meta_parameters
-from mpt.precision.emulation import HALVES
+from mpt.models.mapped import is_mapped
+from mpt.precision.emulation import HALVES, widen
 from mpt.runs.events import Note
 from mpt.runs.units import listed
 
 _FILE_ARGS = {"subfolder", "variant", "use_safetensors", "gguf_file", "cache_dir", "local_files_only"}
-
-
-def can_map(settings: ModelConfig) -> bool:
-    """Weights from init_from are copied into the loaded ones, and a half type would round them."""
-    return settings.hf is not None and settings.init_from is None and "dtype" not in settings.args
 
 
 class StoredWeights:
@@ -49,7 +42,6 @@ class StoredWeights:
 
     def undo_rounding(self, model: Any, unused: Collection[str]) -> list[Note]:
         """Give back their precision to the few tensors that the files hold in a type other than `dtype`."""
-        _recompute_constants(model)
         own, prefix, rounded = model.state_dict(keep_vars=True), f"{model.base_model_prefix}.", []
         ignored = ["inv_freq$", *(model._keys_to_ignore_on_load_unexpected or ())]
         for name, stored in self._tensors.items():
@@ -67,13 +59,17 @@ class StoredWeights:
         return [Note(severity="warning", code="rounded-weights", message=message)] if rounded else []
 
 
-def _recompute_constants(model: Any) -> None:
-    """Buffers that are in no file, such as Gemma's embedding scale, were computed in the weights' type."""
-    saved = model.state_dict().keys()
-    halves = {name: t for name, t in model.named_buffers() if t.dtype in HALVES and name not in saved}
-    if not halves:
+def initialize_in_fp32(model: Any, generator_state: Tensor) -> None:
+    """Make anew what is in no file, such as a new head or Gemma's embedding scale, as an fp32 load would.
+
+    `generator_state` is torch's from before the load. transformers marks the tensors that it has loaded.
+    """
+    made = [t for t in (*model.parameters(), *model.buffers()) if not getattr(t, "_is_hf_initialized", False)]
+    if not any(tensor.dtype in HALVES for tensor in made) or any(map(is_mapped, made)):
         return
-    with meta_parameters(), torch.random.fork_rng(devices=[]):
-        in_fp32 = type(model)._from_config(copy.deepcopy(model.config), dtype=torch.float32)
-    for name, buffer in halves.items():
-        buffer.data = in_fp32.get_buffer(name)
+    for tensor in made:
+        tensor.data = widen(tensor.data)
+    for module in model.modules():
+        module._is_hf_initialized = False
+    torch.set_rng_state(generator_state)
+    model.initialize_weights()

@@ -144,7 +144,7 @@ def _checkpointed_forward(
 
 
 def repeated_blocks(model: nn.Module) -> list[nn.Module]:
-    """The members of the model's outermost lists of layers that have layers of their own."""
+    """The members of the model's lists of layers that have layers of their own. They may be nested."""
     lists = [each for each in model.modules() if isinstance(each, nn.ModuleList | nn.Sequential)]
     members = _callable_parts(member for each in lists for member in each.children())
     blocks = [member for member in members if next(member.children(), None) is not None]

@@ -1,6 +1,7 @@
 """Sharded runs give a plain loop's result, and their checkpoints resume under any other arrangement."""
 
 import copy
+import shutil
 
 import pytest
 import torch
@@ -244,6 +245,18 @@ def test_a_resume_does_not_round_the_masters_of_a_model_that_is_stored_in_half(p
     straight = pool.train(config, tmp_path / "straight")
     pool.train(config, tmp_path / "resumed", stop_after=2)
     assert_weights(pool.train(config, tmp_path / "resumed", resume=True).weights(), straight.weights(), 0)
+
+
+def test_a_resume_under_a_cap_keeps_the_weights_that_are_sent_over_a_mapped_file(pool, tmp_path):
+    model = tiny_lm("llama", hidden_size=256, intermediate_size=512, num_hidden_layers=8)
+    config = chat_job(tmp_path, model, CAPPED)
+    config["distributed"] |= {"sharding": "none", "shared_memory": False}
+    config["log"] = {"answers": 0}
+    straight = pool.train(config, tmp_path / "straight").weights()
+    pool.train(config, tmp_path / "stopped", stop_after=2)
+    for attempt in range(4):  # the weights were lost in a race
+        folder = shutil.copytree(tmp_path / "stopped", tmp_path / str(attempt))
+        assert_weights(pool.train(config, folder, resume=True).weights(), straight, 0)
 
 
 @pytest.mark.parametrize("sharding", arrangements("none", "optimizer", "full"))

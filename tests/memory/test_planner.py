@@ -134,7 +134,7 @@ def test_a_cpu_worker_needs_room_for_the_model_that_it_builds_before_it_keeps_it
     )
     assert choose_plan(workload, maps).sharding == "full"
     assert choose_plan(workload, builds) is None
-    assert "needs 3.7 GiB to build the whole model" in describe_misfit(workload, builds)
+    assert "needs 3.7 GiB to load the data and build the whole model" in describe_misfit(workload, builds)
     assert [worker.peak_bytes for worker in choose_plan(workload, has_room).workers] == [4 * BILLION] * 2
 
 

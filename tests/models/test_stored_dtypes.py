@@ -10,7 +10,8 @@ from mpt.config import ModelConfig
 from mpt.data.pretrained import Pretrained
 from mpt.errors import InputError
 from mpt.models.hf import load_hf
-from mpt.models.spec import CAUSAL_LM, ModelSpec
+from mpt.models.init_from import start_from
+from mpt.models.spec import CAUSAL_LM, Head, ModelSpec
 from tests.support.tiny_lms import tiny_lm
 
 transformers = pytest.importorskip("transformers")
@@ -65,9 +66,37 @@ def test_files_that_are_not_loaded_lend_no_values(tmp_path):
     torch.testing.assert_close(load(tmp_path, subfolder="later").module.state_dict(), wanted.state_dict())
 
 
-def test_a_constant_that_is_in_no_file_is_not_rounded_to_the_weights_type(tmp_path):
-    tiny_lm("gemma2", hidden_size=24).bfloat16().save_pretrained(tmp_path)
-    plain = transformers.AutoModelForCausalLM.from_pretrained(tmp_path, dtype=torch.float32)
-    assert plain.model.embed_tokens.embed_scale != plain.model.embed_tokens.embed_scale.bfloat16()
-    found = dict(load(tmp_path).module.named_buffers())
-    torch.testing.assert_close(found, dict(plain.named_buffers()), atol=0, rtol=0)
+SEQ2SEQ = {"vocab_size": 96, "d_model": 24, "encoder_layers": 1, "decoder_layers": 1, "pad_token_id": 1}
+SEQ2SEQ |= {"encoder_attention_heads": 2, "decoder_attention_heads": 2, "decoder_start_token_id": 1}
+SEQ2SEQ |= {"encoder_ffn_dim": 24, "decoder_ffn_dim": 24}
+
+
+@pytest.mark.parametrize(
+    ("make", "auto_class"),
+    [
+        (lambda: tiny_lm("gemma2", hidden_size=24), "AutoModelForCausalLM"),
+        (lambda: tiny_lm("gptj", rotary_dim=4), "AutoModelForCausalLM"),
+        (lambda: tiny_lm("llama"), "AutoModelForSequenceClassification"),
+        (lambda: transformers.MarianMTModel(transformers.MarianConfig(**SEQ2SEQ)), "AutoModelForSeq2SeqLM"),
+    ],
+    ids=["scale", "table in a buffer", "new head", "table in a weight"],
+)
+def test_what_is_in_no_file_is_as_an_fp32_load_makes_it(tmp_path, make, auto_class):
+    make().bfloat16().save_pretrained(tmp_path)
+    spec, found = ModelSpec("any", Head(auto_class, None), {}, None, None, None), []
+    for as_stored in (False, True):
+        torch.manual_seed(0)
+        pretrained = Pretrained.find(str(tmp_path), None, False)
+        model = load_hf(ModelConfig(hf=str(tmp_path)), spec, pretrained, as_stored).module
+        found.append({**dict(model.named_parameters()), **dict(model.named_buffers()), "next": torch.rand(1)})
+    assert any(tensor.dtype == torch.bfloat16 for tensor in found[1].values())
+    torch.testing.assert_close(*found, atol=0, rtol=0, check_dtype=False)
+
+
+def test_weights_from_init_from_are_not_rounded_to_the_files_type(tmp_path):
+    tiny_lm("llama").bfloat16().save_pretrained(tmp_path)
+    exact, model = {"lm_head.weight": torch.rand(96, 16)}, load(tmp_path).module
+    save_file(exact, tmp_path / "earlier.safetensors")
+    start_from(model, tmp_path / "earlier.safetensors", adapter_only=False, as_stored=True)
+    assert torch.equal(model.lm_head.weight, exact["lm_head.weight"])
+    assert model.model.norm.weight.dtype == torch.bfloat16

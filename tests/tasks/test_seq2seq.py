@@ -6,6 +6,7 @@ from mpt.tasks.prediction import Sampling
 from mpt.tasks.trained import load_trained
 from tests.support import fine_tunes, tiny_hf
 from tests.support.building import data_of, everything_of, whole
+from tests.support.sharded import needs_fsdp
 from tests.support.tiny_hf import write_records
 
 transformers = pytest.importorskip("transformers")
@@ -78,3 +79,14 @@ def test_what_is_cut_or_cannot_be_written_is_reported(tmp_path, t5):
 def test_plain_texts_are_refused_with_the_records_that_the_model_takes(tmp_path, t5):
     with pytest.raises(InputError, match="seq2seq: records of prompt and completion"):
         data_of(write_records(tmp_path / "a.jsonl", [{"text": "a cat"}]), model={"hf": t5})
+
+
+@needs_fsdp
+@fine_tunes.IN_FULL_AND_WITH_LORA
+def test_full_sharding_takes_blocks_that_hold_blocks_of_their_own(pool, tmp_path, t5, lora):
+    job = fine_tunes.records_job(tmp_path, {"hf": t5, "lora": lora}, TRAIN, HELD_OUT)
+    plain = pool.train(job, tmp_path / "whole")
+    job["distributed"] = job["distributed"] | {"sharding": "full"}
+    sharded = pool.train(job, tmp_path / "sharded")
+    assert sharded.series("loss") == pytest.approx(plain.series("loss"), abs=1e-5)
+    assert sharded.metrics == pytest.approx(plain.metrics, rel=1e-4)

@@ -213,7 +213,7 @@ class FullyShardedModel:
 
 
 def _separable_blocks(model: nn.Module) -> dict[str, nn.Module]:
-    """The repeated blocks that share no weight with the rest of the model, by name."""
+    """The outermost repeated blocks that share no weight with the rest of the model, by name."""
     uses = Counter(id(p) for _, p in model.named_parameters(remove_duplicate=False))
     separable = {
         block
@@ -221,6 +221,7 @@ def _separable_blocks(model: nn.Module) -> dict[str, nn.Module]:
         if (own := Counter(id(p) for _, p in block.named_parameters(remove_duplicate=False)))
         and all(uses[each] == count for each, count in own.items())
     }
+    separable -= {inner for block in separable for child in block.children() for inner in child.modules()}
     return {name: module for name, module in model.named_modules() if module in separable}
 
 

@@ -115,7 +115,7 @@ def exceeded_memory(run: Run) -> Iterator[Finding]:
         if limit and peak > limit and run.started and not run.started.resumed_from:
             message = (
                 f"Rank {totals.rank} took {units.memory(peak)} at its peak, over its `memory` of "
-                f"{units.memory(limit)}. Loading the data, validating and saving are not held to it. "
-                "Lower train.eval_batch_size, or keep less of the data in memory."
+                f"{units.memory(limit)}. Set-up, validating and saving are not held to it. "
+                "Raise it, lower train.eval_batch_size, or keep less of the data in memory."
             )
             yield Finding("warning", "over-memory", message, rank=totals.rank)

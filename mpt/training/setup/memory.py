@@ -13,20 +13,20 @@ from torch import nn
 from mpt.config import Config
 from mpt.devices.errors import OutOfMemory
 from mpt.devices.heap import release_free_memory
-from mpt.devices.local import describe, is_out_of_memory
+from mpt.devices.local import describe, is_out_of_memory, peak_resident_bytes
 from mpt.distributed.event_queue import EventQueue
 from mpt.distributed.group import Group
 from mpt.errors import InputError
 from mpt.footprint import devices as sizes
 from mpt.footprint.caps import cap_allocator
 from mpt.footprint.isolated import in_child
-from mpt.footprint.mapped import releasing_files
 from mpt.footprint.model_size import held_bytes
 from mpt.footprint.planning import plan_job, plan_without_tracing, roomy_job
 from mpt.footprint.samples import longest_batches, smallest_pass, token_lengths
 from mpt.memory.decision import Decision
 from mpt.memory.inputs import Device, with_node_0
 from mpt.memory.plan import Plan, WorkerMemory
+from mpt.models.mapped import release_files, releasing_files
 from mpt.runs.events import Note
 from mpt.tasks.build import Data
 from mpt.worker.job import Job, WorkerSpec
@@ -84,7 +84,7 @@ def stepping_down(plan: Plan, spec: WorkerSpec, rank: int) -> Iterator[None]:
 def sparing_memory(spec: WorkerSpec, model: nn.Module) -> contextlib.AbstractContextManager[None]:
     """For the code that reads and places the weights. A CPU worker's cap counts the pages of their files."""
     capped = spec.device == "cpu" and spec.memory_bytes is not None
-    return releasing_files(model) if capped else contextlib.nullcontext()
+    return releasing_files(model.parameters()) if capped else contextlib.nullcontext()
 
 
 def _decide(
@@ -107,8 +107,11 @@ def _own_device(job: Job, spec: WorkerSpec, model: nn.Module) -> Device:
     host_bytes, speed, built = sizes.free_host_memory(), spec.threads, held_bytes(model)
     if device.type == "cpu":
         release_free_memory()
+        release_files(model.parameters())
         resident = psutil.Process().memory_info().rss
         free, overhead = host_bytes // sharers + resident, sizes.cpu_overhead(resident - built)
+        if spec.memory_bytes:  # the files that were read into the model have come and gone
+            built = max(built, peak_resident_bytes() - overhead)
     else:
         free = torch.cuda.mem_get_info(device)[0] // sharers + torch.cuda.memory_reserved(device)
         overhead = sizes.CUDA_WORKSPACE_BYTES

@@ -11,7 +11,6 @@ from mpt.distributed.checkpoint_reader import CheckpointReader
 from mpt.distributed.group import Group
 from mpt.engine.weights import frozen_weights, saved_tensors
 from mpt.errors import InputError
-from mpt.models.stored_dtypes import can_map
 from mpt.precision.autocast import is_native
 from mpt.precision.emulation import HALVES
 from mpt.runs.events import Note
@@ -44,7 +43,7 @@ def loads_as_stored(config: Config, spec: WorkerSpec, group: Group) -> bool:
     may_be_half = has_half if spec.precision == "auto" else spec.precision != "fp32"
     gains = device.type != "cpu" or (may_be_half and bool(section.lora or section.freeze))
     gains |= section.quantize is not None or spec.memory_bytes is not None
-    return can_map(section) and any(group.gather(gains))
+    return section.hf is not None and "dtype" not in section.args and any(group.gather(gains))
 
 
 def load_initial_weights(

@@ -6,8 +6,8 @@ import torch
 from safetensors.torch import load_file, save_file
 from torch import nn
 
-from mpt.footprint.mapped import releasing_files
 from mpt.footprint.model_size import held_bytes
+from mpt.models.mapped import release_files, releasing_files
 
 MIB = 2**20
 
@@ -48,3 +48,9 @@ def test_a_mapped_weight_is_not_the_process_own_and_one_on_the_meta_device_would
     mapped.append(torch.zeros(10))
     assert held_bytes(mapped) == 40
     assert held_bytes(nn.Linear(10, 10, bias=False, device="meta")) == 400
+
+
+def test_the_pages_of_tensors_that_were_dropped_go_with_those_that_are_kept(mapped, tmp_path):
+    assert sum(weight.max().item() for weight in mapped) == 28
+    release_files([mapped[0]])
+    assert resident_mib(tmp_path) == 0 and mapped[7].min() == 7

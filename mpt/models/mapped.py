@@ -1,0 +1,73 @@
+"""Keeping the mapped files of a model's weights out of a worker's resident size, once they are read."""
+
+import contextlib
+import ctypes
+import mmap
+import os
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+import psutil
+import torch
+from torch import Tensor, nn
+from torch.utils._pytree import tree_leaves
+
+from mpt.precision.emulation import EagerMode
+
+_PAGEMAP = "/proc/self/pagemap"  # Linux's table of this process's pages, with 64 bits for each
+_PRESENT, _SWAPPED, _OF_A_FILE = (np.uint64(1 << bit) for bit in (63, 62, 61))
+
+
+def is_mapped(tensor: Tensor) -> bool:
+    """A storage that maps a file cannot be resized."""
+    return (
+        type(tensor) in (Tensor, nn.Parameter)
+        and tensor.is_cpu
+        and tensor.layout == torch.strided
+        and not tensor.untyped_storage().resizable()
+    )
+
+
+@contextlib.contextmanager
+def releasing_files(tensors: Iterable[Tensor]) -> Iterator[None]:
+    """Unmap the pages of a mapped tensor after each operation on it. They stay in the system's cache.
+
+    A file's tensors share one mapping, so its pages would otherwise stay until the last of them is freed.
+    """
+    with _Releasing() if any(map(is_mapped, tensors)) else contextlib.nullcontext():
+        yield
+
+
+def release_files(tensors: Iterable[Tensor]) -> None:
+    """Unmap all that has been read of the files that these tensors map."""
+    places = [tensor.data_ptr() for tensor in tensors if is_mapped(tensor)]
+    if places and os.access(_PAGEMAP, os.R_OK):
+        for mapping in psutil.Process().memory_maps(grouped=False):
+            start, end = (int(address, 16) for address in mapping.addr.split("-"))
+            if any(start <= place < end for place in places):
+                _release(start, end - start)
+
+
+class _Releasing(EagerMode):
+    def __torch_dispatch__(
+        self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        result = func(*args, **(kwargs or {}))
+        # A collective returns while another thread still writes, and a release would undo those writes.
+        if func.namespace == "aten" and os.access(_PAGEMAP, os.R_OK):
+            for storage in (each.untyped_storage() for each in tree_leaves(args) if is_mapped(each)):
+                _release(storage.data_ptr(), storage.nbytes())
+        return result
+
+
+def _release(address: int, size: int) -> None:
+    first = -(-address // mmap.PAGESIZE)
+    count = (address + size) // mmap.PAGESIZE - first
+    if count <= 0:
+        return
+    pages = np.fromfile(_PAGEMAP, np.uint64, count, offset=8 * first)
+    # A page that has been written to is no longer the file's, and its content would be lost.
+    if len(pages) == count and (pages[pages & (_PRESENT | _SWAPPED) > 0] & _OF_A_FILE).all():
+        start, length = ctypes.c_void_p(first * mmap.PAGESIZE), ctypes.c_size_t(count * mmap.PAGESIZE)
+        ctypes.CDLL(None).madvise(start, length, mmap.MADV_DONTNEED)
