@@ -57,19 +57,19 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
 )
 _COMMANDS: dict[str, Callable[..., None]] = {
-    "train": train,
+    "init": init,
     "check": check,
-    "plan": plan,
-    "sweep": sweep,
-    "bench": bench,
-    "inspect-run": inspect_run,
-    "devices": devices,
-    "parity": parity,
+    "train": train,
     "eval": evaluate,
     "predict": predict,
     "chat": chat,
     "export": export,
-    "init": init,
+    "inspect-run": inspect_run,
+    "plan": plan,
+    "sweep": sweep,
+    "bench": bench,
+    "devices": devices,
+    "parity": parity,
     "schema": schema,
 }
 for _name, _function in _COMMANDS.items():

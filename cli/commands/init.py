@@ -63,7 +63,7 @@ def init(
     if folder.resolve() != Path.cwd():
         print(f"  cd {shlex.quote(str(folder))}")
     print("  mpt check train.yaml")
-    print("  mpt train train.yaml")
+    print("  mpt train train.yaml --run-dir runs/first")
 
 
 def _copy(source: Path, destination: Path) -> None:

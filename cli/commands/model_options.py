@@ -27,8 +27,8 @@ Checkpoint = Annotated[
     str | None,
     typer.Option(
         metavar="WHICH",
-        help="The weights to load: best, latest, or a checkpoint's name or step number. "
-        "By default, the final weights.",
+        help="The weights to load: final, best, latest, or a checkpoint's name or step number. "
+        "By default final, or latest if the run has not finished.",
         show_default=False,
     ),
 ]

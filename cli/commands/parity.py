@@ -12,8 +12,9 @@ def parity(
     backend: Annotated[
         str,
         typer.Option(
+            metavar="WHAT",
             help="What to test: torch (every torch device), one device (cpu, cuda:N), "
-            "wgpu (mpt's WebGPU kernels), or all."
+            "wgpu (mpt's WebGPU kernels), or all.",
         ),
     ] = "torch",
     repeats: Annotated[

@@ -14,6 +14,15 @@ from mpt.runs.run import Run
 from mpt_cli.views.samples import sample_sections
 from mpt_cli.views.terminal import facts, findings_list, heading, make_console, show, table, text
 
+_WORKER_COLUMNS = (
+    "A worker's rank is its number. It starts with that many samples of each batch, and takes at most a "
+    "micro-batch in one pass. Loaders are processes that fetch its data."
+)
+_COSINES = (
+    "A cosine of 1 means that the gradient points the same way as fp32's. precision.mode: auto passes over "
+    "a precision that is too far from that."
+)
+
 
 def print_plan(folder: RunFolder) -> None:
     show(make_console(), *_plan(load_run(folder.path)))
@@ -29,6 +38,7 @@ def _plan(run: Run) -> Iterator[RenderableType]:
     for _, compared in sorted(run.comparisons.items()):
         yield heading(f"One batch in each precision, on rank {compared.rank}")
         yield from _comparison(compared)
+        yield text(_COSINES, "dim")
         yield text("Training may start on another batch, so its first loss may differ from these.", "dim")
     if run.notes:
         yield heading("Notes")
@@ -61,6 +71,7 @@ def _workers(started: Started) -> Iterator[RenderableType]:
         for plan in started.workers
     ]
     yield table(["rank", "device", "precision", "samples", "micro-batch", "threads", "loaders"], rows, left=3)
+    yield text(_WORKER_COLUMNS, "dim")
     yield ""
     yield facts((f"rank {plan.rank}", choice(plan)) for plan in started.workers)
 
@@ -74,9 +85,9 @@ def choice(plan: WorkerPlan) -> str:
     """A worker's hardware, why it has its precision, and what its fast path does."""
     precision = plan.precision_reason and f"{plan.precision}: {plan.precision_reason}"
     fast_path = ", ".join(plan.fast_path)
-    fast_path = (
-        fast_path
-        and f"The fast path skips needless work, and gave the model's own loss. It uses {fast_path}."
+    fast_path = fast_path and (
+        "The fast path skips needless work, and gave the model's own loss. "
+        f"docs/fast-path.md explains its parts: {fast_path}."
     )
     return "\n".join(filter(None, (plan.hardware, precision, fast_path)))
 
@@ -99,7 +110,9 @@ def _comparison(compared: Compared) -> Iterator[RenderableType]:
             worst = ", ".join(
                 f"{name or '(model)'} {_cosine(cosine)}" for name, cosine in trial.worst_modules
             )
-            yield Text.assemble((f"worst modules in {trial.precision}: ", "dim"), text(worst))
+            yield Text.assemble(
+                (f"modules with the lowest cosines in {trial.precision}: ", "dim"), text(worst)
+            )
 
 
 def _cosine(value: float | None) -> str:

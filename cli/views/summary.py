@@ -21,11 +21,13 @@ _MOST_FINDINGS = 5
 def print_summary(folder: RunFolder, ended: Ended | None = None) -> None:
     run = load_run(folder.path, REPORT_ROWS)
     run.ended = ended or run.ended  # on a full disk, the ending may not have been recorded
-    # Notes of the lowest severity were shown as they came.
+    # Notes of the lowest severity were shown as they came, and each fix is offered once.
     said = {note.code for note in run.notes if note.severity == "info"}
-    findings = [
-        finding for finding in find_all(run) if finding.severity != "info" or finding.code not in said
-    ]
+    findings: list[Finding] = []
+    for finding in find_all(run):
+        advised = finding.fix is not None and any(each.fix == finding.fix for each in findings)
+        if finding.severity != "info" or not (finding.code in said or advised):
+            findings.append(finding)
     console = make_console()
     show(console, "", *overview(run, findings[:_MOST_FINDINGS]))
     if len(findings) > _MOST_FINDINGS:
@@ -65,7 +67,7 @@ def _results(run: Run) -> Iterator[tuple[str, str]]:
         yield "validation", phrases.metrics(last.metrics) + when
     yield "speed", phrases.speed(progress.samples, progress.tokens, progress.train_seconds)
     yield "workers", phrases.setup(started)
-    yield "gain", run.gain.message if run.gain else ""
+    yield "early gain", run.gain.message if run.gain else ""
     yield "el-che", phrases.window(progress)
     if run.setting("log.statistics", True):
         yield from phrases.scalers(progress)

@@ -21,7 +21,7 @@ def choose_format(out: Path, requested: str | None, model: ModelConfig, merge: b
     if chosen is None:
         raise InputError(f"cannot tell the format of {out}; end it in .safetensors or .pt, or give --format")
     if merge and model.lora is None:
-        raise InputError("--merge folds in a LoRA adapter, and this run has none")
+        raise InputError("--merge folds in a LoRA adapter, and this run has none. Leave out --merge.")
     if merge and model.hf and chosen != "pretrained":
         raise InputError(f"--merge writes a folder for from_pretrained; name one, such as {out.stem}")
     return chosen

@@ -19,10 +19,11 @@ from mpt.errors import InputError
 from mpt.inference.inputs import explaining_keys
 from mpt.inference.loading import in_parts, load_model, readable
 from mpt.inference.pool import InferencePool
-from mpt.inference.request import ModelRequest, say_notes
+from mpt.inference.request import ModelRequest, say, say_notes
 from mpt.runs.events import Note
 from mpt.runs.folder import RunFolder
 from mpt.runs.saved_config import load_saved_config
+from mpt.runs.units import plural
 from mpt.training.evaluation import VALIDATION, MetricSums
 from mpt.worker.job import WorkerSpec
 
@@ -45,6 +46,8 @@ def evaluate_model(
     with explaining_keys(KEY) if data else contextlib.nullcontext():
         metrics, samples, notes = _score(request, data, workers)
     say_notes(notes)
+    if data is None and request.config.data.val is None:
+        say(f"These are the scores of the {plural(samples, 'sample')} that data.val_fraction holds out.")
     if request.config.ema and request.run_dir is not None:
         averaged = _score(dataclasses.replace(request, ema=True), data, workers)[0]
         metrics |= {f"val_ema_{name.removeprefix('val_')}": value for name, value in averaged.items()}

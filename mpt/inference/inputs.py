@@ -50,11 +50,18 @@ def plainer_sources(source: FileSource, config: Config) -> list[FileSource]:
 
 
 @contextlib.contextmanager
-def explaining_keys(key: str) -> Iterator[None]:
-    """The readers advise keys of a config. Say how a command line sets those of the source named `key`."""
+def explaining_keys(key: str, field: str | None = None) -> Iterator[None]:
+    """The readers advise keys of a config. Say how a command line sets those of the source named `key`.
+
+    `field` is the one that the run needs, where the readers would list those of every task.
+    """
     try:
         yield
     except InputError as error:
+        found, lists_all, _ = str(error).partition(", but mpt needs one of these:")
+        if field and lists_all:
+            advice = f"Name its column with --field {field}=COLUMN. A table needs a header in its first row"
+            raise InputError(f'{found}, but this run reads the field "{field}". {advice}.') from None
         if re.search(rf"[Ss]et {re.escape(key)}\.", str(error)):
             raise InputError(f"{error}\nTo set a key, give {key} as a mapping, such as {MAPPING}.") from None
         if re.search("`fields`|as in fields:", str(error)):

@@ -25,8 +25,11 @@ from mpt.inference.loading import in_parts, load_model, readable
 from mpt.inference.pool import InferencePool
 from mpt.inference.request import ModelRequest, say, say_notes
 from mpt.inference.writers import Row
+from mpt.models.spec import ModelSpec
+from mpt.runs.folder import RunFolder
 from mpt.runs.units import listed
 from mpt.tasks.prediction import REMARK, Prediction, Sampling
+from mpt.tasks.table import TASKS
 from mpt.worker.job import WorkerSpec
 
 BATCHES_SORTED = 32  # records are ordered by length within this many batches, so that they need less padding
@@ -39,16 +42,20 @@ class PredictJob:
     sampling: Sampling
     seed: int
 
+    def input_field(self) -> str | None:
+        spec = self.model.run_dir and ModelSpec.read(RunFolder(self.model.run_dir))
+        return TASKS[spec.task].input_field if spec and spec.task in TASKS else None
+
     def files(self) -> list[Path]:
         if isinstance(self.source, Target):
             return []
-        with explaining_keys(KEY):
+        with explaining_keys(KEY, self.input_field()):
             return find_reader(readable(self.source, self.model.config, KEY, answers=False), KEY)[1]
 
 
 def predict_rows(job: PredictJob, workers: list[WorkerSpec]) -> Generator[Row, None, None]:
     """The rows as they become known. What was cut or renamed is said on standard error at the end."""
-    with explaining_keys(KEY):
+    with explaining_keys(KEY, job.input_field()):
         yield from _predicted_rows(job, workers)
 
 

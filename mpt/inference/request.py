@@ -33,7 +33,9 @@ class ModelRequest:
         """Without a `checkpoint`, the final weights, or the latest of a run that has not finished."""
         run = RunFolder(run_dir.absolute())
         if not run.config.is_file():
-            raise InputError(f"{run_dir} is not a run folder: it has no {run.config.name}")
+            inside = sorted(file.parent for file in run_dir.glob(f"*/{run.config.name}"))
+            advice = f"one inside it, such as {inside[-1]}" if inside else "the one that `mpt train` printed"
+            raise InputError(f"{run_dir} is not a run folder: it has no {run.config.name}. Give {advice}.")
         if checkpoint is None:
             checkpoint = "final" if run.model.is_file() else "latest"
             if checkpoint == "latest":

@@ -26,8 +26,14 @@ class _Change:
 
 def ways_to_fit(config: Config, workload: Workload, devices: Sequence[Device]) -> list[str]:
     """What would fit where nothing does: first what keeps the result, then what changes it."""
-    changes = (*_keeping_the_result(config, workload, devices), *_changing_it(config, workload, devices))
-    found = [change.text for change in changes if choose_plan(change.workload, change.devices)]
+    found = [
+        change.text
+        for change in _keeping_the_result(config, workload, devices)
+        if choose_plan(change.workload, change.devices)
+    ]
+    for change in _changing_it(config, workload, devices):
+        if plan := choose_plan(change.workload, change.devices):
+            found.append(change.text if plan.offload == "none" else f"{change.text}, and still needs offload")
     return found + list(_more_memory(workload, devices))
 
 

@@ -52,7 +52,7 @@ def parameters(started: Started) -> str:
     text = f"{units.count(started.parameters)} parameters"
     if started.trainable_parameters != started.parameters:
         text += f", {units.count(started.trainable_parameters)} trainable"
-    return text + (", channels_last" if started.channels_last else "")
+    return text + (", with images in channels_last layout" if started.channels_last else "")
 
 
 def data(started: Started) -> str:

@@ -78,6 +78,7 @@ class CausalLM(Task):
     name = "causal-lm"
     kinds = ("text", "completion", "messages")
     takes = "text, or records of text, of prompt and completion, or of messages"
+    input_field = "prompt"
     head = CAUSAL_LM
     _packs_apart = False
 

@@ -43,6 +43,7 @@ class Classification(Task):
     name = "classification"
     kinds: ClassVar[tuple[Kind, ...]] = ("labelled",)
     takes = "records of text and label"
+    input_field = "text"
     head = SEQUENCE_CLASSIFIER
     input_name = "input_ids"
 

@@ -100,6 +100,7 @@ class DPO(Task):
     name = "dpo"
     kinds = ("preference",)
     takes = "records of prompt, chosen and rejected"
+    input_field = "prompt"
     head = CAUSAL_LM
     own_loss = True
 

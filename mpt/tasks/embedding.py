@@ -54,6 +54,7 @@ class Embedding(Task):
     name = "embedding"
     kinds = ("pairs",)
     takes = "records of anchor and positive"
+    input_field = "text"
     head = Head("AutoModel", "FEATURE_EXTRACTION", new=True)
     own_loss = whole_batch = True
 

@@ -27,6 +27,7 @@ class ImageClassification(Classification):
     name = "image-classification"
     kinds = ("image",)
     takes = "a folder of images for each class, or records of image and label"
+    input_field = "image"
     head = Head("AutoModelForImageClassification", None, new=True)
     input_name = "pixel_values"
 

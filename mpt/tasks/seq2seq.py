@@ -63,6 +63,7 @@ class Seq2Seq(Task):
     name = "seq2seq"
     kinds = ("completion",)
     takes = "records of prompt and completion"
+    input_field = "prompt"
     head = Head("AutoModelForSeq2SeqLM", "SEQ_2_SEQ_LM")
 
     @classmethod

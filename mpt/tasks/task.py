@@ -39,6 +39,7 @@ class Task(ABC):
     name: ClassVar[str]  # the value of model.task
     kinds: ClassVar[tuple[Kind, ...]] = ()  # of the records that it learns from
     takes: ClassVar[str] = ""  # those records, in words
+    input_field: ClassVar[str | None] = None  # the one that a prediction usually reads
     head: ClassVar[Head | None] = None  # what it loads for model.hf
     own_loss: ClassVar[bool] = False  # the config's `loss` has no place in it
     whole_batch: ClassVar[bool] = False  # `features` and `batch_loss` take the place of `loss`

@@ -188,7 +188,7 @@ def test_the_plan_of_a_real_check(pool, tmp_path, capsys):
     print_plan(load_run(pool.train(config, tmp_path / "check", check=True).folder).folder)
     output = capsys.readouterr().out
     assert "11 samples a step, split 6 + 5" in output and "BatchNorm sees only" in output
-    assert "gradient cosine" in output and "worst modules in fp16" in output
+    assert "gradient cosine" in output and "lowest cosines in fp16" in output
     assert next(line for line in output.splitlines() if line.startswith("1 ")).split()[-4:-2] == ["5", "3"]
 
 

@@ -22,7 +22,7 @@ from mpt.config import load_config
 from mpt.launch.multinode.cluster import parse_cluster
 from mpt.sweep.grid import plan_trials
 from mpt_cli.main import app
-from tests.support import sandbox
+from tests.support import sandbox, tiny_hf
 from tests.support.cli import run_mpt
 from tests.support.pages import PAGES, ROOT, anchors, blocks, prose
 
@@ -249,6 +249,9 @@ USES = {
 def test_python_runs(block, stock, tmp_path, monkeypatch):
     shutil.copytree(stock / "finished", tmp_path / "runs/my-run")
     monkeypatch.chdir(tmp_path)
+    if "my-model" in block.text:
+        pytest.importorskip("transformers")
+        tiny_hf.save_gpt(tmp_path / "my-model")
     names = assumed_names()
     exec(compile("\n" * block.line + block.text, block.page, "exec"), names)
     if defined := re.search(r"^def (\w+)", block.text, re.MULTILINE):

@@ -94,6 +94,7 @@ def test_bad_input_is_named_and_nothing_is_lost(mpt, sorter, tmp_path):
     mpt.refuses("needs a model that writes text", "chat", run)
     mpt.refuses("does nothing to a trained model", "eval", run, "optimizer.lr=1")
     mpt.refuses("is not a run folder", "eval", tmp_path)
+    mpt.refuses(f"Give one inside it, such as .*{run.name}", "eval", run.parent)
 
 
 def test_files_that_are_left_out_are_named(mpt, sorter, tmp_path):

@@ -1,4 +1,5 @@
 # Teach a chat model a way of answering, with LoRA. Afterwards: mpt chat RUN
+name: chat
 model:
   hf: HuggingFaceTB/SmolLM2-135M-Instruct  # a hub name or a folder; this one is a 270 MB download
   lora: {rank: 8, alpha: 16}  # remove this to train every weight, with an lr near 2e-5

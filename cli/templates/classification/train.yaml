@@ -1,4 +1,5 @@
 # Sort texts into classes. Afterwards: mpt predict RUN tickets.csv
+name: classifier
 model:
   hf: sentence-transformers/all-MiniLM-L6-v2  # a hub name or a folder; this one is a 90 MB download
 data:

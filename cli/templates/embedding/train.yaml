@@ -1,4 +1,5 @@
 # Teach an encoder to place each question near its answer. Afterwards: mpt predict RUN pairs.csv
+name: embedder
 model:
   hf: sentence-transformers/all-MiniLM-L6-v2  # a hub name or a folder; this one is a 90 MB download
 data:

@@ -1,4 +1,5 @@
 # Teach an encoder-decoder to rewrite a text. Afterwards: mpt predict RUN orders.csv
+name: rewriter
 model:
   hf: google-t5/t5-small  # a hub name or a folder; this one is a 240 MB download
 data:

@@ -155,7 +155,7 @@ def _unpaid_worker(run: Run, started: Started, pace: Pace) -> _Remedy | None:
     who = f"{others[0]} does not pay for itself" if len(others) == 1 else "the other workers do not pay"
     return _Remedy(
         "unpaid-worker",
-        f"Under {started.policy}, {who}: rank {best} spends "
+        f"Under the policy {started.policy}, {who}: rank {best} spends "
         f"{(worker.wait + worker.sync) / pace.step_seconds:.0%} of the time waiting and syncing.",
         f"Rank {best} alone would be {{}}."
         + ("" if one_host else f" Train on {host} only, without --nnodes."),
