@@ -117,4 +117,4 @@ def test_the_built_in_gpt_writes_its_likeliest_bytes(mpt, train, tmp_path):
 def test_a_file_without_the_runs_field_is_told_of_that_field_alone(mpt, tutor, tmp_path):
     (tmp_path / "a.jsonl").write_text('{"words": "cat"}\n')
     message = 'fields words, but this run reads the field "prompt". Name its column with --field prompt='
-    mpt.refuses(message, "predict", tutor.folder, tmp_path / "a.jsonl")
+    mpt.refuses(message, "predict", tutor[0], tmp_path / "a.jsonl")
