@@ -156,9 +156,9 @@ def main() -> None:
                 "168M, 2.1 and 2.1 GiB": (large, ["2.1GiB", "2.1GiB"]),
                 "SmolLM2-135M, 2.4 and 2.1 GiB": (chat_job(folder), ["2.4GiB", "2.1GiB"]),
                 "SmolLM2-135M with DPO, 2.1 and 2.1 GiB": (preference_job(folder), ["2.1GiB", "2.1GiB"]),
-                "SmolLM2-360M with LoRA, 1.7 and 1.7 GiB": (
+                "SmolLM2-360M with LoRA, 1.8 and 1.8 GiB": (
                     chat_job(folder, LARGER_LLAMA, 128),
-                    ["1.7GiB", "1.7GiB"],
+                    ["1.8GiB", "1.8GiB"],
                 ),
             }
             rows = [

@@ -32,7 +32,11 @@ def state_bytes(workload: Workload, device: Device, role: Role) -> State:
 def pass_bytes(workload: Workload, device: Device, role: Role, samples: float) -> int:
     """The activations and passing gradients of one micro-batch."""
     compute: Compute = "fp32" if not device.half else "cast" if role.cast_model else "autocast"
-    return workload.pass_bytes(compute, role.gradient_checkpointing).at(samples)
+    activations = workload.pass_bytes(compute, role.gradient_checkpointing).at(samples)
+    if role.sharding != "full":
+        return activations
+    # Before the pass, the weights outside the blocks arrive in a buffer, and are copied out of it.
+    return max(activations, workload.model.outside_blocks.frozen_bytes(workload.all_bf16))
 
 
 def tensor_bytes(workload: Workload, device: Device, role: Role, samples: float) -> int:

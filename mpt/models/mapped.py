@@ -4,7 +4,7 @@ import contextlib
 import ctypes
 import mmap
 import os
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -29,14 +29,12 @@ def is_mapped(tensor: Tensor) -> bool:
     )
 
 
-@contextlib.contextmanager
-def releasing_files(tensors: Iterable[Tensor]) -> Iterator[None]:
+def releasing_files(tensors: Iterable[Tensor]) -> contextlib.AbstractContextManager[Any]:
     """Unmap the pages of a mapped tensor after each operation on it. They stay in the system's cache.
 
     A file's tensors share one mapping, so its pages would otherwise stay until the last of them is freed.
     """
-    with _Releasing() if any(map(is_mapped, tensors)) else contextlib.nullcontext():
-        yield
+    return _Releasing() if any(map(is_mapped, tensors)) else contextlib.nullcontext()
 
 
 def release_files(tensors: Iterable[Tensor]) -> None:

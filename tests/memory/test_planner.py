@@ -126,6 +126,13 @@ def test_a_misfit_names_the_pass_that_its_peak_is_for():
     assert [worker.micro_batch_size for worker in plan.workers] == [2, 2]
 
 
+def test_full_sharding_has_room_to_gather_frozen_embeddings():
+    small = job(BILLION // 100, frozen=BILLION, sample=1000, modes=(("full", "none"),))
+    large = replace(small, model=replace(small.model, outside_blocks=Weights(frozen=GIB // 4)))
+    without, with_them = (choose_plan(each, cards(24, 24)).workers[0].peak_bytes for each in (small, large))
+    assert with_them - without == pytest.approx(2 * GIB, rel=1e-3)
+
+
 def test_a_cpu_worker_needs_room_for_the_model_that_it_builds_before_it_keeps_its_part():
     workload = job(BILLION // 100, frozen=BILLION)
     maps, builds, has_room = (

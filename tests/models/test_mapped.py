@@ -1,4 +1,5 @@
 import sys
+import weakref
 
 import psutil
 import pytest
@@ -54,3 +55,10 @@ def test_the_pages_of_tensors_that_were_dropped_go_with_those_that_are_kept(mapp
     assert sum(weight.max().item() for weight in mapped) == 28
     release_files([mapped[0]])
     assert resident_mib(tmp_path) == 0 and mapped[7].min() == 7
+
+
+def test_a_weight_that_is_replaced_meanwhile_is_freed(mapped):
+    first = weakref.ref(mapped[0])
+    with releasing_files(mapped.parameters()):
+        mapped[0] = torch.zeros(1)
+        assert first() is None

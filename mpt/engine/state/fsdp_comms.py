@@ -38,7 +38,8 @@ class Shard:
 
     def padded_bytes(self, workers: int) -> Tensor:
         missing = self.rows(workers) * self.shape[1:].numel() - self.local.numel()
-        return F.pad(self.local.reshape(-1), (0, missing)).view(torch.uint8)
+        flat = self.local.reshape(-1)
+        return (F.pad(flat, (0, missing)) if missing else flat).view(torch.uint8)
 
 
 class BlockCollectives:
@@ -92,14 +93,19 @@ class BlockCollectives:
     def finish_pass(self) -> None:
         self._require_agreement(_IDLE)
 
-    def own_bytes(self, block: int) -> Tensor:
-        """What this worker sends in a block's all-gather, laid out as FSDP2 lays it out."""
-        return torch.cat([shard.padded_bytes(self._group.size) for shard in self._blocks[block][1]])
+    def own_parts(self, block: int) -> list[Tensor]:
+        """What this worker sends in a block's all-gather, in the order in which FSDP2 lays it out."""
+        return [shard.padded_bytes(self._group.size) for shard in self._blocks[block][1]]
 
     def _serve(self, block: int) -> None:
         with _communicating():
-            own = self.own_bytes(block).to(self._device)
-            self._gather(own.new_empty(len(own) * self._group.size), own)
+            parts = self.own_parts(block)
+            shape = self._group.size, sum(map(len, parts))
+            output = torch.empty(shape, dtype=torch.uint8, device=self._device)
+            own = output[self._group.rank]
+            for place, part in zip(own.split([len(part) for part in parts]), parts, strict=True):
+                place.copy_(part)
+            self._gather(output.view(-1), own)
 
     def _gather(self, output: Tensor, own: Tensor) -> None:
         with _communicating():
@@ -161,14 +167,19 @@ class _AllGather(_Collective):
     ) -> None:
         if not self.checked:
             self.checked = True
-            if not torch.equal(
-                self.collectives.own_bytes(self.block).cpu(), input_tensor.view(torch.uint8).cpu()
-            ):
+            if not _is_joined_from(input_tensor.view(torch.uint8), self.collectives.own_parts(self.block)):
                 raise MptError(
                     f"distributed.sharding: full does not know how torch {torch.__version__} lays out its "
                     "shards. Use distributed.sharding=optimizer, or torch 2.13."
                 )
         self.collectives.all_gather(self.block, output_tensor, input_tensor)
+
+
+def _is_joined_from(whole: Tensor, parts: Sequence[Tensor]) -> bool:
+    sizes = [len(part) for part in parts]
+    return len(whole) == sum(sizes) and all(
+        torch.equal(found.cpu(), part.cpu()) for found, part in zip(whole.split(sizes), parts, strict=True)
+    )
 
 
 class _ReduceScatter(_Collective):
