@@ -1,6 +1,7 @@
 """One loader process, and the thread that talks to it."""
 
 import contextlib
+import functools
 import gc
 import os
 import pickle
@@ -11,6 +12,7 @@ import time
 import traceback
 from concurrent.futures import Future, ThreadPoolExecutor
 from multiprocessing.connection import Connection
+from multiprocessing.process import BaseProcess
 from typing import Any
 
 import numpy as np
@@ -21,17 +23,13 @@ from mpt.data.batches import map_tensors, pinned
 from mpt.data.open_files import OpenFile, files_being_read
 from mpt.data.source import Source
 from mpt.errors import MptError
+from mpt.forking import start_fork
 
 
 class Loader:
     def __init__(self, source: Source, pin_for: torch.device | None) -> None:
-        # Forking shares the dataset's memory and needs no pickling, but is safe only on Linux.
-        context: Any = torch.multiprocessing.get_context("fork" if sys.platform == "linux" else "spawn")
-        self._connection, theirs = context.Pipe()
-        inherited = files_being_read() if sys.platform == "linux" else []
-        arguments = source, theirs, os.getpid(), inherited
-        self.process = context.Process(target=_serve, args=arguments, daemon=True)
-        self.process.start()
+        self._connection, theirs = torch.multiprocessing.Pipe()
+        self.process = _start(source, theirs)
         theirs.close()
         self._pin_for = pin_for
         self._thread = ThreadPoolExecutor(1, thread_name_prefix="mpt-loader")
@@ -63,6 +61,16 @@ class Loader:
             return batch
         with torch.cuda.device(self._pin_for):
             return map_tensors(pinned, batch)
+
+
+def _start(source: Source, connection: Connection) -> BaseProcess:
+    serve = functools.partial(_serve, source, connection, os.getpid())
+    # Forking shares the dataset's memory and needs no pickling, but is safe only on Linux.
+    if sys.platform == "linux":
+        return start_fork(functools.partial(serve, files_being_read()))
+    process = torch.multiprocessing.get_context("spawn").Process(target=serve, args=([],), daemon=True)
+    process.start()
+    return process
 
 
 def _serve(source: Source, connection: Connection, parent: int, inherited: list[OpenFile]) -> None:

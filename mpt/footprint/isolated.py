@@ -9,6 +9,7 @@ import psutil
 import torch
 
 from mpt.errors import InputError
+from mpt.forking import start_fork
 
 Result = TypeVar("Result")
 
@@ -31,10 +32,9 @@ def in_child(function: Callable[[], Result], idle_seconds: float = 15, busy_seco
         finally:
             os._exit(0)  # without flushing files that are the parent's
 
-    child = multiprocessing.get_context("fork").Process(target=run, daemon=True)
     with ours:
         with theirs:
-            child.start()
+            child = start_fork(run)
         try:
             process, used = psutil.Process(child.pid), 0.0
             while not ours.poll(idle_seconds):
