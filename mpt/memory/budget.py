@@ -23,16 +23,12 @@ class Budget:
     def of(cls, workload: Workload, device: Device, retreat: float = 1.0) -> "Budget":
         """A device that has run out of memory gets `retreat` times what it was thought to need then."""
         budget = cls(workload, device, round(device.memory_bytes * (1 - HEADROOM)) - device.overhead_bytes)
-        if not budget.can_build:
+        if not device.can_build:
             return replace(budget, tensors=-1)
         if device.failed is None:
             return budget
         needed = tensor_bytes(workload, device, device.failed, budget.smallest_pass)
         return replace(budget, tensors=min(budget.tensors, int(retreat * needed) - 1))
-
-    @property
-    def can_build(self) -> bool:
-        return self.device.overhead_bytes + self.device.built_bytes <= self.device.memory_bytes
 
     @property
     def smallest_pass(self) -> int:

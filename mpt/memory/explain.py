@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator, Sequence
 
-from mpt.memory.budget import Budget
 from mpt.memory.estimate import pass_bytes, state_bytes
 from mpt.memory.inputs import Device, Role, Workload
 from mpt.memory.plan import Plan
@@ -37,21 +36,21 @@ def describe_misfit(workload: Workload, devices: Sequence[Device]) -> str:
         Role(gradient_checkpointing=workload.gradient_checkpointing[-1]),
     )
     have = ", ".join(f"{device.name} has {memory(_rounded_down(device.memory_bytes))}" for device in devices)
-    builds = [
-        f" {each.name} needs {memory(each.overhead_bytes + each.built_bytes)} to load the data and build "
-        "the whole model, which a CPU worker does before it keeps its part."
-        for each in devices
-        if not Budget.of(workload, each).can_build
-    ]
-    return (
+    message = (
         f"The job does not fit in memory: {have}. Weights, gradients and optimizer state take "
         f"{memory(state_bytes(workload, largest, role).device)} unsharded, and the smallest micro-batch "
         f"needs {memory(pass_bytes(workload, largest, role, largest.micro_batch_size or least))} more."
-    ) + "".join(builds[:1])
+    )
+    if short := next((device for device in devices if not device.can_build), None):
+        message += (
+            f" {short.name} needs {memory(short.overhead_bytes + short.built_bytes)} to load the data and "
+            "build the whole model, which a CPU worker does before it keeps its part."
+        )
+    return message
 
 
 def _rounded_down(size: int) -> float:
-    """So that a worker does not seem to have the size that it is advised to get."""
+    """To a tenth of a GiB. Rounded up, a worker's memory could read the same as the size it lacks."""
     tenth = 2**30 / 10
     return (size + 1) // tenth * tenth if size >= 2**30 else size
 

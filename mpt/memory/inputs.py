@@ -102,13 +102,17 @@ class Device:
     micro_batch_size: int | None = None  # as the user set it
     optional: bool = False  # it may be left out
     host: str = ""
-    keeps_run: bool = False  # it could be left out, but for being the largest of node 0, which must train
+    keeps_run: bool = False  # it must train only because its host, node 0, keeps the run folder
     host_memory_bytes: int = 0  # what its host has free for offloaded state
     shared_by: int = 1  # how many CPU workers share one copy of the weights and optimizer state
     failed: Role | None = None  # the role in which it last ran out of memory
 
+    @property
+    def can_build(self) -> bool:
+        return self.overhead_bytes + self.built_bytes <= self.memory_bytes
 
-def with_node_0(devices: Sequence[Device]) -> list[Device]:
+
+def requiring_first_host(devices: Sequence[Device]) -> list[Device]:
     """The first host keeps the run folder, so its largest card must take part. Any other host may leave."""
     own = [device for device in devices if device.host == devices[0].host]
     largest = max(own, key=lambda device: device.memory_bytes)

@@ -20,7 +20,7 @@ _PRESENT, _SWAPPED, _OF_A_FILE = (np.uint64(1 << bit) for bit in (63, 62, 61))
 
 
 def is_mapped(tensor: Tensor) -> bool:
-    """A storage that maps a file cannot be resized."""
+    """Whether a tensor may map a file. torch did not allocate such a storage, so it cannot resize it."""
     return (
         type(tensor) in (Tensor, nn.Parameter)
         and tensor.is_cpu
@@ -37,7 +37,7 @@ def releasing_files(tensors: Iterable[Tensor]) -> contextlib.AbstractContextMana
     return _Releasing() if any(map(is_mapped, tensors)) else contextlib.nullcontext()
 
 
-def release_files(tensors: Iterable[Tensor]) -> None:
+def unmap_read_pages(tensors: Iterable[Tensor]) -> None:
     """Unmap all that has been read of the files that these tensors map."""
     places = [tensor.data_ptr() for tensor in tensors if is_mapped(tensor)]
     if places and os.access(_PAGEMAP, os.R_OK):

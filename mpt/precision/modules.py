@@ -38,7 +38,7 @@ def _callable_parts(modules: Iterable[nn.Module]) -> list[nn.Module]:
     return list(dict.fromkeys(parts))
 
 
-def _outermost(modules: Sequence[nn.Module]) -> list[nn.Module]:
+def outermost(modules: Sequence[nn.Module]) -> list[nn.Module]:
     inner = {each for module in modules for each in module.modules() if each is not module}
     return [module for module in modules if module not in inner]
 
@@ -165,7 +165,7 @@ def checkpoint_modules(model: nn.Module, globs: Sequence[str] | bool) -> None:
             )
     else:
         chosen = _callable_parts(_matching(model, globs or (), _CHECKPOINT_KEY))
-    for module in _outermost(chosen):
+    for module in outermost(chosen):
         _wrap_forward(module, _checkpointed_forward, module)
     for module in filter(makes_cache, model.modules()):
         if not set(chosen).isdisjoint(module.modules()):

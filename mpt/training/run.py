@@ -25,7 +25,7 @@ from mpt.training.plateau import PlateauWatcher
 from mpt.training.setup.build import Setup, build_setup
 from mpt.training.setup.dry_run import DryRun, choose_memory_format
 from mpt.training.setup.engine import build_engine
-from mpt.training.setup.memory import sparing_memory, stepping_down
+from mpt.training.setup.memory import releasing_files_if_capped, stepping_down
 from mpt.training.setup.sharded_dry_run import ShardedDryRun
 from mpt.training.state import TrainingState
 from mpt.training.triggers import Triggers
@@ -74,7 +74,7 @@ def start_trainer(
     if setup.plan.sharding == "none":
         dry_run = DryRun(job, setup, group.size, events)
     else:
-        with sparing_memory(setup.spec, setup.model):
+        with releasing_files_if_capped(setup.spec, setup.model):
             dry_run = ShardedDryRun(job, setup, group, clock, events)
         if checkpoint:
             dry_run.sharded.load_weights(checkpoint.tensors("model"))

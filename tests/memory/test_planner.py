@@ -8,7 +8,7 @@ from mpt.config import parse_config
 from mpt.config.sharding import MODES
 from mpt.memory.advice import ways_to_fit
 from mpt.memory.explain import describe_misfit
-from mpt.memory.inputs import Device, ModelSize, PassBytes, Role, Weights, Workload, with_node_0
+from mpt.memory.inputs import Device, ModelSize, PassBytes, Role, Weights, Workload, requiring_first_host
 from mpt.memory.planner import choose_plan, leanest_plan, roomy_plan
 
 GIB = 2**30
@@ -155,10 +155,11 @@ def test_a_card_that_cannot_help_is_left_out_unless_the_user_listed_it():
 
 def test_a_host_with_a_small_card_is_left_out_unless_it_keeps_the_run(tmp_path):
     workload, (large,), (small,) = job(BILLION), cards(24, host="a"), cards(0.1, host="b")
-    assert [each.used for each in choose_plan(workload, with_node_0([large, small])).workers] == [True, False]
-    assert choose_plan(workload, with_node_0([small, large])) is None
+    large_first, small_first = requiring_first_host([large, small]), requiring_first_host([small, large])
+    assert [each.used for each in choose_plan(workload, large_first).workers] == [True, False]
+    assert choose_plan(workload, small_first) is None
     config = parse_config({"model": {"name": "mlp"}, "data": {"train": "a.csv"}}, tmp_path)
-    assert ways_to_fit(config, workload, with_node_0([small, large]))[0].startswith("--node-rank 0 on a host")
+    assert ways_to_fit(config, workload, small_first)[0].startswith("--node-rank 0 on a host")
 
 
 def test_a_card_that_would_slow_the_others_is_left_out():

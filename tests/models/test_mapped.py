@@ -8,7 +8,7 @@ from safetensors.torch import load_file, save_file
 from torch import nn
 
 from mpt.footprint.model_size import held_bytes
-from mpt.models.mapped import release_files, releasing_files
+from mpt.models.mapped import releasing_files, unmap_read_pages
 
 MIB = 2**20
 
@@ -53,7 +53,7 @@ def test_a_mapped_weight_is_not_the_process_own_and_one_on_the_meta_device_would
 
 def test_the_pages_of_tensors_that_were_dropped_go_with_those_that_are_kept(mapped, tmp_path):
     assert sum(weight.max().item() for weight in mapped) == 28
-    release_files([mapped[0]])
+    unmap_read_pages([mapped[0]])
     assert resident_mib(tmp_path) == 0 and mapped[7].min() == 7
 
 

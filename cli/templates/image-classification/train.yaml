@@ -1,5 +1,5 @@
 # Sort images into classes. Afterwards: mpt predict RUN images
-name: image-classifier
+name: image-classification
 model:
   hf: microsoft/resnet-50  # a hub name or a folder; this one is a 100 MB download
 data:

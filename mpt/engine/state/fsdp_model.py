@@ -18,7 +18,7 @@ from mpt.engine.clock import Clock
 from mpt.engine.state.base import NamedTensors
 from mpt.engine.state.fsdp_comms import BlockCollectives, Shard
 from mpt.engine.state.fsdp_limits import ArgumentGuard, explaining_errors
-from mpt.precision.modules import repeated_blocks
+from mpt.precision.modules import outermost, repeated_blocks
 
 
 class _Root(nn.Module):
@@ -221,8 +221,8 @@ def _separable_blocks(model: nn.Module) -> dict[str, nn.Module]:
         if (own := Counter(id(p) for _, p in block.named_parameters(remove_duplicate=False)))
         and all(uses[each] == count for each, count in own.items())
     }
-    separable -= {inner for block in separable for child in block.children() for inner in child.modules()}
-    return {name: module for name, module in model.named_modules() if module in separable}
+    kept = set(outermost(list(separable)))
+    return {name: module for name, module in model.named_modules() if module in kept}
 
 
 def _children_first(module: nn.Module) -> Iterator[nn.Module]:

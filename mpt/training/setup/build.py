@@ -27,7 +27,7 @@ from mpt.tasks.build import build_data, build_model, build_objective
 from mpt.tasks.objective import Objective
 from mpt.tasks.sample_view import view_samples
 from mpt.training.setup.identity import check_hosts, check_resume, identify
-from mpt.training.setup.memory import as_planned, plan_memory, sparing_memory, stepping_down
+from mpt.training.setup.memory import as_planned, plan_memory, releasing_files_if_capped, stepping_down
 from mpt.training.setup.users_code import model_notes, start_training_mode
 from mpt.training.setup.weights import check_dtypes, load_initial_weights, loads_as_stored, unsaved_state
 from mpt.worker.context import WorkerContext
@@ -112,7 +112,7 @@ def build_setup(
         events.announce(*check_resume(saved, identity, total_steps))
     plan = job.plan or plan_memory(job, spec, model, data, group, events)
     config, spec = as_planned(job.config, spec, plan.workers[group.rank])
-    with stepping_down(plan, spec, group.rank), sparing_memory(spec, model):
+    with stepping_down(plan, spec, group.rank), releasing_files_if_capped(spec, model):
         if not job.check:  # before a checkpoint's weights replace those that the run started from
             data.task.precompute(lambda: model, device)
         # The dry run places the other frozen weights, in the precision that it picks.

@@ -32,7 +32,7 @@ from mpt.precision.replay import preserved
 from mpt.precision.weight_writes import WeightWrites
 from mpt.runs.events import Compared, WorkerPlan
 from mpt.training.setup.build import Setup
-from mpt.training.setup.memory import sparing_memory
+from mpt.training.setup.memory import releasing_files_if_capped
 from mpt.training.setup.pass_size import choose_pass_tokens, sizes_by_tokens, token_budget
 from mpt.training.setup.split_check import SplitCheck, SplitEffects
 from mpt.training.setup.users_code import runs_users_code
@@ -118,7 +118,7 @@ class DryRun:
         self._wrap_modules()
         self._frozen = FrozenWeights(self._model, self._forward.device, self._config.precision.fp32_modules)
         if (named := self._earlier or self._requested) != "auto":
-            with sparing_memory(self._setup.spec, self._model):
+            with releasing_files_if_capped(self._setup.spec, self._model):
                 self._frozen.settle(named)
         self._writes = WeightWrites(self._model)
         self._watching = self._writes.watching
@@ -145,7 +145,7 @@ class DryRun:
             self._model.zero_grad()
 
     def _place_frozen(self, precision: str) -> None:
-        with sparing_memory(self._setup.spec, self._model):
+        with releasing_files_if_capped(self._setup.spec, self._model):
             self._frozen.place(precision)
 
     def _time_warm(self, indices: np.ndarray) -> float:

@@ -24,9 +24,9 @@ from mpt.footprint.model_size import held_bytes
 from mpt.footprint.planning import plan_job, plan_without_tracing, roomy_job
 from mpt.footprint.samples import longest_batches, smallest_pass, token_lengths
 from mpt.memory.decision import Decision
-from mpt.memory.inputs import Device, with_node_0
+from mpt.memory.inputs import Device, requiring_first_host
 from mpt.memory.plan import Plan, WorkerMemory
-from mpt.models.mapped import release_files, releasing_files
+from mpt.models.mapped import releasing_files, unmap_read_pages
 from mpt.runs.events import Note
 from mpt.tasks.build import Data
 from mpt.worker.job import Job, WorkerSpec
@@ -40,7 +40,7 @@ def plan_memory(
     if spec.memory_bytes and spec.device != "cpu":
         cap_allocator(torch.device(spec.device), spec.memory_bytes)
     specs, found = zip(*group.gather((spec, _own_device(job, spec, model))), strict=True)
-    devices, capped = with_node_0(_named(found)), any(each.memory_bytes for each in specs)
+    devices, capped = requiring_first_host(_named(found)), any(each.memory_bytes for each in specs)
     decision = group.broadcast(_decide(job.config, model, data, devices, capped) if group.rank == 0 else None)
     assert decision is not None
     if not decision.fits:
@@ -81,7 +81,7 @@ def stepping_down(plan: Plan, spec: WorkerSpec, rank: int) -> Iterator[None]:
         raise RetryNeeded(MemoryRetry(message=message, failed={spec.id: plan.role(rank)})) from error
 
 
-def sparing_memory(spec: WorkerSpec, model: nn.Module) -> contextlib.AbstractContextManager[None]:
+def releasing_files_if_capped(spec: WorkerSpec, model: nn.Module) -> contextlib.AbstractContextManager[None]:
     """For the code that reads and places the weights. A CPU worker's cap counts the pages of their files."""
     capped = spec.device == "cpu" and spec.memory_bytes is not None
     return releasing_files(model.parameters()) if capped else contextlib.nullcontext()
@@ -107,10 +107,10 @@ def _own_device(job: Job, spec: WorkerSpec, model: nn.Module) -> Device:
     host_bytes, speed, built = sizes.free_host_memory(), spec.threads, held_bytes(model)
     if device.type == "cpu":
         release_free_memory()
-        release_files(model.parameters())
+        unmap_read_pages(model.parameters())
         resident = psutil.Process().memory_info().rss
         free, overhead = host_bytes // sharers + resident, sizes.cpu_overhead(resident - built)
-        if spec.memory_bytes:  # the files that were read into the model have come and gone
+        if spec.memory_bytes:  # the peak includes the files that were read into the model
             built = max(built, peak_resident_bytes() - overhead)
     else:
         free = torch.cuda.mem_get_info(device)[0] // sharers + torch.cuda.memory_reserved(device)

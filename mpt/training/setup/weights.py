@@ -34,7 +34,7 @@ def check_dtypes(model: nn.Module) -> list[Note]:
 
 
 def loads_as_stored(config: Config, spec: WorkerSpec, group: Group) -> bool:
-    """Whether `model.hf` loads in the type of its files, which is of no use to an uncapped CPU in fp32.
+    """Whether `model.hf` is loaded in the type of its files. It is, if that saves any worker memory.
 
     transformers then only maps the files, and each tensor is read when it is put where it will stay.
     """
@@ -69,7 +69,7 @@ def load_initial_weights(
         built.save_assets(job.run_dir)
         folder.frozen.unlink(missing_ok=True)  # of an attempt that ended before its first checkpoint
         if frozen and not from_hub:
-            # Each is copied first, since `sparing_memory` sees only what torch itself reads of a file.
+            # Each is copied first, since a file's pages are released only after torch has read them.
             copies = {name: LazyTensor(t.shape, t.dtype, t.detach().clone) for name, t in frozen.items()}
             write_tensors(folder.frozen, copies)
             checksum = file_checksum(folder.frozen)
