@@ -85,7 +85,8 @@ class Validator:
                 "The report has no sample answers, since each of their tokens would gather the whole model "
                 "again. Set log.answers=3 to have them all the same."
             )
-            return [Note(severity="info", code="no-answers", message=message)] if step == 0 else []
+            at_end = step > 0  # which every run that completes reaches once, resumed or not
+            return [Note(severity="info", code="no-answers", message=message)] if at_end else []
         count = DEFAULT_PROMPTS if count == "auto" else count
         with self._evaluating(ema=False) as model:
             if self._group.rank == 0:

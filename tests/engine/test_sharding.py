@@ -272,6 +272,16 @@ def test_a_cap_changes_nothing_in_a_model_that_is_stored_in_half(pool, tmp_path,
     assert len(capped.notes("no-answers")) == (sharding == "full")
 
 
+@pytest.mark.parametrize("sharding", arrangements("full"))
+def test_a_run_that_is_sharded_from_a_resume_on_says_why_it_has_no_last_answers(pool, tmp_path, sharding):
+    config = chat_job(tmp_path, tiny_lm("llama"), 2)
+    pool.train(config, tmp_path / "run", stop_after=1)
+    config["distributed"]["sharding"] = sharding
+    run = pool.train(config, tmp_path / "run", resume=True)
+    assert [event["step"] for event in run.events("answered")] == [0]
+    assert len(run.notes("no-answers")) == 1
+
+
 @pytest.mark.parametrize("arrangement", arrangements("optimizer", "full"))
 def test_an_average_that_is_added_at_a_resume_starts_from_the_resumed_weights(pool, tmp_path, arrangement):
     averages = []

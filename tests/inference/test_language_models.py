@@ -118,3 +118,7 @@ def test_a_file_without_the_runs_field_is_told_of_that_field_alone(mpt, tutor, t
     (tmp_path / "a.jsonl").write_text('{"words": "cat"}\n')
     message = 'fields words, but this run reads the field "prompt". Name its column with --field prompt='
     mpt.refuses(message, "predict", tutor[0], tmp_path / "a.jsonl")
+
+
+def test_a_missing_file_is_not_said_to_be_relative_to_a_config(mpt, tutor, tmp_path):
+    mpt.refuses(r"no file found at \S+a\.jsonl\.$", "predict", tutor[0], tmp_path / "a.jsonl")
