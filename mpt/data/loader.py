@@ -25,6 +25,10 @@ from mpt.data.source import Source
 from mpt.errors import MptError
 from mpt.forking import start_fork
 
+# These reach the whole process group, and the worker still needs batches on its way to a checkpoint.
+IGNORED_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1)
+WITHOUT_LOADERS = "data.loader_workers=0 loads in the worker itself."
+
 
 class Loader:
     def __init__(self, source: Source, pin_for: torch.device | None) -> None:
@@ -53,7 +57,7 @@ class Loader:
             self.process.join(1)
             raise MptError(
                 f"a loader process died (exit code {self.process.exitcode}), perhaps for lack of memory. "
-                "data.loader_workers=0 loads in the worker itself."
+                f"{WITHOUT_LOADERS}"
             ) from None
         if error is not None:
             raise error
@@ -66,20 +70,26 @@ class Loader:
 def _start(source: Source, connection: Connection) -> BaseProcess:
     serve = functools.partial(_serve, source, connection, os.getpid())
     # Forking shares the dataset's memory and needs no pickling, but is safe only on Linux.
-    if sys.platform == "linux":
+    if sys.platform != "linux":
+        process = torch.multiprocessing.get_context("spawn").Process(target=serve, args=([],), daemon=True)
+        process.start()
+        return process
+    mask = signal.pthread_sigmask(signal.SIG_BLOCK, IGNORED_SIGNALS)  # until the child ignores them
+    try:
         return start_fork(functools.partial(serve, files_being_read()))
-    process = torch.multiprocessing.get_context("spawn").Process(target=serve, args=([],), daemon=True)
-    process.start()
-    return process
+    except ChildProcessError as error:
+        raise MptError(f"cannot start a loader: {error}. {WITHOUT_LOADERS}") from None
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, mask)
 
 
 def _serve(source: Source, connection: Connection, parent: int, inherited: list[OpenFile]) -> None:
     gc.freeze()  # the worker's garbage may hold CUDA tensors and events, which a fork must not free
     for file in inherited:
         file.reopen()
-    # These reach the whole process group, and the worker still needs batches on its way to a checkpoint.
-    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1):
+    for number in IGNORED_SIGNALS:
         signal.signal(number, signal.SIG_IGN)
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, IGNORED_SIGNALS)
     threading.Thread(target=_die_with, args=(parent,), daemon=True).start()
     torch.set_num_threads(1)
     sharing = True

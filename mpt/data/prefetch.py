@@ -28,15 +28,17 @@ class Prefetcher:
         self._stream = torch.cuda.Stream(device) if device.type == "cuda" else None
         if source.size is None:
             workers = min(workers, 1)  # each loader of a stream would have to read all of it
-        self._loaders = [Loader(source, device if self._stream else None) for _ in range(workers)]
-        self._turns = itertools.cycle(self._loaders)
-        self._asked: deque[tuple[np.ndarray, int]] = deque()
-        self._loading: deque[Future[Any]] = deque()
-        self._staged: Future[Any] | None = None
+        self._loaders: list[Loader] = []
         self.prefetches = workers > 0
         if self.prefetches:
             # At exit, multiprocessing would wait for ever on processes that ignore its SIGTERM.
             atexit.register(self.close)
+        for _ in range(workers):
+            self._loaders.append(Loader(source, device if self._stream else None))
+        self._turns = itertools.cycle(self._loaders)
+        self._asked: deque[tuple[np.ndarray, int]] = deque()
+        self._loading: deque[Future[Any]] = deque()
+        self._staged: Future[Any] | None = None
 
     def push(self, indices: np.ndarray, epoch: int) -> None:
         self._asked.append((indices, epoch))

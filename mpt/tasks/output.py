@@ -16,7 +16,7 @@ from mpt.errors import InputError
 @dataclass(slots=True)
 class LossOutput:
     loss: Tensor  # a mean
-    weight: float | Tensor  # what it is a mean over
+    weight: float | Tensor  # the number of items that were averaged
     scalars: dict[str, Tensor | float] = field(default_factory=dict)
     sums: dict[str, Tensor] = field(default_factory=dict)
 
