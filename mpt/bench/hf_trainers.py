@@ -15,6 +15,7 @@ from mpt.bench.hf_workload import HfWorkload
 from mpt.bench.trial import Trial
 from mpt.bench.workload import OPTIMIZERS, write_events
 from mpt.data.batches import IGNORE
+from mpt.devices.local import DTYPES
 from mpt.optim.schedule import build_schedule
 from mpt.precision.placement import FrozenWeights
 from mpt.runs.folder import RunFolder
@@ -38,11 +39,10 @@ def run_hf_trainer(trial: Trial, folder: Path) -> None:
     """Train, and write the events that mpt would, so that one reader times both."""
     config, worker = trial.config, trial.workers[0]
     work = HfWorkload.build(config)
-    model = build_model(config, work.data).module.to(worker.device)
-    if trial.pass_samples:  # as a careful user loads the base of a LoRA job
-        FrozenWeights(model, torch.device(worker.device), config.precision.fp32_modules).settle(
-            worker.precision
-        )
+    model, device = build_model(config, work.data).module, torch.device(worker.device)
+    if trial.pass_samples:  # as a careful user loads the base of a LoRA job: never in fp32 on a GPU
+        FrozenWeights(model, device, config.precision.fp32_modules).settle(worker.precision)
+    model.to(device)
     for module in model.modules():
         if isinstance(module, transformers.PreTrainedModel) and module.can_generate():
             module.loss_type = "ForCausalLM"  # or Trainer counts GPT-2's first tokens among the targets
@@ -50,7 +50,9 @@ def run_hf_trainer(trial: Trial, folder: Path) -> None:
     trainer.add_callback(recorder)
     trainer.remove_callback(transformers.PrinterCallback)
     # The first pass of a process pays for set-up that would count against a short trial.
-    model(input_ids=torch.zeros((1, 16), dtype=torch.int64, device=worker.device)).logits.sum().backward()
+    with torch.autocast(device.type, DTYPES[worker.precision], enabled=worker.precision != "fp32"):
+        total = model(input_ids=torch.zeros((1, 16), dtype=torch.int64, device=device)).logits.sum()
+    total.backward()
     model.zero_grad()
     trainer.train()
     write_events(RunFolder(folder), model, config, worker.precision, recorder.seconds, recorder.losses)

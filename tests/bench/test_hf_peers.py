@@ -2,10 +2,11 @@ import json
 
 import pytest
 
-from mpt.bench.hf_peers import contender, on_one_worker, report_of
+from mpt.bench.hf_peers import PEERS, contender, on_one_worker, report_of
+from mpt.bench.pool import WorkerPool
 from mpt.bench.trial import Measurement
 from mpt.config import parse_config
-from tests.support import tiny_hf
+from tests.support import chat_templates, tiny_hf
 from tests.support.cli import run_mpt
 
 pytest.importorskip("peft")
@@ -38,6 +39,20 @@ def test_speed_is_that_after_the_warm_up_and_every_steps_loss_must_agree(job, tm
     assert ours.tokens_per_second == pytest.approx(sum(ours.tokens[1:]) / 2)
     assert (report.ratios[-1].median, not report.problems) == (pytest.approx(3), agrees)
     assert any("memory is 0.25×" in note for note in report.notes)
+
+
+def test_tuned_peers_train_a_llama_whose_base_is_in_bf16(job, tmp_path):
+    """A Llama's fp32 norms hand fp32 values to the bf16 layers after them, which only autocast allows."""
+    pytest.importorskip("trl")
+    job["model"]["hf"] = chat_templates.save_llama(tmp_path / "llama", tiny_hf.TEMPLATE)
+    job |= {"precision": {"mode": "bf16"}, "distributed": {"workers": ["cpu"]}}
+    config = on_one_worker(parse_config(job, tmp_path))
+    ours, peers = contender(config, "mpt"), [contender(config, peer, 1) for peer in PEERS]
+    with WorkerPool.open(config) as pool:
+        for result in (ours, *peers):
+            result.measurements.append(pool.run(result.trial))
+    assert [peer.measurements[0].precision for peer in peers] == ["bf16", "bf16"]
+    assert not report_of(ours, peers).problems
 
 
 @pytest.mark.long
