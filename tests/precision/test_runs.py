@@ -34,11 +34,9 @@ def train(pool, tmp_path):
 
 
 def alarms(run):
-    return [
-        note
-        for note in run.notes()
-        if note["code"] not in ("slow-precision", "batch-norm", "epoch-overflows")
-    ]
+    """A worker that emulates its precision says so in one of two notes, and a timing decides which."""
+    expected = ("slow-precision", "emulated-precision", "batch-norm", "epoch-overflows")
+    return [note for note in run.notes() if note["code"] not in expected]
 
 
 def assert_healthy(run):
