@@ -40,7 +40,8 @@ def run_hf_trainer(trial: Trial, folder: Path) -> None:
     config, worker = trial.config, trial.workers[0]
     work = HfWorkload.build(config)
     model, device = build_model(config, work.data).module, torch.device(worker.device)
-    if trial.pass_samples:  # as a careful user loads the base of a LoRA job: never in fp32 on a GPU
+    if trial.pass_samples:
+        # A careful user loads a LoRA job's base in the job's precision, so convert it before it is moved.
         FrozenWeights(model, device, config.precision.fp32_modules).settle(worker.precision)
     model.to(device)
     for module in model.modules():

@@ -34,7 +34,7 @@ def train(pool, tmp_path):
 
 
 def alarms(run):
-    """A worker that emulates its precision says so in one of two notes, and a timing decides which."""
+    """The notes that a healthy run lacks. A timing decides which of two notes an emulated precision gets."""
     expected = ("slow-precision", "emulated-precision", "batch-norm", "epoch-overflows")
     return [note for note in run.notes() if note["code"] not in expected]
 
