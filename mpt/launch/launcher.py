@@ -28,6 +28,7 @@ from mpt.launch.tracking import TrackerProcesses, check_trackers
 from mpt.launch.workers.group import LocalWorkerGroup
 from mpt.runs.events import Ended, Note
 from mpt.runs.folder import RunFolder
+from mpt.runs.migration import read_run_config, with_defaults_of
 from mpt.worker.job import Job
 from mpt.worker.retry import after_retries
 
@@ -110,6 +111,8 @@ def train(
         signals = stack.enter_context(Signals())
         claim = stack.enter_context(claim_folder(run_dir, config.name, resume))
         folder, plain = claim.folder, OutputRelay(PlainView())
+        if claim.resumed:
+            config = with_defaults_of(read_run_config(folder.config), config)
         finished = claim.resumed and is_finished(folder, config)
         leader = stack.enter_context(Leader(cluster, config)) if cluster else None
         if finished:

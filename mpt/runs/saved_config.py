@@ -4,16 +4,17 @@ import os
 from collections.abc import Iterator
 from pathlib import Path
 
-from mpt.config import Config, load_config
+from mpt.config import Config
 from mpt.config.relocation import locations, relocated
 from mpt.runs.events import Launched
 from mpt.runs.folder import RunFolder
+from mpt.runs.migration import read_run_config
 from mpt.runs.reader import EventReader
 
 
 def load_saved_config(run: RunFolder) -> Config:
     """Read config.yaml. If the project was moved or copied with the run, its paths lead to the new place."""
-    config = load_config(run.config)
+    config = read_run_config(run.config)
     for old, new in _possible_moves(run, config):
         if _holds_project(config, old, new):
             return relocated(config, old, new)

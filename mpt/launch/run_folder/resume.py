@@ -4,13 +4,14 @@ import shlex
 from pathlib import Path
 
 from mpt.checkpoint.store import newest_whole
-from mpt.config import Config, load_config, with_overrides
+from mpt.config import Config, with_overrides
 from mpt.config.compare import differences, portable
 from mpt.config.relocation import locations, relocated
 from mpt.errors import InputError
 from mpt.launch.run_folder.claim import holds_run, resume_command
 from mpt.runs.events import Ended, Launched, Note, Started
 from mpt.runs.folder import RunFolder
+from mpt.runs.migration import read_run_config
 from mpt.runs.reader import last_event
 from mpt.runs.saved_config import load_saved_config, recorded_folder
 from mpt.runs.units import listed
@@ -38,7 +39,7 @@ def resumed_config(folder: RunFolder, overrides: list[str]) -> Config:
 
 def relocation_notes(folder: RunFolder, config: Config) -> list[Note]:
     """Say that the run goes on in another place than before, and what it still takes from the old one."""
-    saved = load_config(folder.config)
+    saved = read_run_config(folder.config)
     old, was = saved.workdir, recorded_folder(folder, saved)
     if old == config.workdir:
         if (
@@ -66,7 +67,7 @@ def is_finished(folder: RunFolder, config: Config) -> bool:
     completed = isinstance(last, Ended) and last.status == "completed"
     if not completed or not (started := last_event(folder.worker_events, Started)):
         return False
-    saved = load_config(folder.config)
+    saved = read_run_config(folder.config)
     if config.train.steps is not None:
         more = config.train.steps > started.total_steps
     elif saved.train.epochs is not None:
