@@ -64,7 +64,7 @@ def write_images(folder: Path, count: int) -> None:
 
 def prepare(path: Path) -> None:
     from mpt.config import FileSource, parse_config
-    from mpt.data.image_store import store_images
+    from mpt.data.images.store import store_images
     from mpt.data.record_set import RecordSet
     from mpt.tasks.build import build_data
 

@@ -10,9 +10,9 @@ import pytest
 import torch
 
 from mpt import forking
-from mpt.data.collate import stack
-from mpt.data.from_targets import source_of
-from mpt.data.prefetch import Prefetcher
+from mpt.data.datasets.collate import stack
+from mpt.data.datasets.from_targets import source_of
+from mpt.data.loading.prefetch import Prefetcher
 from mpt.errors import MptError
 from mpt.footprint.isolated import in_child
 from tests.support import user_data

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from mpt.config import Config
-from mpt.data.order import SampleOrder
+from mpt.data.loading.order import SampleOrder
 from mpt.errors import InputError
 from mpt.tasks.build import Data, build_data
 

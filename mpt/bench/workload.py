@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from mpt.config import Config
 from mpt.data.batches import input_and_target
-from mpt.data.order import SampleOrder
+from mpt.data.loading.order import SampleOrder
 from mpt.errors import InputError
 from mpt.optim.schedule import build_schedule
 from mpt.runs.events import Started, Steps, WorkerPlan

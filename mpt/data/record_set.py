@@ -9,14 +9,14 @@ from typing import Any
 
 from mpt import cache
 from mpt.config import FileSource
-from mpt.data.fields import folded
-from mpt.data.labels import label_warnings
-from mpt.data.layouts import TEXTS
 from mpt.data.pretrained import Pretrained
 from mpt.data.readers import ArrayReader, OnRead, Reader, Record, TextReader, find_reader
-from mpt.data.records import BadRecord, Kind
-from mpt.data.shapes import Shape
-from mpt.data.survey import Survey
+from mpt.data.records.fields import folded
+from mpt.data.records.kinds import BadRecord, Kind
+from mpt.data.records.labels import label_warnings
+from mpt.data.records.layouts import TEXTS
+from mpt.data.records.shapes import Shape
+from mpt.data.records.survey import Survey
 from mpt.errors import InputError
 from mpt.runs.events import Note
 from mpt.runs.units import listed, plural

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from mpt.data.batches import map_tensors, to_device
-from mpt.data.order import SampleOrder
+from mpt.data.loading.order import SampleOrder
 from mpt.distributed.collective_guard import forbidding_collectives
 from mpt.distributed.group import Group
 from mpt.distributed.step_stats import Column, StepStats

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from mpt.config import Config
-from mpt.data.order import SampleOrder
+from mpt.data.loading.order import SampleOrder
 from mpt.devices.heap import release_free_memory
 from mpt.distributed.averaging import Averager
 from mpt.distributed.buffers import LiveBuffers

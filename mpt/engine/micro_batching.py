@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
-from mpt.data.prefetch import Prefetcher
+from mpt.data.loading.prefetch import Prefetcher
 from mpt.devices.errors import DeviceRuntimeError, OutOfMemory
 from mpt.devices.local import NO_CUDNN_ENGINE
 from mpt.engine.micro_batch import ForwardContext, MicroBatch

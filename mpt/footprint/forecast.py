@@ -11,9 +11,9 @@ import torch
 from torch import nn
 
 from mpt.config import Config, FileSource
-from mpt.data.labels import LabelIndex
 from mpt.data.pretrained import Pretrained, find_pretrained
-from mpt.data.records import Kind
+from mpt.data.records.kinds import Kind
+from mpt.data.records.labels import LabelIndex
 from mpt.devices.discovery import discover
 from mpt.devices.local import describe
 from mpt.devices.support import gpu_native_precisions

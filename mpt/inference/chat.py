@@ -1,7 +1,7 @@
 """`mpt chat`: a conversation with a trained language model."""
 
-from mpt.data.layouts import PLAIN_ALPACA
-from mpt.data.records import BadRecord, Message
+from mpt.data.records.kinds import BadRecord, Message
+from mpt.data.records.layouts import PLAIN_ALPACA
 from mpt.engine.micro_batch import seed_generators
 from mpt.errors import InputError
 from mpt.inference.loading import LoadedModel

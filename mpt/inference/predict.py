@@ -12,12 +12,12 @@ import numpy as np
 
 from mpt.config import FileSource, Target
 from mpt.data.batches import leaves, to_device
-from mpt.data.fields import folded
 from mpt.data.progress import ProgressBar
 from mpt.data.readers import ArrayReader, Record, find_reader
 from mpt.data.readers.base import PREDICTION_KEY as KEY
 from mpt.data.record_set import RecordSet, errors_at
-from mpt.data.records import BadRecord, require_encodable
+from mpt.data.records.fields import folded
+from mpt.data.records.kinds import BadRecord, require_encodable
 from mpt.engine.micro_batch import seed_generators
 from mpt.errors import InputError
 from mpt.inference.inputs import explaining_keys

@@ -4,8 +4,8 @@ import contextlib
 from typing import Any
 
 from mpt.config import ModelConfig
-from mpt.data.chat import ChatTemplate
 from mpt.data.pretrained import Pretrained
+from mpt.data.text.chat import ChatTemplate
 from mpt.runs.events import Note
 
 

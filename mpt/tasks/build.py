@@ -7,11 +7,11 @@ from typing import Any
 import numpy as np
 
 from mpt.config import Config
-from mpt.data.build import SourceOpener, fingerprint
-from mpt.data.labels import LabelIndex
+from mpt.data.opener import SourceOpener, fingerprint
 from mpt.data.pretrained import Pretrained, find_pretrained
 from mpt.data.record_set import RecordSet
-from mpt.data.records import Kind
+from mpt.data.records.kinds import Kind
+from mpt.data.records.labels import LabelIndex
 from mpt.data.source import Source
 from mpt.errors import InputError
 from mpt.models.build import build_from_spec

@@ -9,15 +9,15 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from mpt.data.batches import IGNORE
-from mpt.data.conversations import read_conversation
-from mpt.data.encoders import Encoded
-from mpt.data.layouts import PLAIN_ALPACA
 from mpt.data.pretrained import Pretrained
 from mpt.data.record_set import RecordSet
-from mpt.data.records import BadRecord, Example
+from mpt.data.records.conversations import read_conversation
+from mpt.data.records.kinds import BadRecord, Example
+from mpt.data.records.layouts import PLAIN_ALPACA
 from mpt.data.source import Source
-from mpt.data.token_source import TokenSource
-from mpt.data.tokenizing import RecordEncoding, Sample
+from mpt.data.text.encoders import Encoded
+from mpt.data.text.token_source import TokenSource
+from mpt.data.text.tokenizing import RecordEncoding, Sample
 from mpt.fastpath.cost import sample_costs
 from mpt.fastpath.path import Optimization
 from mpt.models.spec import CAUSAL_LM

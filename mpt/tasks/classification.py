@@ -8,15 +8,15 @@ from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
 
 from mpt.data.batches import outline, to_device
-from mpt.data.encoders import Encoded
-from mpt.data.labels import given_names
 from mpt.data.pretrained import Pretrained
 from mpt.data.readers import TextReader
 from mpt.data.record_set import RecordSet
-from mpt.data.records import BadRecord, Example, Kind
+from mpt.data.records.kinds import BadRecord, Example, Kind
+from mpt.data.records.labels import given_names
 from mpt.data.source import Source, spread
-from mpt.data.token_source import TokenSource
-from mpt.data.tokenizing import RecordEncoding, Sample
+from mpt.data.text.encoders import Encoded
+from mpt.data.text.token_source import TokenSource
+from mpt.data.text.tokenizing import RecordEncoding, Sample
 from mpt.errors import InputError
 from mpt.models.spec import SEQUENCE_CLASSIFIER
 from mpt.runs.events import Confusion

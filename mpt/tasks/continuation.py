@@ -7,8 +7,8 @@ import torch
 from torch import Tensor, nn
 
 from mpt.data.batches import IGNORE
-from mpt.data.conversations import read_conversation
-from mpt.data.records import BadRecord, Example
+from mpt.data.records.conversations import read_conversation
+from mpt.data.records.kinds import BadRecord, Example
 from mpt.tasks.generation import generate, generate_bytes
 from mpt.tasks.prediction import Prediction, Sampling
 from mpt.tasks.task import Task

@@ -14,14 +14,14 @@ from torch import Tensor, nn
 
 from mpt.config.model import Dpo
 from mpt.data.batches import outline, to_device
-from mpt.data.column_source import ColumnSource
-from mpt.data.conversations import read_conversation
-from mpt.data.encoders import Encoded, TokenizerEncoder
 from mpt.data.pretrained import Pretrained
 from mpt.data.record_set import RecordSet
-from mpt.data.records import BadRecord, Example
+from mpt.data.records.conversations import read_conversation
+from mpt.data.records.kinds import BadRecord, Example
 from mpt.data.source import Source
-from mpt.data.tokenizing import RecordEncoding, Sample
+from mpt.data.text.column_source import ColumnSource
+from mpt.data.text.encoders import Encoded, TokenizerEncoder
+from mpt.data.text.tokenizing import RecordEncoding, Sample
 from mpt.errors import InputError
 from mpt.fastpath.path import FastPath
 from mpt.models.spec import CAUSAL_LM, BuiltModel

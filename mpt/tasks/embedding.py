@@ -11,13 +11,13 @@ from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
 
 from mpt.data.batches import outline
-from mpt.data.column_source import ColumnSource
-from mpt.data.encoders import Encoded
 from mpt.data.pretrained import Pretrained
 from mpt.data.record_set import RecordSet
-from mpt.data.records import BadRecord, Example
+from mpt.data.records.kinds import BadRecord, Example
 from mpt.data.source import Source
-from mpt.data.tokenizing import RecordEncoding, Sample
+from mpt.data.text.column_source import ColumnSource
+from mpt.data.text.encoders import Encoded
+from mpt.data.text.tokenizing import RecordEncoding, Sample
 from mpt.errors import InputError
 from mpt.models.pooling import Pooling
 from mpt.models.spec import BuiltModel, Head

@@ -9,7 +9,7 @@ from torch import nn
 from torch.nn.utils.rnn import pad_sequence
 
 from mpt.data.pretrained import quietly
-from mpt.data.records import BadRecord
+from mpt.data.records.kinds import BadRecord
 from mpt.models.stop_tokens import stop_ids, stop_text
 from mpt.tasks.prediction import REMARK, OnText, Prediction, Sampling, device_of
 

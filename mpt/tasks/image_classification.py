@@ -8,12 +8,12 @@ from typing import Any
 import torch
 from torch import nn
 
-from mpt.data.image_source import ImageSource, Preprocessing
-from mpt.data.image_store import store_images
-from mpt.data.images import open_image
+from mpt.data.images.decoding import open_image
+from mpt.data.images.source import ImageSource, Preprocessing
+from mpt.data.images.store import store_images
 from mpt.data.pretrained import Pretrained
 from mpt.data.record_set import RecordSet
-from mpt.data.records import BadRecord
+from mpt.data.records.kinds import BadRecord
 from mpt.data.source import Source
 from mpt.errors import InputError
 from mpt.models.spec import BuiltModel, Head

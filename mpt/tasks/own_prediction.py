@@ -9,11 +9,11 @@ from torch import Tensor, nn
 
 from mpt.config import Config, Target
 from mpt.config.targets import load_target
-from mpt.data.arrays import source_from_arrays
 from mpt.data.batches import TARGET_KEYS, outline
-from mpt.data.fields import from_cell, shown
+from mpt.data.datasets.arrays import source_from_arrays
 from mpt.data.readers.npz import INPUT_NAMES
-from mpt.data.records import BadRecord
+from mpt.data.records.fields import from_cell, shown
+from mpt.data.records.kinds import BadRecord
 from mpt.errors import InputError
 from mpt.tasks.prediction import Prediction, class_predictions
 

@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from mpt.data.encoders import Encoder
-from mpt.data.records import BadRecord, Example
+from mpt.data.records.kinds import BadRecord, Example
+from mpt.data.text.encoders import Encoder
 
 # "prediction", and "score" for a class. A row of `mpt predict` is the record's own fields and these.
 Prediction = dict[str, Any]

@@ -8,14 +8,14 @@ import torch
 from torch import Tensor, nn
 
 from mpt.data.batches import IGNORE, outline
-from mpt.data.column_source import ColumnSource
-from mpt.data.encoders import Encoded, TokenizerEncoder
-from mpt.data.layouts import PLAIN_ALPACA
 from mpt.data.pretrained import Pretrained
 from mpt.data.record_set import RecordSet
-from mpt.data.records import BadRecord, Example
+from mpt.data.records.kinds import BadRecord, Example
+from mpt.data.records.layouts import PLAIN_ALPACA
 from mpt.data.source import Source
-from mpt.data.tokenizing import RecordEncoding, Sample
+from mpt.data.text.column_source import ColumnSource
+from mpt.data.text.encoders import Encoded, TokenizerEncoder
+from mpt.data.text.tokenizing import RecordEncoding, Sample
 from mpt.errors import InputError
 from mpt.models.spec import Head
 from mpt.tasks.generation import generate

@@ -2,7 +2,7 @@
 
 from mpt.config import ModelConfig
 from mpt.data.pretrained import Pretrained
-from mpt.data.records import Kind
+from mpt.data.records.kinds import Kind
 from mpt.errors import InputError
 from mpt.tasks.causal_lm import CausalLM
 from mpt.tasks.classification import Classification

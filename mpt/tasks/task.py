@@ -12,14 +12,14 @@ from torch import Tensor, nn
 
 from mpt.config import Config
 from mpt.data.batches import input_and_target, outline, to_device
-from mpt.data.encoders import ByteEncoder, Encoder, TokenizerEncoder
-from mpt.data.labels import LabelIndex
 from mpt.data.pretrained import Pretrained
 from mpt.data.record_set import RecordSet
-from mpt.data.records import Kind
+from mpt.data.records.kinds import Kind
+from mpt.data.records.labels import LabelIndex
 from mpt.data.source import Source
-from mpt.data.token_cache import Tokens
-from mpt.data.tokenizing import RecordEncoding, tally_notes, tokenize
+from mpt.data.text.encoders import ByteEncoder, Encoder, TokenizerEncoder
+from mpt.data.text.token_cache import Tokens
+from mpt.data.text.tokenizing import RecordEncoding, tally_notes, tokenize
 from mpt.errors import InputError
 from mpt.fastpath.check import assume_optimizations, choose_optimizations, describe_fallbacks
 from mpt.fastpath.path import FastPath

@@ -10,9 +10,9 @@ from torch import Tensor, nn
 
 from mpt.checkpoint.weights import load_weights
 from mpt.config import Config, FileSource, Target
-from mpt.data.build import SourceOpener
-from mpt.data.labels import LabelIndex
+from mpt.data.opener import SourceOpener
 from mpt.data.pretrained import Pretrained
+from mpt.data.records.labels import LabelIndex
 from mpt.data.source import Source
 from mpt.errors import InputError
 from mpt.models.builtin import sizes_from_data, sizes_from_weights

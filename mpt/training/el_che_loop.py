@@ -8,7 +8,7 @@ from torch import nn
 
 from mpt.balance import BatchSplitter
 from mpt.config.distributed import ElCheConfig
-from mpt.data.order import SampleOrder
+from mpt.data.loading.order import SampleOrder
 from mpt.distributed.averaging import Averager
 from mpt.distributed.buffers import LiveBuffers, running_statistics
 from mpt.distributed.collective_reducer import CollectiveReducer

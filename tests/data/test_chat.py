@@ -2,9 +2,9 @@ import json
 
 import pytest
 
-from mpt.data.chat import ChatTemplate
-from mpt.data.conversations import read_conversation
-from mpt.data.records import BadRecord
+from mpt.data.records.conversations import read_conversation
+from mpt.data.records.kinds import BadRecord
+from mpt.data.text.chat import ChatTemplate
 from tests.support.chat_templates import TEMPLATES, byte_tokenizer
 
 pytest.importorskip("transformers")

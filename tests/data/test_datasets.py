@@ -6,8 +6,8 @@ import torch
 from torch.utils.data import DataLoader, TensorDataset, random_split
 
 from mpt.data.batches import map_tensors
-from mpt.data.collate import PadTokens, stack
-from mpt.data.from_targets import source_of
+from mpt.data.datasets.collate import PadTokens, stack
+from mpt.data.datasets.from_targets import source_of
 from mpt.errors import InputError
 from tests.support import user_data
 from tests.support.building import data_of, whole

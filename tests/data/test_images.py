@@ -7,8 +7,8 @@ import pytest
 from PIL import Image
 
 from mpt.config import FileSource
-from mpt.data.image_store import store_images
-from mpt.data.images import open_image
+from mpt.data.images.decoding import open_image
+from mpt.data.images.store import store_images
 from mpt.data.record_set import RecordSet
 from mpt.errors import InputError
 from tests.support.formats import saved

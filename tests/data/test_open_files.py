@@ -5,9 +5,9 @@ import numpy as np
 import pytest
 import torch
 
-from mpt.data.collate import stack
-from mpt.data.datasets import DatasetSource
-from mpt.data.prefetch import Prefetcher
+from mpt.data.datasets.collate import stack
+from mpt.data.datasets.map_style import DatasetSource
+from mpt.data.loading.prefetch import Prefetcher
 
 
 class Records:

@@ -10,9 +10,9 @@ import psutil
 import pytest
 import torch
 
-from mpt.data.collate import stack
-from mpt.data.from_targets import source_of
-from mpt.data.prefetch import Prefetcher, choose_loader_workers
+from mpt.data.datasets.collate import stack
+from mpt.data.datasets.from_targets import source_of
+from mpt.data.loading.prefetch import Prefetcher, choose_loader_workers
 from mpt.errors import MptError
 from tests.support import toys, user_data
 from tests.support.cli import wait_until
@@ -71,8 +71,8 @@ def test_a_loaders_failure_reaches_the_worker(fatal, message):
 
 def test_a_loader_dies_with_its_worker():
     script = (
-        "import sys, torch; from mpt.data.prefetch import Prefetcher\n"
-        "from mpt.data.arrays import ArraySource\n"
+        "import sys, torch; from mpt.data.loading.prefetch import Prefetcher\n"
+        "from mpt.data.datasets.arrays import ArraySource\n"
         "feed = Prefetcher(ArraySource([torch.ones(1)]), torch.device('cpu'), 2)\n"
         "print(flush=True); sys.stdin.read()"
     )

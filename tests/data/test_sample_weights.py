@@ -3,7 +3,7 @@ import pytest
 import torch
 from torch.utils.data import WeightedRandomSampler
 
-from mpt.data.order import SampleOrder
+from mpt.data.loading.order import SampleOrder
 from mpt.errors import InputError
 from tests.support import toys
 from tests.support.building import data_of, whole

@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 import torch
 
-from mpt.data.collate import PadTokens
-from mpt.data.datasets import DatasetSource
+from mpt.data.datasets.collate import PadTokens
+from mpt.data.datasets.map_style import DatasetSource
 from mpt.devices.errors import OutOfMemory
 from mpt.engine.micro_batch import ForwardContext
 from mpt.engine.micro_batching import MicroBatchLoader

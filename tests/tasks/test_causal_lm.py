@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from mpt.checkpoint.weights import load_weights
-from mpt.data.collate import PadTokens
+from mpt.data.datasets.collate import PadTokens
 from mpt.errors import InputError
 from mpt.models.hf_export import export_pretrained
 from tests.support.building import data_of, everything_of, whole

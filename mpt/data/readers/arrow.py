@@ -8,8 +8,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from mpt.data.labels import NUMBER
 from mpt.data.readers.base import OnRead, Reader, Record
+from mpt.data.records.labels import NUMBER
 from mpt.errors import InputError
 from mpt.extras import require
 

@@ -7,9 +7,9 @@ from collections import Counter
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
-from mpt.data.fields import field_names, folded, shown
 from mpt.data.readers.base import OnRead, Reader, Record
 from mpt.data.readers.files import MAX_RECORD_CHARACTERS, read_lines
+from mpt.data.records.fields import field_names, folded, shown
 from mpt.errors import InputError
 from mpt.runs.units import plural
 

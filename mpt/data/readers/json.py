@@ -5,9 +5,9 @@ import re
 from collections.abc import Iterator
 from pathlib import Path
 
-from mpt.data.fields import shown
 from mpt.data.readers.base import OnRead, Reader, Record
 from mpt.data.readers.files import MAX_RECORD_CHARACTERS, read_chunks
+from mpt.data.records.fields import shown
 from mpt.errors import InputError
 
 SPACE = re.compile("[ \t\n\ufeff]*")  # files that were joined with `cat` keep their BOMs

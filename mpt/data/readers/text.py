@@ -5,9 +5,9 @@ import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from mpt.data.fields import field_names, folded
 from mpt.data.readers.base import OnRead, Reader, Record
 from mpt.data.readers.files import CHUNK_CHARACTERS, read_chunks, read_lines
+from mpt.data.records.fields import field_names, folded
 from mpt.errors import InputError
 
 CHECKED_FILES = 20

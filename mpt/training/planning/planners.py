@@ -7,7 +7,7 @@ import numpy as np
 
 from mpt.balance import split_batch
 from mpt.balance.samples import deal_by_cost
-from mpt.data.order import SampleOrder
+from mpt.data.loading.order import SampleOrder
 from mpt.distributed.step_stats import Column
 from mpt.engine.rounds import LocalBatch, Round
 from mpt.training.planning.window_rule import WindowRule

@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 from mpt.config import Config
-from mpt.data.order import SampleOrder
+from mpt.data.loading.order import SampleOrder
 from mpt.data.source import Source
 from mpt.devices.local import DTYPES, DeviceInfo, activate, describe
 from mpt.distributed.backend import Backend, start_backend

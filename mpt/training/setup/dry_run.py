@@ -10,7 +10,7 @@ from functools import partial
 import numpy as np
 import torch
 
-from mpt.data.prefetch import choose_loader_workers
+from mpt.data.loading.prefetch import choose_loader_workers
 from mpt.devices.cores import core_budget
 from mpt.devices.local import DTYPES, is_out_of_memory
 from mpt.distributed.buffers import running_statistics

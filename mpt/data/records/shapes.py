@@ -6,9 +6,9 @@ from pathlib import Path
 from typing import Any
 
 from mpt.config.sources import FieldNames
-from mpt.data.fields import as_text_or_messages, folded
-from mpt.data.layouts import ALPACA, COMPLETION, LAYOUTS, PLAIN_ALPACA, PROMPTED_CHAT, Layout, Values
-from mpt.data.records import BadRecord, Kind
+from mpt.data.records.fields import as_text_or_messages, folded
+from mpt.data.records.kinds import BadRecord, Kind
+from mpt.data.records.layouts import ALPACA, COMPLETION, LAYOUTS, PLAIN_ALPACA, PROMPTED_CHAT, Layout, Values
 from mpt.runs.units import listed
 
 KNOWN_KEY_SETS = 256  # records with more different sets of keys than this are matched each time

@@ -10,11 +10,11 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from mpt import cache
-from mpt.data.images import open_image
+from mpt.data.images.decoding import open_image
 from mpt.data.progress import ProgressBar
 from mpt.data.record_set import RecordSet
 from mpt.data.source import spread
-from mpt.data.token_cache import Tokens, TokenWriter, cached_tokens
+from mpt.data.text.token_cache import Tokens, TokenWriter, cached_tokens
 from mpt.errors import InputError
 from mpt.extras import require
 

@@ -9,12 +9,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from mpt.data.encoders import Encoded, Encoder
 from mpt.data.progress import ProgressBar
 from mpt.data.readers import OnRead, TextReader
 from mpt.data.record_set import RecordSet, errors_at
-from mpt.data.records import Example, Kind, require_encodable
-from mpt.data.token_cache import Summary, Tokens, TokenWriter, cached_tokens
+from mpt.data.records.kinds import Example, Kind, require_encodable
+from mpt.data.text.encoders import Encoded, Encoder
+from mpt.data.text.token_cache import Summary, Tokens, TokenWriter, cached_tokens
 from mpt.errors import InputError
 from mpt.runs.events import Note
 

@@ -8,12 +8,12 @@ import numpy as np
 from torch.utils.data import DataLoader, IterableDataset, TensorDataset
 from torch.utils.data import Subset as TorchSubset
 
-from mpt.data.arrays import ArraySource
 from mpt.data.batches import outline
-from mpt.data.collate import Collate, stack
-from mpt.data.datasets import DatasetSource
+from mpt.data.datasets.arrays import ArraySource
+from mpt.data.datasets.collate import Collate, stack
+from mpt.data.datasets.map_style import DatasetSource
+from mpt.data.datasets.streams import StreamSource
 from mpt.data.source import Source, Subset
-from mpt.data.streams import StreamSource
 from mpt.errors import InputError
 
 BATCHES_KEPT = 4  # of a stream, for probes and replays

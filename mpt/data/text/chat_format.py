@@ -6,8 +6,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from mpt.data.conversations import Conversation
-from mpt.data.records import BadRecord, Message
+from mpt.data.records.conversations import Conversation
+from mpt.data.records.kinds import BadRecord, Message
 
 Write = Callable[[Conversation, bool], str]  # the second argument is add_generation_prompt
 

@@ -6,8 +6,8 @@ from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
-from mpt.data.chat import ChatTemplate
-from mpt.data.records import BadRecord, Example, Span
+from mpt.data.records.kinds import BadRecord, Example, Span
+from mpt.data.text.chat import ChatTemplate
 
 
 class Encoded(NamedTuple):

@@ -6,10 +6,10 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
-from mpt.data.chat_format import ChatFormat, probe_format, shared_start, takes_arguments_as_text
-from mpt.data.chat_marks import MarkedConversation, Part, remove_marks
-from mpt.data.conversations import REASONING_FIELDS, ROLES, Conversation
-from mpt.data.records import BadRecord, Message, Span
+from mpt.data.records.conversations import REASONING_FIELDS, ROLES, Conversation
+from mpt.data.records.kinds import BadRecord, Message, Span
+from mpt.data.text.chat_format import ChatFormat, probe_format, shared_start, takes_arguments_as_text
+from mpt.data.text.chat_marks import MarkedConversation, Part, remove_marks
 
 _KNOWN_FIELDS = {"role", "content", "tool_calls", "tool_call_id", "name", "weight", *REASONING_FIELDS}
 _OTHER_TEMPLATE = "Set data.chat_template to one that writes {}"

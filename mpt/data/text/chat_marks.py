@@ -5,8 +5,8 @@ from collections.abc import Collection
 from dataclasses import dataclass
 from typing import Any
 
-from mpt.data.conversations import REASONING_FIELDS, Conversation
-from mpt.data.records import Message
+from mpt.data.records.conversations import REASONING_FIELDS, Conversation
+from mpt.data.records.kinds import Message
 
 # Private-use characters, which no template writes. Some write them as JSON escapes.
 _MARK = re.compile(r"(?:\ue000|\\ue000)mpt(\d+)(?:\ue001|\\ue001)")

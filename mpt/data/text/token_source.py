@@ -8,7 +8,7 @@ import torch
 from mpt import cache
 from mpt.data.batches import IGNORE
 from mpt.data.source import Source
-from mpt.data.token_cache import Tokens
+from mpt.data.text.token_cache import Tokens
 
 
 class TokenSource(Source):

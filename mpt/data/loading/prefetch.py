@@ -11,7 +11,7 @@ import numpy as np
 import torch
 
 from mpt.data.batches import map_tensors, pinned
-from mpt.data.loader import Loader
+from mpt.data.loading.loader import Loader
 from mpt.data.source import Source
 
 BATCHES_AHEAD = 2  # for each loader process

@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from mpt.data.fields import (
+from mpt.data.records.fields import (
     as_image,
     as_label,
     as_messages,
@@ -13,7 +13,7 @@ from mpt.data.fields import (
     as_text_or_messages,
     from_cell,
 )
-from mpt.data.records import BadRecord, Kind, Message
+from mpt.data.records.kinds import BadRecord, Kind, Message
 
 Values = dict[str, Any]
 Checks = Mapping[str, Callable[[Any], Any]]

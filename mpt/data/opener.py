@@ -11,16 +11,16 @@ import numpy as np
 
 from mpt.config import Config, FileSource, Target
 from mpt.config.targets import call_target, load_target
-from mpt.data.arrays import source_from_arrays
-from mpt.data.collate import PadTokens, stack
-from mpt.data.datasets import DatasetSource, Rows
-from mpt.data.from_targets import source_of
-from mpt.data.labels import LabelIndex
+from mpt.data.datasets.arrays import source_from_arrays
+from mpt.data.datasets.collate import PadTokens, stack
+from mpt.data.datasets.from_targets import source_of
+from mpt.data.datasets.map_style import DatasetSource, Rows
+from mpt.data.loading.sample_weights import weigh_samples
 from mpt.data.pretrained import Pretrained
 from mpt.data.readers import ArrayReader
 from mpt.data.record_set import RecordSet
-from mpt.data.records import Kind
-from mpt.data.sample_weights import weigh_samples
+from mpt.data.records.kinds import Kind
+from mpt.data.records.labels import LabelIndex
 from mpt.data.seeding import seed_like_a_script
 from mpt.data.source import Source, Subset
 from mpt.errors import InputError, MptError

@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 
 from mpt.data.source import Source
-from mpt.data.token_cache import Tokens
-from mpt.data.token_source import TokenSource
+from mpt.data.text.token_cache import Tokens
+from mpt.data.text.token_source import TokenSource
 
 
 class ColumnSource(Source):

@@ -7,8 +7,8 @@ from dataclasses import asdict, dataclass, field
 from typing import Any
 
 from mpt.config.sources import FieldNames
-from mpt.data.fields import folded
-from mpt.data.records import Kind
+from mpt.data.records.fields import folded
+from mpt.data.records.kinds import Kind
 from mpt.runs.events import Note
 
 MOST_FIELDS = 100

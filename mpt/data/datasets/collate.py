@@ -9,7 +9,7 @@ from torch.nn.utils.rnn import pad_sequence
 from torch.utils.data import default_collate
 
 from mpt.data.batches import IGNORE, outline
-from mpt.data.documents import split_documents
+from mpt.data.datasets.documents import split_documents
 from mpt.errors import InputError
 
 Collate = Callable[[list[Any]], Any]

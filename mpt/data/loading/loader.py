@@ -20,7 +20,7 @@ import torch
 import torch.multiprocessing
 
 from mpt.data.batches import map_tensors, pinned
-from mpt.data.open_files import OpenFile, files_being_read
+from mpt.data.loading.open_files import OpenFile, files_being_read
 from mpt.data.source import Source
 from mpt.errors import MptError
 from mpt.forking import start_fork

@@ -6,8 +6,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from mpt.data.fields import shown
-from mpt.data.records import BadRecord, Message
+from mpt.data.records.fields import shown
+from mpt.data.records.kinds import BadRecord, Message
 
 ROLES = ("system", "developer", "user", "assistant", "tool", "ipython", "function", "observation")
 REASONING_FIELDS = ("reasoning_content", "thinking", "reasoning")

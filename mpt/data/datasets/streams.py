@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from mpt.data.collate import Collate
-from mpt.data.datasets import collate_seeded
+from mpt.data.datasets.collate import Collate
+from mpt.data.datasets.map_style import collate_seeded
 from mpt.data.seeding import RandomState, borrowed_generators, seed_from
 from mpt.data.source import Source, rough_digest
 from mpt.errors import InputError

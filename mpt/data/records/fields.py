@@ -10,8 +10,8 @@ from pathlib import Path
 from typing import Any
 
 from mpt.config.sources import FieldNames
-from mpt.data.labels import label_name
-from mpt.data.records import BadRecord, Message
+from mpt.data.records.kinds import BadRecord, Message
+from mpt.data.records.labels import label_name
 
 SHAREGPT_ROLES = {"human": "user", "gpt": "assistant"}
 _label_name = functools.lru_cache(4096, typed=True)(label_name)  # it is asked for every record

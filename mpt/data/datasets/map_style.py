@@ -12,7 +12,7 @@ import numpy as np
 from torch import nn
 
 from mpt.data.batches import map_tensors
-from mpt.data.collate import Collate, stack
+from mpt.data.datasets.collate import Collate, stack
 from mpt.data.seeding import RandomState, borrowed_generators, seed_from
 from mpt.data.source import Source, rough_digest, spread
 from mpt.object_state import ObjectState, restored

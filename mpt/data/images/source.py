@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from mpt.data.image_store import ImageStore
+from mpt.data.images.store import ImageStore
 from mpt.data.source import Source
 
 if TYPE_CHECKING:

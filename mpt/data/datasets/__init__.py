@@ -1,0 +1,1 @@
+"""Arrays, and the Datasets and collate functions that users write."""

@@ -1,0 +1,1 @@
+"""The order of the samples, and their way from a source to a device."""

@@ -1,0 +1,1 @@
+"""What a record holds: its fields, its labels, and the layouts that mpt knows."""

@@ -1,0 +1,1 @@
+"""From text and conversations to cached tokens, and from those to batches."""
