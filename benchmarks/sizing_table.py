@@ -5,7 +5,7 @@ import tempfile
 from pathlib import Path
 
 from mpt.config import parse_config
-from mpt.footprint.forecast import forecast
+from mpt.memory.forecast import forecast
 
 GIB = 2**30
 HOST_GIB, TOKENS, BATCH_SIZE = 64, 1024, 16

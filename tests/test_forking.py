@@ -14,7 +14,7 @@ from mpt.data.datasets.collate import stack
 from mpt.data.datasets.from_targets import source_of
 from mpt.data.loading.prefetch import Prefetcher
 from mpt.errors import MptError
-from mpt.footprint.isolated import in_child
+from mpt.memory.isolated import in_child
 from tests.support import user_data
 
 

@@ -50,7 +50,7 @@ def plan(
     host_bytes = _size("--host-memory", host_memory) if host_memory else None
     loaded = load_config(config, overrides or [])
 
-    from mpt.footprint.forecast import forecast
+    from mpt.memory.forecast import forecast
     from mpt_cli.views.plan import print_json, print_plan
 
     with contextlib.redirect_stdout(sys.stderr):  # users' code may print as it builds

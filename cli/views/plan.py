@@ -6,10 +6,10 @@ from dataclasses import asdict
 
 from rich.console import RenderableType
 
-from mpt.footprint.forecast import Forecast
-from mpt.memory.inputs import Device
-from mpt.memory.plan import WorkerMemory
+from mpt.memory.forecast import Forecast
+from mpt.memory.planner.inputs import Device
 from mpt.runs import units
+from mpt.worker.memory_plan import WorkerMemory
 from mpt_cli.views.terminal import facts, make_console, show, table, text
 
 

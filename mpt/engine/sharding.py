@@ -17,11 +17,11 @@ from mpt.engine.state.base import ModelState, NamedTensors
 from mpt.engine.state.owned_weights import OwnedWeights
 from mpt.engine.state.sharded_optimizer import ShardedOptimizerState
 from mpt.engine.transport import bucket_elements
-from mpt.memory.plan import Plan
 from mpt.optim.groups import group_parameters
 from mpt.precision.mode import Precision
 from mpt.precision.modules import fp32_parameters
 from mpt.precision.placement import FrozenWeights
+from mpt.worker.memory_plan import MemoryPlan
 
 if TYPE_CHECKING:
     from mpt.engine.state.fsdp_model import FullyShardedModel
@@ -33,7 +33,7 @@ class ShardedModel:
     def __init__(
         self,
         config: Config,
-        plan: Plan,
+        plan: MemoryPlan,
         model: nn.Module,
         precision: Precision,
         group: Group,

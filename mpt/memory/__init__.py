@@ -1,1 +1,1 @@
-"""Memory estimates, and the choice of how the workers hold the model. Pure arithmetic, without torch."""
+"""Measuring a model without its weights, planning how it will fit, and holding a worker to its cap."""

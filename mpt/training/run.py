@@ -8,6 +8,7 @@ from mpt.distributed.checkpoint_reader import CheckpointReader
 from mpt.distributed.event_queue import EventQueue
 from mpt.distributed.group import Group
 from mpt.engine.clock import clock_for
+from mpt.memory.startup import releasing_files_if_capped, replan_on_out_of_memory
 from mpt.optim.schedule import build_schedule
 from mpt.runs.events import WorkerPlan
 from mpt.runs.folder import RunFolder
@@ -25,7 +26,6 @@ from mpt.training.plateau import PlateauWatcher
 from mpt.training.setup.build import Setup, build_setup
 from mpt.training.setup.dry_run import DryRun, choose_memory_format
 from mpt.training.setup.engine import build_engine
-from mpt.training.setup.memory import releasing_files_if_capped, stepping_down
 from mpt.training.setup.sharded_dry_run import ShardedDryRun
 from mpt.training.state import TrainingState
 from mpt.training.triggers import Triggers
@@ -42,7 +42,7 @@ def train(job: Job, group: Group, context: WorkerContext) -> Outcome:
         checkpoint = CheckpointReader.open(group, job.checkpoint)
         setup = build_setup(job, group, context, checkpoint, events)
         job = job.model_copy(update={"config": setup.config})
-        with stepping_down(setup.plan, setup.spec, group.rank):
+        with replan_on_out_of_memory(setup.plan, setup.spec, group.rank):
             trainer = start_trainer(job, setup, group, context, checkpoint, events)
             if job.check:
                 trainer.try_one_round()

@@ -6,8 +6,7 @@ from typing import Literal
 from pydantic import BaseModel
 
 from mpt.config import Config
-from mpt.memory.inputs import Role
-from mpt.memory.plan import Plan
+from mpt.worker.memory_plan import MemoryPlan, Role
 from mpt.worker.retry import MemoryRetry
 
 
@@ -32,7 +31,7 @@ class Job(BaseModel):
     scratch: Path  # private to this launch and host
     checkpoint: Path | None = None  # verified; only the first host has it
     retries: list[MemoryRetry] = []  # why earlier starts of this launch were given up
-    plan: Plan | None = None  # of memory, in place of the one that the workers would make
+    plan: MemoryPlan | None = None  # of memory, in place of the one that the workers would make
     check: bool = False
     samples: int = 0  # how many training samples to show
     profile: bool = False

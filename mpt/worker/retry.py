@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 from pydantic import BaseModel
 
 from mpt.errors import MptError
-from mpt.memory.inputs import Role
+from mpt.worker.memory_plan import Role
 
 if TYPE_CHECKING:
     from mpt.worker.job import WorkerSpec

@@ -6,10 +6,11 @@ from hypothesis import strategies as st
 
 from mpt.config import parse_config
 from mpt.config.sharding import MODES
-from mpt.memory.advice import ways_to_fit
-from mpt.memory.explain import describe_misfit
-from mpt.memory.inputs import Device, ModelSize, PassBytes, Role, Weights, Workload, requiring_first_host
-from mpt.memory.planner import choose_plan, leanest_plan, roomy_plan
+from mpt.memory.planner.advice import ways_to_fit
+from mpt.memory.planner.choice import choose_plan, leanest_plan, untraced_plan
+from mpt.memory.planner.explain import describe_misfit
+from mpt.memory.planner.inputs import Device, ModelSize, PassBytes, Weights, Workload, requiring_first_host
+from mpt.worker.memory_plan import Role
 
 GIB = 2**30
 BILLION = 10**9
@@ -192,10 +193,10 @@ def test_running_out_of_memory_always_leads_to_a_plan_that_asks_less_and_ends():
 
 def test_a_roomy_job_is_planned_without_tracing_a_pass():
     untraceable = replace(job(0.1 * BILLION), pass_bytes=None)
-    assert roomy_plan(untraceable, cards(24, 8)).sharding == "none"
-    assert roomy_plan(untraceable, cards(24, 2)) is None
-    assert roomy_plan(untraceable, cards(24, failed=Role())) is None
-    assert roomy_plan(replace(untraceable, modes=MODES[1:]), cards(24, 8)) is None
+    assert untraced_plan(untraceable, cards(24, 8)).sharding == "none"
+    assert untraced_plan(untraceable, cards(24, 2)) is None
+    assert untraced_plan(untraceable, cards(24, failed=Role())) is None
+    assert untraced_plan(replace(untraceable, modes=MODES[1:]), cards(24, 8)) is None
 
 
 def test_passes_are_interpolated_and_extended():

@@ -7,7 +7,7 @@ import torch
 from safetensors.torch import load_file, save_file
 from torch import nn
 
-from mpt.footprint.model_size import held_bytes
+from mpt.memory.model_size import held_bytes
 from mpt.models.mapped import releasing_files, unmap_read_pages
 
 MIB = 2**20

@@ -5,8 +5,8 @@ import time
 import torch
 from torch import nn
 
-from mpt.footprint.devices import CUDA_WORKSPACE_BYTES
-from mpt.memory.budget import HEADROOM
+from mpt.memory.devices import CUDA_WORKSPACE_BYTES
+from mpt.memory.planner.budget import HEADROOM
 from tests.support.toys import mlp
 
 WIDTH = 520

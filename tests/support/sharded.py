@@ -4,7 +4,7 @@ import pytest
 import torch
 from torch import nn
 
-from mpt.memory.plan import Plan, WorkerMemory
+from mpt.worker.memory_plan import MemoryPlan, WorkerMemory
 
 needs_fsdp = pytest.mark.skipif(torch.__version__ < "2.13", reason="sharding: full needs torch 2.13")
 
@@ -41,7 +41,9 @@ def plan(model, sharding, workers=3, offload="none", owners=None, cast_model=Fal
     tensors = sum(parameter.requires_grad for parameter in model.parameters())
     owners = owners or tuple(min(place % 3 // 2, workers - 1) for place in range(tensors))
     worker = WorkerMemory(memory_bytes=2**40, peak_bytes=0, cast_model=cast_model)
-    return Plan(workers=(worker,) * workers, sharding=sharding, offload=offload, owners=owners, **fields)
+    return MemoryPlan(
+        workers=(worker,) * workers, sharding=sharding, offload=offload, owners=owners, **fields
+    )
 
 
 def draw(model, folder, step):

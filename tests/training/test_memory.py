@@ -10,8 +10,8 @@ from safetensors.torch import load_file
 
 from mpt import OutOfMemory
 from mpt.errors import InputError
-from mpt.footprint.devices import CUDA_WORKSPACE_BYTES
-from mpt.memory.budget import HEADROOM
+from mpt.memory.devices import CUDA_WORKSPACE_BYTES
+from mpt.memory.planner.budget import HEADROOM
 from mpt.runs.load import load_run
 from mpt.runs.reports.json_report import build_report
 from mpt.worker.job import WorkerSpec

@@ -10,9 +10,9 @@ from torch import Tensor, nn
 from mpt.distributed.group import Group, as_peer_lost
 from mpt.engine.state.base import NamedTensors
 from mpt.engine.state.owner_buckets import OwnerBucket, cut_owner_buckets
-from mpt.memory.plan import Plan
 from mpt.optim.groups import ParameterGroup
 from mpt.precision.flat import FlatLayout
+from mpt.worker.memory_plan import MemoryPlan
 
 
 class OwnedWeights:
@@ -22,7 +22,7 @@ class OwnedWeights:
         self,
         model: nn.Module,
         groups: Sequence[ParameterGroup],
-        plan: Plan,
+        plan: MemoryPlan,
         half_dtypes: dict[str, torch.dtype],
         bucket_elements: int,
         group: Group,

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from torch import nn
 
 from mpt.engine.profile import WorkerProfile, policy_in_force, takes_local_steps
-from mpt.footprint.samples import has_batch_norm
+from mpt.memory.samples import has_batch_norm
 from mpt.models.quantize import element_count
 from mpt.optim.groups import group_parameters, muon_summary
 from mpt.optim.resume_trial import resume_notes

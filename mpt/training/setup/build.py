@@ -18,20 +18,20 @@ from mpt.distributed.event_queue import EventQueue
 from mpt.distributed.group import Group
 from mpt.engine.micro_batch import ForwardContext, seed_generators
 from mpt.errors import InputError
-from mpt.footprint.caps import resident_limit
-from mpt.footprint.samples import smallest_pass
-from mpt.memory.plan import Plan
+from mpt.memory.caps import resident_limit
+from mpt.memory.samples import smallest_pass
+from mpt.memory.startup import as_planned, plan_memory, releasing_files_if_capped, replan_on_out_of_memory
 from mpt.models.quantize import quantize_layers
 from mpt.precision.placement import place_trainable, widen_buffers
 from mpt.tasks.build import build_data, build_model, build_objective
 from mpt.tasks.objective import Objective
 from mpt.tasks.sample_view import view_samples
 from mpt.training.setup.identity import check_hosts, check_resume, identify
-from mpt.training.setup.memory import as_planned, plan_memory, releasing_files_if_capped, stepping_down
 from mpt.training.setup.users_code import model_notes, start_training_mode
 from mpt.training.setup.weights import check_dtypes, load_initial_weights, loads_as_stored, unsaved_state
 from mpt.worker.context import WorkerContext
 from mpt.worker.job import Job, WorkerSpec
+from mpt.worker.memory_plan import MemoryPlan
 
 
 @dataclass(frozen=True)
@@ -43,7 +43,7 @@ class Setup:
     device: torch.device
     hardware: DeviceInfo
     backend: Backend
-    plan: Plan  # of memory, for all ranks. `config` and `spec` hold this worker's part of it
+    plan: MemoryPlan  # of memory, for all ranks. `config` and `spec` hold this worker's part of it
     train_data: Source
     val_data: Source | None
     model: nn.Module
@@ -110,9 +110,11 @@ def build_setup(
     total_steps = config.train.steps or (config.train.epochs or 1) * (order.steps_per_epoch or 0)
     if saved:
         events.announce(*check_resume(saved, identity, total_steps))
-    plan = job.plan or plan_memory(job, spec, model, data, group, events)
+    plan = job.plan or plan_memory(
+        job.config, spec, model, data, group, events, local_workers=job.workers, retries=job.retries
+    )
     config, spec = as_planned(job.config, spec, plan.workers[group.rank])
-    with stepping_down(plan, spec, group.rank), releasing_files_if_capped(spec, model):
+    with replan_on_out_of_memory(plan, spec, group.rank), releasing_files_if_capped(spec, model):
         if not job.check:  # before a checkpoint's weights replace those that the run started from
             data.task.precompute(lambda: model, device)
         # The dry run places the other frozen weights, in the precision that it picks.

@@ -21,6 +21,7 @@ from mpt.engine.profile import WorkerProfile
 from mpt.engine.sharding import ShardedModel
 from mpt.engine.token_budget import TokenBudget
 from mpt.errors import InputError
+from mpt.memory.startup import releasing_files_if_capped
 from mpt.precision.autocast import is_native
 from mpt.precision.choice import Choice, choose_precision, measure_channels_last, tf32_notes
 from mpt.precision.compare import compare_precisions
@@ -32,7 +33,6 @@ from mpt.precision.replay import preserved
 from mpt.precision.weight_writes import WeightWrites
 from mpt.runs.events import Compared, WorkerPlan
 from mpt.training.setup.build import Setup
-from mpt.training.setup.memory import releasing_files_if_capped
 from mpt.training.setup.pass_size import choose_pass_tokens, sizes_by_tokens, token_budget
 from mpt.training.setup.split_check import SplitCheck, SplitEffects
 from mpt.training.setup.users_code import runs_users_code

@@ -9,10 +9,10 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
 from typing import NamedTuple
 
-from mpt.memory.budget import Budget
-from mpt.memory.estimate import state_bytes
-from mpt.memory.inputs import Role
-from mpt.memory.ownership import assign_owners, owned_shares
+from mpt.memory.planner.budget import Budget
+from mpt.memory.planner.estimate import state_bytes
+from mpt.memory.planner.ownership import assign_owners, owned_shares
+from mpt.worker.memory_plan import Role
 
 Budgets = Mapping[int, Budget]  # by the device's place in the list
 Roles = dict[int, Role]  # for the devices that take part

@@ -4,17 +4,17 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from mpt.config import Config
-from mpt.memory.advice import ways_to_fit, ways_to_go_faster
-from mpt.memory.explain import describe_misfit, describe_plan
-from mpt.memory.inputs import Device, Workload
-from mpt.memory.plan import Plan
-from mpt.memory.planner import choose_plan, leanest_plan
+from mpt.memory.planner.advice import ways_to_fit, ways_to_go_faster
+from mpt.memory.planner.choice import choose_plan, leanest_plan
+from mpt.memory.planner.explain import describe_misfit, describe_plan
+from mpt.memory.planner.inputs import Device, Workload
+from mpt.worker.memory_plan import MemoryPlan
 
 
 @dataclass(frozen=True)
 class Decision:
     fits: bool
-    plan: Plan  # where nothing fits, the arrangement that comes closest
+    plan: MemoryPlan  # where nothing fits, the arrangement that comes closest
     summary: list[str] = field(default_factory=list)  # what was chosen and what it costs, or what is lacking
     suggestions: list[str] = field(default_factory=list)  # each would fit, or would be faster
     caveats: list[str] = field(default_factory=list)  # what the estimate leaves out or assumes

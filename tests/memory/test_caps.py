@@ -7,8 +7,8 @@ import torch
 
 from mpt.devices.local import is_out_of_memory
 from mpt.errors import InputError
-from mpt.footprint.caps import cap_allocator, resident_limit
-from mpt.footprint.isolated import in_child
+from mpt.memory.caps import cap_allocator, resident_limit
+from mpt.memory.isolated import in_child
 
 MIB = 2**20
 

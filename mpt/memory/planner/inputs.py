@@ -6,6 +6,7 @@ from itertools import pairwise
 from typing import Literal
 
 from mpt.config.sharding import Offload, Sharding
+from mpt.worker.memory_plan import Role
 
 # How a pass computes: in fp32, in a half type under autocast, or on half weights (`cast_model`).
 Compute = Literal["fp32", "autocast", "cast"]
@@ -76,18 +77,6 @@ class Workload:
     modes: tuple[tuple[Sharding, Offload], ...] = (("none", "none"),)
     gradient_checkpointing: tuple[bool, ...] = (False, True)
     cast_model: tuple[bool, ...] = (False, True)
-
-
-@dataclass(frozen=True, kw_only=True)
-class Role:
-    """Everything about one worker's part in an arrangement that decides its memory, but the pass's size."""
-
-    sharding: Sharding = "none"
-    offload: Offload = "none"
-    keeps_gradients: bool = True
-    state_share: float = 1.0
-    gradient_checkpointing: bool = False
-    cast_model: bool = False
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -4,8 +4,8 @@ from collections.abc import Callable
 
 from mpt.config import Config, OptimizerConfig
 from mpt.config.sharding import allowed_modes
-from mpt.memory.estimate import FP32
-from mpt.memory.inputs import Compute, ModelSize, PassBytes, Workload
+from mpt.memory.planner.estimate import FP32
+from mpt.memory.planner.inputs import Compute, ModelSize, PassBytes, Workload
 
 EIGHT_BIT_STATE_BYTES = 2 * (1 + FP32 / 256)  # two moments, with a scale for each block of 256
 

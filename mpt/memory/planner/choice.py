@@ -4,12 +4,12 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from mpt.config.sharding import Offload, Sharding
-from mpt.memory.arrangements import Budgets, Roles, arrange, samples_by_speed
-from mpt.memory.budget import CHECKPOINTING_SPEED, Budget
-from mpt.memory.estimate import FP32, pass_bytes, state_bytes, tensor_bytes
-from mpt.memory.inputs import Device, Role, Workload
-from mpt.memory.plan import Plan, WorkerMemory
+from mpt.memory.planner.arrangements import Budgets, Roles, arrange, samples_by_speed
+from mpt.memory.planner.budget import CHECKPOINTING_SPEED, Budget
+from mpt.memory.planner.estimate import FP32, pass_bytes, state_bytes, tensor_bytes
+from mpt.memory.planner.inputs import Device, Workload
 from mpt.runs.units import memory
+from mpt.worker.memory_plan import MemoryPlan, Role, WorkerMemory
 
 # Assumed speeds, against unsharded training. They only rank the arrangements.
 SPEEDS = {
@@ -34,7 +34,7 @@ class _Candidate:
     speed: float
 
 
-def choose_plan(workload: Workload, devices: Sequence[Device]) -> Plan | None:
+def choose_plan(workload: Workload, devices: Sequence[Device]) -> MemoryPlan | None:
     """The fastest plan that the workload allows, or None if none fits."""
     for retreat in RETREATS if any(device.failed for device in devices) else RETREATS[-1:]:
         budgets = {index: Budget.of(workload, device, retreat) for index, device in enumerate(devices)}
@@ -43,7 +43,7 @@ def choose_plan(workload: Workload, devices: Sequence[Device]) -> Plan | None:
     return None
 
 
-def roomy_plan(workload: Workload, devices: Sequence[Device]) -> Plan | None:
+def untraced_plan(workload: Workload, devices: Sequence[Device]) -> MemoryPlan | None:
     """The plain plan, where the state takes under half of each device and activations need no tracing.
 
     Its peaks leave the activations out. A pass that does not fit is made smaller when it happens.
@@ -65,10 +65,10 @@ def roomy_plan(workload: Workload, devices: Sequence[Device]) -> Plan | None:
                 cast_model=role.cast_model,
             )
         )
-    return Plan(workers=tuple(workers), traced=False)
+    return MemoryPlan(workers=tuple(workers), traced=False)
 
 
-def leanest_plan(workload: Workload, devices: Sequence[Device]) -> Plan:
+def leanest_plan(workload: Workload, devices: Sequence[Device]) -> MemoryPlan:
     """The arrangement in equal parts that comes nearest to fitting, without offload if there is one."""
     modes = [mode for mode in workload.modes if mode[1] == "none"] or workload.modes
     plans = (_in_equal_parts(workload, devices, *mode) for mode in (modes if len(devices) > 1 else modes[:1]))
@@ -77,7 +77,7 @@ def leanest_plan(workload: Workload, devices: Sequence[Device]) -> Plan:
 
 def _in_equal_parts(
     workload: Workload, devices: Sequence[Device], sharding: Sharding, offload: Offload
-) -> Plan:
+) -> MemoryPlan:
     share = 1.0 if sharding == "none" else 1 / len(devices)
     base = Role(sharding=sharding, offload=offload, keeps_gradients=sharding == "none", state_share=share)
     workers = (
@@ -89,7 +89,7 @@ def _in_equal_parts(
         )
         for each in devices
     )
-    return Plan(
+    return MemoryPlan(
         workers=tuple(workers), sharding=sharding, offload=offload, keeps_gradients=base.keeps_gradients
     )
 
@@ -152,9 +152,9 @@ def _pass_size(budget: Budget, role: Role, samples: int) -> float:
     return min(budget.in_one_pass(samples), budget.largest_pass(role))
 
 
-def _as_plan(budgets: Budgets, chosen: _Candidate) -> Plan:
+def _as_plan(budgets: Budgets, chosen: _Candidate) -> MemoryPlan:
     samples = samples_by_speed(budgets, chosen.roles)
-    return Plan(
+    return MemoryPlan(
         workers=tuple(
             _used(budget, chosen.roles[index], samples[index], len(samples) == 1)
             if index in chosen.roles

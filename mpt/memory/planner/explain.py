@@ -2,13 +2,13 @@
 
 from collections.abc import Iterator, Sequence
 
-from mpt.memory.estimate import pass_bytes, state_bytes
-from mpt.memory.inputs import Device, Role, Workload
-from mpt.memory.plan import Plan
+from mpt.memory.planner.estimate import pass_bytes, state_bytes
+from mpt.memory.planner.inputs import Device, Workload
 from mpt.runs.units import memory, percent, plural
+from mpt.worker.memory_plan import MemoryPlan, Role
 
 
-def describe_plan(plan: Plan, workload: Workload, devices: Sequence[Device]) -> list[str]:
+def describe_plan(plan: MemoryPlan, workload: Workload, devices: Sequence[Device]) -> list[str]:
     """What the plan does to fit, and what that costs. Empty if it does nothing."""
     lines = list(_arrangement(plan, devices))
     for device, worker in zip(devices, plan.workers, strict=True):
@@ -55,7 +55,7 @@ def _rounded_down(size: int) -> float:
     return (size + 1) // tenth * tenth if size >= 2**30 else size
 
 
-def _arrangement(plan: Plan, devices: Sequence[Device]) -> Iterator[str]:
+def _arrangement(plan: MemoryPlan, devices: Sequence[Device]) -> Iterator[str]:
     used = [(device, worker) for device, worker in zip(devices, plan.workers, strict=True) if worker.used]
     if plan.sharding == "optimizer" and len(used) > 1:
         owners = ", ".join(f"{percent(worker.state_share)} on {device.name}" for device, worker in used)

@@ -6,11 +6,11 @@ from dataclasses import dataclass, replace
 
 from mpt.config import Config
 from mpt.config.sharding import MODES, Offload, Sharding, allowed_modes, why_not
-from mpt.memory.inputs import QUANTIZED_BYTES, Device, Weights, Workload
-from mpt.memory.plan import Plan
-from mpt.memory.planner import SPEEDS, choose_plan
-from mpt.memory.workload import EIGHT_BIT_STATE_BYTES
+from mpt.memory.planner.choice import SPEEDS, choose_plan
+from mpt.memory.planner.inputs import QUANTIZED_BYTES, Device, Weights, Workload
+from mpt.memory.planner.workload import EIGHT_BIT_STATE_BYTES
 from mpt.runs.units import memory
+from mpt.worker.memory_plan import MemoryPlan
 
 ADAPTER_SHARE = 0.005  # of a model's parameters, about what LoRA of rank 8 on every linear layer trains
 _STEP = 2**30 // 10
@@ -37,7 +37,9 @@ def ways_to_fit(config: Config, workload: Workload, devices: Sequence[Device]) -
     return found + list(_more_memory(workload, devices))
 
 
-def ways_to_go_faster(config: Config, workload: Workload, devices: Sequence[Device], plan: Plan) -> list[str]:
+def ways_to_go_faster(
+    config: Config, workload: Workload, devices: Sequence[Device], plan: MemoryPlan
+) -> list[str]:
     """Where the plan offloads or shards fully: what would spare that, at the price of another result."""
     speed = SPEEDS[plan.sharding, plan.offload]
     if speed >= SPEEDS["optimizer", "none"]:

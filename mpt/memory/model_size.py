@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 from mpt.config import Config
-from mpt.memory.inputs import QUANTIZED_BYTES, ModelSize, Weights
+from mpt.memory.planner.inputs import QUANTIZED_BYTES, ModelSize, Weights
 from mpt.models.mapped import is_mapped
 from mpt.models.quantize import linear_layers
 from mpt.precision.modules import fp32_parameters, repeated_blocks

@@ -17,34 +17,42 @@ from mpt.devices.local import describe, is_out_of_memory, peak_resident_bytes
 from mpt.distributed.event_queue import EventQueue
 from mpt.distributed.group import Group
 from mpt.errors import InputError
-from mpt.footprint import devices as sizes
-from mpt.footprint.caps import cap_allocator
-from mpt.footprint.isolated import in_child
-from mpt.footprint.model_size import held_bytes
-from mpt.footprint.planning import plan_job, plan_without_tracing, roomy_job
-from mpt.footprint.samples import longest_batches, smallest_pass, token_lengths
-from mpt.memory.decision import Decision
-from mpt.memory.inputs import Device, requiring_first_host
-from mpt.memory.plan import Plan, WorkerMemory
+from mpt.memory import devices as sizes
+from mpt.memory.caps import cap_allocator
+from mpt.memory.isolated import in_child
+from mpt.memory.job import plan_job, plan_without_tracing, roomy_job
+from mpt.memory.model_size import held_bytes
+from mpt.memory.planner.decision import Decision
+from mpt.memory.planner.inputs import Device, requiring_first_host
+from mpt.memory.samples import longest_batches, smallest_pass, token_lengths
 from mpt.models.mapped import releasing_files, unmap_read_pages
 from mpt.runs.events import Note
 from mpt.tasks.build import Data
-from mpt.worker.job import Job, WorkerSpec
+from mpt.worker.job import WorkerSpec
+from mpt.worker.memory_plan import MemoryPlan, WorkerMemory
 from mpt.worker.retry import MemoryRetry, RetryNeeded
 
 
 def plan_memory(
-    job: Job, spec: WorkerSpec, model: nn.Module, data: Data, group: Group, events: EventQueue
-) -> Plan:
+    config: Config,
+    spec: WorkerSpec,
+    model: nn.Module,
+    data: Data,
+    group: Group,
+    events: EventQueue,
+    *,
+    local_workers: Sequence[WorkerSpec],
+    retries: Sequence[MemoryRetry],
+) -> MemoryPlan:
     """Agree on a plan that uses every worker. One that leaves a worker out raises `RetryNeeded`."""
     if spec.memory_bytes and spec.device != "cpu":
         cap_allocator(torch.device(spec.device), spec.memory_bytes)
-    specs, found = zip(*group.gather((spec, _own_device(job, spec, model))), strict=True)
+    specs, found = zip(*group.gather((spec, _own_device(config, spec, model, local_workers))), strict=True)
     devices, capped = requiring_first_host(_named(found)), any(each.memory_bytes for each in specs)
-    decision = group.broadcast(_decide(job.config, model, data, devices, capped) if group.rank == 0 else None)
+    decision = group.broadcast(_decide(config, model, data, devices, capped) if group.rank == 0 else None)
     assert decision is not None
     if not decision.fits:
-        if failures := [retry.message for retry in job.retries if retry.failed]:
+        if failures := [retry.message for retry in retries if retry.failed]:
             raise OutOfMemory(f"{failures[-1]}\nNo arrangement asks less of it. {decision.offers}".strip())
         raise InputError(decision.message)
     if left_out := {rank: each.reason for rank, each in enumerate(decision.plan.workers) if not each.used}:
@@ -69,7 +77,7 @@ def as_planned(config: Config, spec: WorkerSpec, own: WorkerMemory) -> tuple[Con
 
 
 @contextlib.contextmanager
-def stepping_down(plan: Plan, spec: WorkerSpec, rank: int) -> Iterator[None]:
+def replan_on_out_of_memory(plan: MemoryPlan, spec: WorkerSpec, rank: int) -> Iterator[None]:
     """Turn running out of memory, where smaller passes were no cure, into a request for a leaner plan."""
     try:
         yield
@@ -101,9 +109,11 @@ def _decide(
         return plan_without_tracing(config, model, least, devices, str(error))
 
 
-def _own_device(job: Job, spec: WorkerSpec, model: nn.Module) -> Device:
+def _own_device(
+    config: Config, spec: WorkerSpec, model: nn.Module, local_workers: Sequence[WorkerSpec]
+) -> Device:
     device = torch.device(spec.device)
-    hardware, sharers = describe(device), sum(other.device == spec.device for other in job.workers)
+    hardware, sharers = describe(device), sum(other.device == spec.device for other in local_workers)
     host_bytes, speed, built = sizes.free_host_memory(), spec.threads, held_bytes(model)
     if device.type == "cpu":
         release_free_memory()
@@ -118,7 +128,7 @@ def _own_device(job: Job, spec: WorkerSpec, model: nn.Module) -> Device:
         speed = torch.cuda.get_device_properties(device).multi_processor_count
         spec = spec.model_copy(update={"memory_bytes": min(spec.memory_bytes or free, free)})
     return sizes.planned_device(
-        job.config,
+        config,
         spec,
         name=spec.device,
         free_bytes=free,

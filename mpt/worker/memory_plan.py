@@ -1,9 +1,20 @@
-"""The planner's answer: how the model's state is divided, and what each worker does to fit."""
+"""The memory planner's answer: how the model's state is divided, and what each worker does to fit."""
 
 from dataclasses import dataclass
 
 from mpt.config.sharding import Offload, Sharding
-from mpt.memory.inputs import Role
+
+
+@dataclass(frozen=True, kw_only=True)
+class Role:
+    """Everything about one worker's part in an arrangement that decides its memory, but the pass's size."""
+
+    sharding: Sharding = "none"
+    offload: Offload = "none"
+    keeps_gradients: bool = True
+    state_share: float = 1.0
+    gradient_checkpointing: bool = False
+    cast_model: bool = False
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -23,7 +34,7 @@ class WorkerMemory:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Plan:
+class MemoryPlan:
     """An arrangement of all the workers, listed by rank."""
 
     workers: tuple[WorkerMemory, ...]

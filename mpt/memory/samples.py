@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from mpt.config import Config
 from mpt.data.batches import leaves
 from mpt.data.source import Source
-from mpt.memory.inputs import TokenLengths
+from mpt.memory.planner.inputs import TokenLengths
 
 GROWTH = 8  # from one traced size to the next
 MOST_BYTES = 2**23  # no batch is fetched after one this large; a pass is linear in its size by then

@@ -4,8 +4,9 @@ import bisect
 import math
 from dataclasses import dataclass, replace
 
-from mpt.memory.estimate import pass_bytes, state_bytes, tensor_bytes
-from mpt.memory.inputs import Device, Role, Workload
+from mpt.memory.planner.estimate import pass_bytes, state_bytes, tensor_bytes
+from mpt.memory.planner.inputs import Device, Workload
+from mpt.worker.memory_plan import Role
 
 HEADROOM = 0.04  # of a device's memory, left for fragmentation and the estimate's own error
 HOST_HEADROOM = 0.1

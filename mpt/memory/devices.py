@@ -4,7 +4,7 @@ import psutil
 
 from mpt.config import Config
 from mpt.devices.cores import memory_budget
-from mpt.memory.inputs import Device
+from mpt.memory.planner.inputs import Device
 from mpt.worker.job import WorkerSpec
 
 MIB = 2**20

@@ -9,15 +9,15 @@ from torch import nn
 
 from mpt.config import Config
 from mpt.fastpath.path import Optimization
-from mpt.footprint.activations import UNKNOWN, Loss, PassTracer
-from mpt.footprint.model_size import measure_size
-from mpt.memory.decision import Decision, decide
-from mpt.memory.inputs import Device, TokenLengths, Workload
-from mpt.memory.plan import Plan
-from mpt.memory.planner import roomy_plan
-from mpt.memory.workload import workload_of
+from mpt.memory.activations import UNKNOWN, Loss, PassTracer
+from mpt.memory.model_size import measure_size
+from mpt.memory.planner.choice import untraced_plan
+from mpt.memory.planner.decision import Decision, decide
+from mpt.memory.planner.inputs import Device, TokenLengths, Workload
+from mpt.memory.planner.workload import workload_of
 from mpt.tasks.objective import Objective
 from mpt.tasks.task import Task
+from mpt.worker.memory_plan import MemoryPlan
 
 
 def plan_job(
@@ -28,7 +28,7 @@ def plan_job(
     lengths: TokenLengths | None,
     devices: Sequence[Device],
 ) -> Decision:
-    """`batches` are those of `mpt.footprint.samples`, from the smallest pass that the model takes.
+    """`batches` are those of `mpt.memory.samples`, from the smallest pass that the model takes.
 
     It leaves `task` prepared for a copy of the model.
     """
@@ -52,9 +52,9 @@ def plan_without_tracing(
     return _with_caveats(decide(config, _state_alone(config, model, least), devices), config, failure)
 
 
-def roomy_job(config: Config, model: nn.Module, devices: Sequence[Device]) -> Plan | None:
+def roomy_job(config: Config, model: nn.Module, devices: Sequence[Device]) -> MemoryPlan | None:
     """The plain plan, if there is so much room that no pass need be traced."""
-    return roomy_plan(_state_alone(config, model, 1), devices)
+    return untraced_plan(_state_alone(config, model, 1), devices)
 
 
 def _loss_function(config: Config, task: Task, model: nn.Module) -> Loss:

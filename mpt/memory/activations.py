@@ -12,9 +12,9 @@ from torch import Tensor, nn
 
 from mpt.config import PrecisionConfig
 from mpt.errors import InputError
-from mpt.footprint.samples import batch_bytes
-from mpt.footprint.shapes import AllocationCounter, without_data
-from mpt.memory.inputs import Compute, PassBytes
+from mpt.memory.planner.inputs import Compute, PassBytes
+from mpt.memory.samples import batch_bytes
+from mpt.memory.shapes import AllocationCounter, without_data
 from mpt.precision.autocast import AutocastState, is_native
 from mpt.precision.modules import checkpoint_modules, fp32_parameters, keep_fp32
 

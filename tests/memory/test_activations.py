@@ -8,7 +8,7 @@ from torch import nn
 from torch.profiler import profile
 
 from mpt.config import PrecisionConfig
-from mpt.footprint.activations import PassTracer
+from mpt.memory.activations import PassTracer
 from mpt.models.cnn import CNN
 from mpt.models.mlp import MLP
 from mpt.precision.modules import checkpoint_modules

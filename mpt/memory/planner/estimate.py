@@ -3,7 +3,8 @@
 import heapq
 from dataclasses import dataclass
 
-from mpt.memory.inputs import Compute, Device, Role, Weights, Workload
+from mpt.memory.planner.inputs import Compute, Device, Weights, Workload
+from mpt.worker.memory_plan import Role
 
 FP32 = 4
 BUCKET_BYTES = 25 * 2**20  # of gradients on their way to their owner

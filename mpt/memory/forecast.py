@@ -18,13 +18,13 @@ from mpt.devices.discovery import discover
 from mpt.devices.local import describe
 from mpt.devices.support import gpu_native_precisions
 from mpt.errors import InputError
-from mpt.footprint import devices as sizes
-from mpt.footprint.model_size import held_bytes
-from mpt.footprint.planning import plan_job
-from mpt.footprint.samples import batches_of, lengths_of, longest_batches, smallest_pass, token_lengths
 from mpt.launch.placement import choose_devices, place_workers
-from mpt.memory.decision import Decision
-from mpt.memory.inputs import Device, TokenLengths
+from mpt.memory import devices as sizes
+from mpt.memory.job import plan_job
+from mpt.memory.model_size import held_bytes
+from mpt.memory.planner.decision import Decision
+from mpt.memory.planner.inputs import Device, TokenLengths
+from mpt.memory.samples import batches_of, lengths_of, longest_batches, smallest_pass, token_lengths
 from mpt.models.meta import build_on_meta
 from mpt.models.spec import ModelSpec
 from mpt.tasks.build import build_data

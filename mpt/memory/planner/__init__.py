@@ -1,0 +1,1 @@
+"""Memory estimates, and the choice of how the workers hold the model. Pure arithmetic, without torch."""
