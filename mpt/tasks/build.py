@@ -18,11 +18,8 @@ from mpt.models.build import build_from_spec
 from mpt.models.spec import BuiltModel
 from mpt.runs.events import Note
 from mpt.runs.units import plural
-from mpt.tasks.classification import labels_of
-from mpt.tasks.dpo import DPO
-from mpt.tasks.image_classification import ImageClassification
 from mpt.tasks.objective import Objective
-from mpt.tasks.table import choose_task, kinds_for, tasks_for
+from mpt.tasks.table import choose_task, kind_of_samples, kinds_for, refuse_idle_keys
 from mpt.tasks.task import Task
 
 __all__ = ["BuiltModel", "Data", "build_data", "build_model", "build_objective"]
@@ -50,12 +47,12 @@ def build_data(config: Config) -> Data:
     task: Task | None = None
     kinds: set[Kind] = set()
 
-    def task_for(kind: Kind | None) -> Task:
-        return choose_task(config.model, pretrained, kind)(config, pretrained, labels)
+    def task_for(kind: Kind | None, records: RecordSet | None = None) -> Task:
+        return choose_task(config.model, pretrained, kind, records)(config, pretrained, labels)
 
     def encode(records: RecordSet) -> Source:
         nonlocal task
-        task = task or task_for(records.kind)
+        task = task or task_for(records.kind, records)
         kinds.add(records.kind)
         return task.encode(records)
 
@@ -68,7 +65,7 @@ def build_data(config: Config) -> Data:
         marks["sample_weights"] = zlib.crc32((weights / weights.max()).astype(np.float16).data)
     with train.preserved():
         kind = (
-            _kind_of_samples(train, pretrained)
+            kind_of_samples(train, pretrained)
             if not task and pretrained and config.model.task == "auto"
             else None
         )
@@ -104,13 +101,6 @@ def build_objective(config: Config, built: BuiltModel, data: Data) -> Objective:
     return Objective(config, data.task)
 
 
-def _kind_of_samples(train: Source, pretrained: Pretrained) -> Kind:
-    if tasks_for(pretrained)[0] is ImageClassification:
-        return "image"
-    labels = next(labels_of(train, 1))
-    return "labelled" if labels is not None and labels.ndim == 1 else "completion"
-
-
 def _idle_keys(config: Config, task: Task, val: Source | None, kinds: set[Kind]) -> list[Note]:
     """Refuse the keys of `data` that do nothing, and warn of one that only the export uses."""
     settings = config.data
@@ -121,16 +111,9 @@ def _idle_keys(config: Config, task: Task, val: Source | None, kinds: set[Kind])
     if task.max_length is None and (settings.max_length is not None or settings.train_on != "assistant"):
         key = "max_length" if settings.max_length is not None else "train_on"
         raise InputError(f"data.{key} does nothing here: it applies to files of text or records only.")
-    idle = {
-        "loss": task.own_loss and config.loss is not None,
-        "model.dpo": config.model.dpo is not None and not isinstance(task, DPO),
-        "data.image_size": settings.image_size is not None and not isinstance(task, ImageClassification),
-        "data.augment": not settings.augment and "image" not in kinds,
-    }
-    if any(idle.values()):
-        raise InputError(
-            f"{max(idle, key=idle.__getitem__)} does nothing for the task {task.name}. Remove it."
-        )
+    refuse_idle_keys(config, task)
+    if not settings.augment and "image" not in kinds:
+        raise InputError(f"data.augment does nothing for the task {task.name}. Remove it.")
     if settings.chat_template is None or "messages" in (*kinds, task.trained_on):
         return []
     message = "data.chat_template is exported, but does nothing to training: no file has records of messages."

@@ -102,6 +102,7 @@ class DPO(Task):
     takes = "records of prompt, chosen and rejected"
     input_field = "prompt"
     head = CAUSAL_LM
+    own_keys = ("model.dpo",)
     own_loss = True
 
     @classmethod

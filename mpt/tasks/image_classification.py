@@ -29,6 +29,7 @@ class ImageClassification(Classification):
     takes = "a folder of images for each class, or records of image and label"
     input_field = "image"
     head = Head("AutoModelForImageClassification", None, new=True)
+    own_keys = ("data.image_size",)
     input_name = "pixel_values"
 
     @classmethod

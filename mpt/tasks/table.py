@@ -1,11 +1,15 @@
 """The tasks, and the choice among them. A new task is one file in this package and one entry here."""
 
-from mpt.config import ModelConfig
+import operator
+
+from mpt.config import Config, ModelConfig
 from mpt.data.pretrained import Pretrained
+from mpt.data.record_set import RecordSet
 from mpt.data.records.kinds import Kind
+from mpt.data.source import Source
 from mpt.errors import InputError
 from mpt.tasks.causal_lm import CausalLM
-from mpt.tasks.classification import Classification
+from mpt.tasks.classification import Classification, labels_of
 from mpt.tasks.dpo import DPO
 from mpt.tasks.embedding import Embedding
 from mpt.tasks.image_classification import ImageClassification
@@ -47,10 +51,30 @@ def kinds_for(model: ModelConfig, pretrained: Pretrained | None) -> list[Kind]:
     ]
 
 
-def choose_task(model: ModelConfig, pretrained: Pretrained | None, kind: Kind | None) -> type[Task]:
-    """The task that the config names, or else the first that takes this kind of record and this model."""
-    named = _named(model)
-    fitting = [TASKS[named]] if named != "auto" else [task for task in TASKS.values() if kind in task.kinds]
+def kind_of_samples(train: Source, pretrained: Pretrained) -> Kind:
+    """Return the kind of record that the samples of a user's Dataset stand for."""
+    if tasks_for(pretrained)[0] is ImageClassification:
+        return "image"
+    labels = next(labels_of(train, 1))
+    return "labelled" if labels is not None and labels.ndim == 1 else "completion"
+
+
+def refuse_idle_keys(config: Config, task: Task) -> None:
+    """Refuse the config keys that only other tasks have a use for."""
+    others = {key for other in TASKS.values() for key in other.own_keys} - set(task.own_keys)
+    for key in (*(["loss"] if task.own_loss else []), *sorted(others)):
+        if operator.attrgetter(key)(config) is not None:
+            raise InputError(f"{key} does nothing for the task {task.name}. Remove it.")
+
+
+def choose_task(
+    model: ModelConfig, pretrained: Pretrained | None, kind: Kind | None, records: RecordSet | None = None
+) -> type[Task]:
+    """Return the task that the config names, or else the first that takes these records and this model."""
+    if (named := _named(model)) != "auto":
+        fitting = [TASKS[named]]
+    else:
+        fitting = [task for task in TASKS.values() if kind in task.kinds and task.claims(records)]
     for task in fitting or [OwnModel]:
         if task.refusal(pretrained) is None:
             return task

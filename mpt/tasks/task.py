@@ -41,6 +41,8 @@ class Task(ABC):
     takes: ClassVar[str] = ""  # those records, in words
     input_field: ClassVar[str | None] = None  # the one that a prediction usually reads
     head: ClassVar[Head | None] = None  # what it loads for model.hf
+    own_keys: ClassVar[tuple[str, ...]] = ()  # of the config, which other tasks refuse
+    has_classes: ClassVar[bool] = True  # any labels that its records have are names of classes
     own_loss: ClassVar[bool] = False  # the config's `loss` has no place in it
     whole_batch: ClassVar[bool] = False  # `features` and `batch_loss` take the place of `loss`
 
@@ -62,6 +64,11 @@ class Task(ABC):
     def refusal(cls, pretrained: Pretrained | None) -> str | None:
         """What a model must be for this task, such as "an image model", or None if this one is."""
         return None
+
+    @classmethod
+    def claims(cls, records: RecordSet | None) -> bool:
+        """Return whether records of its kind are meant for it, where several tasks take that kind."""
+        return True
 
     @abstractmethod
     def encode(self, records: RecordSet) -> Source:
