@@ -16,7 +16,7 @@ from torch.utils.data import DataLoader, DistributedSampler
 
 from benchmarks.gpu_check import workloads
 from benchmarks.gpu_check.recipe import BATCHES_AN_EPOCH, LOSS_SCALE, Recipe, Trained
-from mpt.devices.local import DTYPES, MemoryGauge
+from mpt.devices.local import DTYPES, device_for
 
 
 def train(rank: int, recipe: Recipe, out: Path) -> None:
@@ -53,7 +53,7 @@ def train(rank: int, recipe: Recipe, out: Path) -> None:
             torch.cuda.synchronize()
         seconds.append(time.perf_counter())
 
-    mean, peak = torch.stack(losses) / size, torch.tensor(MemoryGauge(device).read()[1], device=device)
+    mean, peak = torch.stack(losses) / size, torch.tensor(device_for(device).used_memory()[1], device=device)
     if size > 1:
         dist.all_reduce(mean)
         dist.all_reduce(peak, dist.ReduceOp.MAX)

@@ -8,6 +8,7 @@ from mpt.bench.pool import WorkerPool
 from mpt.bench.results import LOCAL_STEPS, ROUNDING, Report, Result, TrialCounter, interleave
 from mpt.bench.trial import ENDLESS, NO_VALIDATION, Trial
 from mpt.config import Config, with_overrides
+from mpt.devices.kinds import is_host
 from mpt.errors import InputError, MptError
 from mpt.launch.placement import place_workers
 from mpt.worker.job import WorkerSpec
@@ -79,7 +80,7 @@ class Advisor:
         results = [
             self._timed(f"rank {rank} alone", [_workers([spec])], rank) for rank, spec in enumerate(workers)
         ]
-        if all(spec.device == "cpu" and spec.slowdown == 1 for spec in workers):
+        if all(is_host(spec.device) and spec.slowdown == 1 for spec in workers):
             merged = workers[0].model_copy(update={"threads": sum(spec.threads for spec in workers)})
             results.append(self._timed(f"one worker of {merged.threads} threads", [_workers([merged])]))
         return results + [self._timed(name, [*precisions, f"distributed.policy={name}"]) for name in POLICIES]

@@ -15,6 +15,7 @@ from mpt.bench.hf_workload import HfWorkload
 from mpt.bench.trial import Trial
 from mpt.bench.workload import OPTIMIZERS, write_events
 from mpt.data.batches import IGNORE
+from mpt.devices.kinds import is_host
 from mpt.devices.local import DTYPES
 from mpt.optim.schedule import build_schedule
 from mpt.precision.placement import FrozenWeights
@@ -77,7 +78,7 @@ def _trainer(trial: Trial, work: HfWorkload, model: Any, folder: Path) -> Any:
         "train_sampling_strategy": "sequential",
         "bf16": worker.precision == "bf16",
         "fp16": worker.precision == "fp16",
-        "use_cpu": worker.device == "cpu",
+        "use_cpu": is_host(worker.device),
         "logging_steps": 1,
         "save_strategy": "no",
         "report_to": "none",

@@ -10,6 +10,7 @@ from mpt.bench.pool import WorkerPool
 from mpt.bench.results import LOCAL_STEPS, Ratio, Report, Result, TrialCounter, interleave
 from mpt.bench.trial import ENDLESS, NO_VALIDATION, Runner, Trial
 from mpt.config import Config, Target, with_overrides
+from mpt.devices.kinds import is_host
 from mpt.errors import InputError
 from mpt.extras import install_command
 from mpt.launch.placement import place_workers
@@ -128,7 +129,7 @@ def check_losses(results: Sequence[Result]) -> list[str]:
 
 def _refuse_unfair(config: Config) -> None:
     workers = place_workers(config)
-    if any(worker.device != "cpu" for worker in workers):
+    if any(not is_host(worker.device) for worker in workers):
         raise InputError("--peers compares CPU workers only: add 'distributed.workers=[cpu, cpu]'")
     if config.step or config.batch_loss or isinstance(config.loss, Target) or not config.optimizer.is_flat:
         raise InputError("--peers needs a named loss, adamw, adam or sgd, and no `step`")

@@ -1,6 +1,5 @@
 """The process that torchrun starts for a benchmark. It takes trials until it is killed."""
 
-import ctypes
 import gc
 import os
 import sys
@@ -16,7 +15,7 @@ from mpt.worker.context import WorkerContext, pin_threads
 from mpt.worker.job import Job, Outcome
 
 if TYPE_CHECKING:
-    import torch
+    from mpt.devices.local import Device
 
 
 def main() -> None:
@@ -41,7 +40,7 @@ def main() -> None:
 def _take(folder: Path, rank: int, all_cores: list[int] | None) -> None:
     import torch
 
-    from mpt.devices.local import MemoryGauge
+    from mpt.devices.local import device_for
     from mpt.distributed.group import Group
 
     trial = Trial.model_validate_json((folder / TRIAL_FILE).read_bytes())
@@ -52,7 +51,7 @@ def _take(folder: Path, rank: int, all_cores: list[int] | None) -> None:
     torch.set_num_threads(worker.threads)
     if all_cores:
         pin_threads(worker.cores if worker.cores and trial.runner == "mpt" else all_cores)
-    device = torch.device(worker.device)
+    device = device_for(worker.device)
     peak_is_fresh = _forget_memory(device)
     if trial.runner == "mpt":
         from mpt.training.run import train
@@ -66,12 +65,12 @@ def _take(folder: Path, rank: int, all_cores: list[int] | None) -> None:
             launched_at=time.time(),
         )
         outcome = train(job, group, WorkerContext(job, group.rank, group.rank, group.size))
-        memory = MemoryGauge(device).read()[peak_is_fresh]
+        memory = device.used_memory()[peak_is_fresh]
     elif trial.config.model.hf:
         from mpt.bench.hf_trainers import run_hf_trainer
 
         run_hf_trainer(trial, folder)
-        outcome, memory = Outcome(reason="completed"), MemoryGauge(device).read()[peak_is_fresh]
+        outcome, memory = Outcome(reason="completed"), device.used_memory()[peak_is_fresh]
     else:
         from mpt.bench.baselines import run_baseline
 
@@ -82,23 +81,12 @@ def _take(folder: Path, rank: int, all_cores: list[int] | None) -> None:
         draft.write_text(f"{memory}\n{outcome.model_dump_json()}", encoding="utf-8")
 
 
-def _forget_memory(device: "torch.device") -> bool:
+def _forget_memory(device: "Device") -> bool:
     """Give back what earlier trials held. Returns whether the peak could be reset too."""
-    import torch
-
     gc.unfreeze()
     gc.collect()
-    if device.type == "cuda":
-        torch.cuda.init()
-        torch.cuda.empty_cache()
-        torch.cuda.reset_peak_memory_stats(device)
-        return True
-    try:
-        ctypes.CDLL(None).malloc_trim(0)
-        Path("/proc/self/clear_refs").write_text("5")
-    except (AttributeError, OSError):
-        return False
-    return True
+    device.release_memory()
+    return device.reset_peak_memory()
 
 
 if __name__ == "__main__":

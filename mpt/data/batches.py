@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from mpt.devices.kinds import is_host
 from mpt.errors import InputError
 
 IGNORE = -100  # the target that cross_entropy passes over
@@ -79,7 +80,7 @@ def count_samples(batch: Any, asked: int) -> int:
 
 
 def to_device(batch: Any, device: torch.device) -> Any:
-    if device.type == "cpu":
+    if is_host(device):
         return batch
     return map_tensors(lambda tensor: tensor.to(device, non_blocking=True), batch)
 

@@ -8,12 +8,10 @@ memory-efficient kernel takes the call.
 
 import functools
 from collections.abc import Callable
-from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch.jit._builtins import _register_builtin
 
 from mpt.devices.inventory import ComputeCapability
 
@@ -27,21 +25,30 @@ def avoid_math_attention(capability: ComputeCapability) -> None:
     F.scaled_dot_product_attention = _attention(capability >= FLASH_CAPABILITY)
 
 
-@functools.cache  # TorchScript knows the function by its id, so it must live on
+@functools.cache
 def _attention(has_flash: bool) -> Callable[..., Tensor]:
     def scaled_dot_product_attention(
-        query: Tensor, key: Tensor, value: Tensor, attn_mask: Tensor | None = None, *args: Any, **kwargs: Any
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        attn_mask: Tensor | None = None,
+        dropout_p: float = 0.0,
+        is_causal: bool = False,
+        scale: float | None = None,
+        enable_gqa: bool = False,
     ) -> Tensor:
-        grouped = kwargs.get("enable_gqa") and query.is_cuda and not query.is_nested
-        if grouped and not (has_flash and attn_mask is None and _runs_in_half(query)):
-            key, value = _repeated(key, query.shape[-3]), _repeated(value, query.shape[-3])
-        args = (query, key, value, attn_mask, *args)
-        if attn_mask is not None and type(attn_mask).__name__ == "CausalBias":
-            # It holds no values, and acts only when it is called for the function that F has now.
-            return attn_mask.__torch_function__(F.scaled_dot_product_attention, (), args, kwargs)
-        return _torch_attention(*args, **kwargs)
+        if not torch.jit.is_scripting():  # TorchScript compiles this function without this branch
+            grouped = enable_gqa and query.is_cuda and not query.is_nested
+            if grouped and not (has_flash and attn_mask is None and _runs_in_half(query)):
+                key, value = _repeated(key, query.shape[-3]), _repeated(value, query.shape[-3])
+            if attn_mask is not None and type(attn_mask).__name__ == "CausalBias":
+                # It holds no values, and acts only when it is called for the function that F has now.
+                args = (query, key, value, attn_mask, dropout_p, is_causal, scale, enable_gqa)
+                return attn_mask.__torch_function__(F.scaled_dot_product_attention, (), args, {})
+        return _torch_attention(
+            query, key, value, attn_mask, dropout_p, is_causal, scale=scale, enable_gqa=enable_gqa
+        )
 
-    _register_builtin(scaled_dot_product_attention, "aten::scaled_dot_product_attention")
     return scaled_dot_product_attention
 
 

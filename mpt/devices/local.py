@@ -1,23 +1,20 @@
-"""A worker's own device: what it is, switching to it, and its memory."""
+"""`Device`, the one interface through which mpt uses a CPU or a GPU, and the errors that devices raise."""
 
 import contextlib
-import platform
+import functools
+import pkgutil
 import sys
 from collections.abc import Iterator
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
+from typing import Any
 
-import psutil
 import torch
 
-from mpt.devices.attention import avoid_math_attention
-from mpt.devices.cores import memory_budget
-from mpt.devices.errors import DeviceRuntimeError, InitializationFailed, InvalidDevice, OutOfMemory
-from mpt.devices.support import cpu_native_precisions, gpu_native_precisions
+from mpt.devices.errors import DeviceRuntimeError, InvalidDevice, OutOfMemory
+from mpt.devices.kinds import is_host, kind_of
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
-
-# Of a card's free memory under WSL2, this much is left to CUDA's libraries, NCCL and Windows.
-WSL_RESERVE_BYTES = 768 * 2**20
 
 NO_CUDNN_ENGINE = "unable to find an engine to execute this computation"
 # Only torch's CUDA allocator raises OutOfMemoryError; the other allocators raise a RuntimeError.
@@ -47,54 +44,109 @@ class DeviceInfo:
     native_tf32: bool = False
 
 
+class Device:
+    """One device. A kind of device is a subclass, listed in `mpt.devices.kinds.KINDS`.
+
+    The defaults here suit a device that has no streams and no allocator of its own.
+    """
+
+    logits_block = 2**26  # logits that the chunked head makes at a time: enough to keep a GPU busy
+    largest_matmul = 8192  # the side of the largest square product with which its speed is measured
+    profiler_activities: tuple[str, ...] = ("CPU",)  # names in `torch.profiler.ProfilerActivity`
+    collectives = "gloo"  # the best torch.distributed backend between devices of this kind
+
+    def __init__(self, device: torch.device) -> None:
+        self.torch_device = device
+        self.is_host = is_host(device)
+
+    def describe(self) -> DeviceInfo:
+        raise InvalidDevice(f"mpt does not train on {self.torch_device}. `mpt devices` lists what is here.")
+
+    def native_halves(self) -> frozenset[str]:
+        """Return which of "bf16" and "fp16" the device has instructions for."""
+        return frozenset()
+
+    def is_native(self, dtype: torch.dtype) -> bool:
+        """Return whether the device has instructions for this dtype."""
+        return all(name in self.native_halves() for name in ("bf16", "fp16") if DTYPES[name] == dtype)
+
+    def emulates(self, dtype: torch.dtype) -> bool:
+        """Return whether mpt computes this dtype's matrix products in fp32 here, for lack of instructions."""
+        return False
+
+    def compute_units(self) -> int:
+        """Return a rough measure of speed among devices of one kind: threads, or multiprocessors."""
+        return 1
+
+    def why_not_compile(self) -> str | None:
+        """Return why `torch.compile` cannot work here, or None if it can."""
+        return None
+
+    def activate(self, tf32: bool) -> None:
+        """Make the device this process's own. Call it before the first tensor, stream or process group."""
+
+    def as_current(self) -> AbstractContextManager[Any]:
+        """Return a context in which a thread other than the main one may use the device."""
+        return contextlib.nullcontext()
+
+    def seed(self, seed: int, rnn_dropout: bool = False) -> None:
+        """Seed the device's own generator, if it has one beside the host's."""
+
+    def fork_rng(self) -> AbstractContextManager[Any]:
+        """Return a context that puts torch's generators, the host's and the device's, back on exit."""
+        return torch.random.fork_rng([])
+
+    def synchronize(self) -> None:
+        """Wait until the device has done all the work that it was given."""
+
+    def record_event(self) -> Any:
+        """Return a timing event at the end of the queued work, or None if work is never queued."""
+        return None
+
+    def new_stream(self) -> Any:
+        """Return a stream whose work runs beside the current one's, or None if the device has no streams."""
+        return None
+
+    def current_stream(self) -> Any:
+        return None
+
+    def using_stream(self, stream: Any) -> AbstractContextManager[Any]:
+        """Return a context in which work goes to a stream from `new_stream`."""
+        return contextlib.nullcontext()
+
+    def free_memory(self, sharers: int = 1) -> int:
+        """Return the bytes that this process may hold in all, if `sharers` processes divide what is free."""
+        return self.describe().memory_bytes // sharers
+
+    def limit_memory(self, memory_bytes: int) -> None:
+        """Make the device's own allocator refuse to go past this size. A lower limit stays in force."""
+
+    def used_memory(self) -> tuple[int, int]:
+        """Return the bytes in use now and at the peak, without waiting for the device."""
+        return 0, 0
+
+    def reset_peak_memory(self) -> bool:
+        """Start the peak afresh, and return whether that could be done."""
+        return False
+
+    def release_memory(self) -> None:
+        """Give back to the system what this process has freed, and its allocator still holds."""
+
+
+def device_for(device: torch.device | str) -> Device:
+    """Return the `Device` for a `torch.device`, or for a name such as "cuda:1"."""
+    return _implementation(kind_of(device).implementation)(torch.device(device))
+
+
+_implementation = functools.cache(pkgutil.resolve_name)
+
+
 def describe(device: torch.device) -> DeviceInfo:
-    if device.type == "cuda":
-        _require_present(device)
-        gpu = torch.cuda.get_device_properties(device)
-        native = gpu_native_precisions((gpu.major, gpu.minor), hip=torch.version.hip is not None)
-        tf32 = torch.version.hip is None and gpu.major >= 8
-        return DeviceInfo(gpu.name, str(gpu.uuid), gpu.total_memory, "bf16" in native, "fp16" in native, tf32)
-    flags = torch.cpu.get_capabilities()
-    native = cpu_native_precisions(flags)
-    name = flags.get("cpu_name") or flags["architecture"]
-    return DeviceInfo(name, None, memory_budget(), "bf16" in native, "fp16" in native)
+    return device_for(device).describe()
 
 
 def activate(device: torch.device, tf32: bool) -> None:
-    """Make `device` this process's own. Call it before the first tensor, stream or NCCL group."""
-    if device.type != "cuda":
-        return
-    _require_present(device)
-    try:
-        torch.cuda.set_device(device.index or 0)
-        torch.cuda.init()
-    except (RuntimeError, torch.cuda.DeferredCudaCallError) as error:
-        raise InitializationFailed(f"{device}: {error}\n`mpt devices` says which GPUs work.") from error
-    # Left alone, torch rounds fp32 convolutions to TF32, but not matmuls.
-    _set_tf32(matmul=tf32, cudnn=tf32)
-    gpu = torch.cuda.get_device_properties(device)
-    avoid_math_attention((gpu.major, gpu.minor))
-    if "microsoft" in platform.release().lower():
-        _forbid_spilling(device)
-
-
-def _forbid_spilling(device: torch.device) -> None:
-    """Make a full card raise under WSL2, whose driver would go on in host memory, many times slower."""
-    free, total = torch.cuda.mem_get_info(device)
-    room = max(free - WSL_RESERVE_BYTES, free // 2) + torch.cuda.memory_reserved(device)
-    torch.cuda.set_per_process_memory_fraction(room / total, device)
-
-
-def seed_device(device: torch.device, seed: int, rnn_dropout: bool = False) -> None:
-    """Seed a GPU's generator, and only with `rnn_dropout` the dropout state of cuDNN's RNNs.
-
-    After `torch.cuda.manual_seed`, the next such RNN waits for the device and builds that state again. The
-    request for it is a flag on the generator, and `graphsafe_get_state` gives another one on the same state.
-    """
-    if device.type == "cuda" and rnn_dropout:
-        torch.cuda.manual_seed(seed)
-    elif device.type == "cuda":
-        torch.cuda.default_generators[device.index or 0].graphsafe_get_state().manual_seed(seed)
+    device_for(device).activate(tf32)
 
 
 @contextlib.contextmanager
@@ -103,14 +155,14 @@ def tf32_allowed(allowed: bool) -> Iterator[None]:
         torch.backends.cuda.matmul.fp32_precision == "tf32",
         torch.backends.cudnn.conv.fp32_precision == "tf32",  # type: ignore[attr-defined]
     )
-    _set_tf32(matmul=allowed, cudnn=allowed)
+    set_tf32(matmul=allowed, cudnn=allowed)
     try:
         yield
     finally:
-        _set_tf32(*before)
+        set_tf32(*before)
 
 
-def _set_tf32(matmul: bool, cudnn: bool) -> None:
+def set_tf32(matmul: bool, cudnn: bool) -> None:
     # These setters keep torch's two sets of switches in step. After setting `fp32_precision` alone, reading
     # `allow_tf32` raises, and torch itself reads it in cudnn.flags() and when it compiles a convolution.
     torch.backends.cuda.matmul.allow_tf32 = matmul
@@ -135,30 +187,11 @@ def typed_errors(device: torch.device) -> Iterator[None]:
 
 
 class MemoryGauge:
-    """Tensor memory on a GPU, or this process's resident memory on the CPU. Never waits for the device."""
-
     def __init__(self, device: torch.device) -> None:
-        self._device = device
-        self._process = psutil.Process()
-
-    def read(self) -> tuple[int, int]:
-        """Bytes now, and at the peak."""
-        if self._device.type == "cuda":
-            # memory_allocated() and max_memory_allocated() would each flatten and sort all the statistics.
-            statistics = torch.cuda.memory_stats_as_nested_dict(self._device)
-            allocated = statistics.get("allocated_bytes", {}).get("all", {})
-            return allocated.get("current", 0), allocated.get("peak", 0)
-        now = self._process.memory_info().rss
-        return now, max(now, peak_resident_bytes())
+        self.read = device_for(device).used_memory
 
 
 def peak_resident_bytes() -> int:
     import resource  # which Windows lacks, where the precision library imports this module
 
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
-
-
-def _require_present(device: torch.device) -> None:
-    count = torch.cuda.device_count()
-    if (device.index or 0) >= count:
-        raise InvalidDevice(f"{device} was asked for, but torch sees {count} GPUs. `mpt devices` says why.")

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 from mpt.devices.errors import InitializationFailed, InvalidDevice, InvalidValue
 from mpt.devices.inventory import Inventory
+from mpt.devices.kinds import KINDS, is_host
 from mpt.devices.support import why_no_gpus, why_unusable
 
 _WHAT_NOW = 'Use "cpu", or `workers: auto`; `mpt devices` lists what is here.'
@@ -38,12 +39,13 @@ def select_devices(requested: str | int | Sequence[str], inventory: Inventory) -
 
 def require_device(name: str, inventory: Inventory) -> str:
     """The canonical name of a usable device, or a typed error that says why there is none."""
-    match = re.fullmatch(r"cpu(?::0)?|(cuda)(?::([0-9]{1,4}))?", name.strip().lower())
-    if not match:
-        raise InvalidValue(f'{name!r} is not a device that mpt trains on; write "cpu" or "cuda:N"')
-    if not match[1]:
-        return "cpu"
-    device = f"cuda:{int(match[2] or 0)}"
+    match = re.fullmatch(r"([a-z]+)(?::([0-9]{1,4}))?", name.strip().lower())
+    if not match or match[1] not in KINDS or (is_host(match[1]) and int(match[2] or 0)):
+        forms = " or ".join(f'"{each}"' if is_host(each) else f'"{each}:N"' for each in KINDS)
+        raise InvalidValue(f"{name!r} is not a device that mpt trains on; write {forms}")
+    device = match[1] if is_host(match[1]) else f"{match[1]}:{int(match[2] or 0)}"
+    if match[1] != "cuda":  # the inventory lists only those. Any other's worker says if it is absent
+        return device
     if not inventory.gpus:
         kind = InitializationFailed if inventory.failure else InvalidDevice
         raise kind(f"{device} was asked for, but {why_no_gpus(inventory)}. {_WHAT_NOW}")

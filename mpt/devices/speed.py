@@ -5,10 +5,9 @@ import time
 
 import torch
 
-from mpt.devices.local import DTYPES, tf32_allowed
+from mpt.devices.local import DTYPES, device_for, tf32_allowed
 
 _LONG_ENOUGH_SECONDS = 0.02
-_LARGEST = {"cpu": 2048, "cuda": 8192}
 _REPEATS = 3
 
 
@@ -21,7 +20,7 @@ def matmul_gflops(device: torch.device, precision: str) -> float:
     best, size, seconds = 0.0, 64, math.inf
     dtype = torch.float32 if precision == "tf32" else DTYPES[precision]
     with tf32_allowed(precision == "tf32"):
-        while size <= _LARGEST[device.type]:
+        while size <= device_for(device).largest_matmul:
             generator = torch.Generator(device).manual_seed(0)
             matrix = torch.randn(size, size, device=device, dtype=dtype, generator=generator)
             product = matrix @ matrix  # the first call chooses and loads the kernel
@@ -34,13 +33,11 @@ def matmul_gflops(device: torch.device, precision: str) -> float:
 
 
 def _seconds(matrix: torch.Tensor, product: torch.Tensor) -> float:
-    if not matrix.is_cuda:
-        started = time.perf_counter()
-        torch.mm(matrix, matrix, out=product)
-        return time.perf_counter() - started
-    stream = torch.cuda.current_stream(matrix.device)
-    start = stream.record_event(torch.cuda.Event(enable_timing=True))
+    device = device_for(matrix.device)
+    start, started = device.record_event(), time.perf_counter()
     torch.mm(matrix, matrix, out=product)
-    end = stream.record_event(torch.cuda.Event(enable_timing=True))
+    if start is None:
+        return time.perf_counter() - started
+    end = device.record_event()
     end.synchronize()
     return start.elapsed_time(end) / 1000

@@ -14,7 +14,7 @@ from mpt.devices.cores import core_budget
 from mpt.devices.errors import DeviceError
 from mpt.devices.inventory import Build, Gpu, Inventory
 from mpt.devices.speed import matmul_gflops
-from mpt.devices.support import cpu_native_precisions, gpu_native_precisions, why_unusable
+from mpt.devices.support import gpu_native_precisions, why_unusable
 
 
 @dataclass
@@ -47,8 +47,8 @@ def survey(inventory: Inventory) -> Survey:
 
 
 def _cpu_report() -> DeviceReport:
-    info = local.describe(torch.device("cpu"))
-    native = cpu_native_precisions(torch.cpu.get_capabilities())
+    cpu = local.device_for("cpu")
+    info, native = cpu.describe(), cpu.native_halves()
     has_compiler = any(map(shutil.which, (os.environ.get("CXX", "g++"), "clang++")))
     report = DeviceReport("cpu", info.name, info.memory_bytes, threads=core_budget())
     report.capabilities = cpu_capabilities(native, has_compiler=has_compiler)

@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from mpt.devices.local import device_for
 from mpt.distributed.buffers import LiveBuffers
 from mpt.distributed.reducer import Reducer
 from mpt.distributed.step_stats import Column, StepStats
@@ -29,7 +30,8 @@ class Averager:
         self._sent: Tensor | None = None
         self._pending: Future[np.ndarray] | None = None
         self._thread = ThreadPoolExecutor(1, "mpt-sync")
-        self._stream = None if weights.is_cpu else torch.cuda.Stream(weights.device)
+        self._device = device_for(weights.device)
+        self._stream = self._device.new_stream()
 
     def average(self, stats: StepStats) -> np.ndarray:
         """Replace the weights with the average, and return every worker's statistics."""
@@ -48,7 +50,7 @@ class Averager:
         self._sent.copy_(self._weights)
         self._load(stats)
         if self._stream:
-            self._stream.wait_stream(torch.cuda.current_stream(self._weights.device))
+            self._stream.wait_stream(self._device.current_stream())
         self._pending = self._thread.submit(self._sum_in_background, stats)
 
     def receive(self) -> np.ndarray:
@@ -82,10 +84,8 @@ class Averager:
         return table
 
     def _sum_in_background(self, stats: StepStats) -> np.ndarray:
-        if self._stream is None:
-            return self._sum(stats)
         # The sum's read-back synchronises this stream, so its result is whole when `receive` sees it.
-        with torch.cuda.device(self._weights.device), torch.cuda.stream(self._stream):
+        with self._device.as_current(), self._device.using_stream(self._stream):
             return self._sum(stats)
 
     def _measure_drift(self, replica: Tensor, total: float) -> None:

@@ -18,7 +18,7 @@ from mpt.devices.backend import (
     nccl_attempts,
     why_not_nccl,
 )
-from mpt.devices.local import describe
+from mpt.devices.local import device_for
 from mpt.devices.system import read_text
 from mpt.distributed.group import Group
 from mpt.distributed.probe import Failure, Probe, check_collectives, run_probe
@@ -102,8 +102,9 @@ def start_nccl(group: Group, device: torch.device, context: WorkerContext) -> An
 
 
 def _describe_worker(device: torch.device) -> _Worker:
+    own = device_for(device)
     return _Worker(
-        gpu=describe(device).uuid if device.type == "cuda" else None,
+        gpu=own.describe().uuid if own.collectives == "nccl" else None,
         build=str(torch.__version__),
         boot=read_text(Path("/proc/sys/kernel/random/boot_id")),
         variables={name: value for name, value in os.environ.items() if name.startswith("NCCL_")},

@@ -17,6 +17,8 @@ from datetime import timedelta
 import torch
 import torch.distributed as dist
 
+from mpt.devices.local import device_for
+
 LIMIT_SECONDS = 30.0
 MEETING_SECONDS = 120  # for every child to import torch and reach its device
 # NCCL picks its protocol and its connections by the size of a message. The larger is a gradient bucket's.
@@ -81,8 +83,7 @@ def check_collectives(device: torch.device, group: dist.ProcessGroup | None) -> 
 
 def _take_part(probe: Probe) -> None:
     device, patience = torch.device(probe.device), timedelta(seconds=MEETING_SECONDS)
-    if device.type == "cuda":
-        torch.cuda.set_device(device)
+    device_for(device).activate(tf32=False)
     torch.zeros(1, device=device)
     shared: dist.Store
     if probe.store:

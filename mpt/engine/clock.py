@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from mpt.devices.local import Device, device_for
 from mpt.distributed.step_stats import Column, StepStats
 from mpt.worker.context import Phase
 
@@ -70,18 +71,18 @@ class Clock:
         pass
 
 
-class CudaClock(Clock):
-    """Laps are CUDA events, so timing never stalls the stream. They are read after the step's read-back."""
+class EventClock(Clock):
+    """Laps are a device's events, so timing never stalls the stream. They are read after the read-back."""
 
-    def __init__(self, slowdown: float, beat: Beat) -> None:
+    def __init__(self, device: Device, slowdown: float, beat: Beat) -> None:
+        self._device = device
         self._laps: list[tuple[Column, Any, Any]] = []
         self._counts: list[tuple[Column, float]] = []
         super().__init__(slowdown, beat)
 
     def restart(self) -> None:
         super().restart()
-        self._event = torch.cuda.Event(enable_timing=True)
-        self._event.record()
+        self._event = self._device.record_event()
 
     def lap(self, column: Column) -> None:
         start = self._event
@@ -101,8 +102,9 @@ class CudaClock(Clock):
         self._counts.clear()
 
     def _finish_work(self) -> None:
-        torch.cuda.current_stream().synchronize()
+        self._device.current_stream().synchronize()
 
 
 def clock_for(device: torch.device, slowdown: float = 1.0, beat: Beat = lambda phase: None) -> Clock:
-    return (CudaClock if device.type == "cuda" else Clock)(slowdown, beat)
+    own = device_for(device)
+    return Clock(slowdown, beat) if own.record_event() is None else EventClock(own, slowdown, beat)

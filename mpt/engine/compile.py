@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from mpt.devices.local import device_for
 from mpt.precision.mode import Precision
 from mpt.precision.modules import repeated_blocks
 from mpt.runs.events import Note
@@ -22,9 +23,8 @@ def compile_model(
 
     A compiled backward pass hands over all of its gradients at its end.
     """
-    device = precision.device
-    if device.type == "cuda" and torch.cuda.get_device_capability(device) < (7, 0):
-        message = f"Rank {rank} runs uncompiled: torch.compile needs a GPU of compute capability 7.0 or more."
+    if reason := device_for(precision.device).why_not_compile():
+        message = f"Rank {rank} runs uncompiled: {reason}."
         return [Note(severity="info", code="not-compiled", rank=rank, message=message)]
     # Inductor's disk cache cannot see fp32_ops.
     torch.compiler.config.cache_key_tag += repr(precision)

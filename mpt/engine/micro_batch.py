@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from mpt.data.batches import to_device
 from mpt.data.source import Source
-from mpt.devices.local import seed_device
+from mpt.devices.local import device_for
 from mpt.distributed.collective_guard import forbidding_collectives
 from mpt.object_state import restored
 from mpt.tasks.features import Features
@@ -28,7 +28,7 @@ def seed_generators(device: torch.device, *key: int, rnn_dropout: bool = False) 
         seed ^= seed >> 29
     seed >>= 32
     torch.default_generator.manual_seed(seed)
-    seed_device(device, seed, rnn_dropout)
+    device_for(device).seed(seed, rnn_dropout)
     random.seed(seed)
     np.random.seed(seed)
 

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from mpt.config import Config
+from mpt.devices.kinds import is_host
 from mpt.runs.events import WorkerPlan
 
 
@@ -32,7 +33,7 @@ class WorkerProfile:
 
 
 def on_one_cpu_host(profiles: Sequence[WorkerProfile]) -> bool:
-    return all(p.plan.device == "cpu" for p in profiles) and len({p.launch for p in profiles}) == 1
+    return all(is_host(p.plan.device) for p in profiles) and len({p.launch for p in profiles}) == 1
 
 
 def policy_in_force(config: Config, workers: int) -> str:

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import torch
 
 from mpt.config.distributed import DistributedConfig
+from mpt.devices.kinds import is_host
 from mpt.distributed.backend import Backend
 from mpt.distributed.collective_reducer import Bucket, CollectiveReducer, cut_buckets
 from mpt.distributed.group import Group
@@ -55,7 +56,7 @@ class Transport:
 
     def buckets(self, layout: FlatLayout, names_in_model_order: Sequence[str]) -> list[Bucket]:
         """Gradients go in buckets where an accelerator can send them while it computes."""
-        if self.config.bucket_cap_mb is None and all(p.plan.device == "cpu" for p in self.profiles):
+        if self.config.bucket_cap_mb is None and all(is_host(p.plan.device) for p in self.profiles):
             return []
         places = {name: place for place, name in enumerate(names_in_model_order)}
         return cut_buckets(

@@ -10,9 +10,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from mpt.devices.local import device_for
 from mpt.fastpath.linear import compute_dtype, without_autocast
 
-CPU_BLOCK, GPU_BLOCK = 2**20, 2**26  # logits at a time: within a CPU's cache; enough to keep a GPU busy
 MIN_BLOCK_WORDS = 512
 NEVER = -1e30  # a logit. Overflow diagnosis would take -inf for the fault that it is looking for
 
@@ -30,7 +30,7 @@ def chunked_cross_entropy(
 
 def _blocks(hidden: Tensor, weight: Tensor, bias: Tensor | None) -> Iterator[tuple[slice, Tensor, Tensor]]:
     """Each block's words, its part of the weight, and its logits in fp32."""
-    size = (CPU_BLOCK if hidden.is_cpu else GPU_BLOCK) // max(hidden.shape)
+    size = device_for(hidden.device).logits_block // max(hidden.shape)
     size = max(MIN_BLOCK_WORDS, size // MIN_BLOCK_WORDS * MIN_BLOCK_WORDS)
     for start in range(0, len(weight), size):
         words = slice(start, min(start + size, len(weight)))

@@ -152,9 +152,11 @@ class FastPath:
             *around, mlp = self._down_to_last_mlp()
             forwards[mlp] = functools.partial(_on_counted_tokens, around, forwards.get(mlp, mlp.forward))
         if Optimization.CHUNKED_HEAD in chosen:
-            forwards[self._head] = functools.partial(_chunked_head, self._head)
+            forwards[self._head] = functools.partial(torch.compiler.disable(_chunked_head), self._head)
         elif Optimization.COUNTED_HEAD in chosen:
-            forwards[self._head] = functools.partial(_counted_head, self._head.forward)
+            forwards[self._head] = functools.partial(
+                torch.compiler.disable(_counted_head), self._head.forward
+            )
         for module, forward in forwards.items():
             self._patches.enter_context(_replaced_forward(module, forward))
 
@@ -238,13 +240,11 @@ def _on_counted_tokens(
     return output.new_zeros(flat.shape).index_copy(0, positions, output).view(hidden.shape)
 
 
-@torch._disable_dynamo  # torch.compiler.disable would import torch._dynamo, which takes seconds, in every run
 def _counted_head(forward: Callable[[Tensor], Tensor], hidden: Tensor) -> Tensor:
     running = _pass_with(Optimization.COUNTED_HEAD)
     return forward(hidden if running is None else hidden.flatten(0, 1)[running.rows.positions][None])
 
 
-@torch._disable_dynamo
 def _chunked_head(head: Any, hidden: Tensor) -> Tensor:
     """Returns each counted token's loss in place of its logits."""
     if (running := _pass_with(Optimization.CHUNKED_HEAD)) is None:

@@ -2,6 +2,7 @@
 
 from mpt.data.records.kinds import BadRecord, Message
 from mpt.data.records.layouts import PLAIN_ALPACA
+from mpt.devices.kinds import is_host
 from mpt.engine.micro_batch import seed_generators
 from mpt.errors import InputError
 from mpt.inference.loading import LoadedModel
@@ -17,7 +18,7 @@ _WORDING = {
 
 def lone_worker(workers: list[WorkerSpec]) -> WorkerSpec:
     """The first GPU, or else the CPU with the threads of all its workers."""
-    on_gpu = [worker for worker in workers if worker.device != "cpu"]
+    on_gpu = [worker for worker in workers if not is_host(worker.device)]
     return on_gpu[0] if on_gpu else workers[0].model_copy(update={"threads": sum(w.threads for w in workers)})
 
 

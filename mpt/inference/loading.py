@@ -14,7 +14,7 @@ from mpt.config.globs import select
 from mpt.data.readers import ArrayReader
 from mpt.data.record_set import RecordSet
 from mpt.data.source import Source
-from mpt.devices.local import activate, is_out_of_memory, typed_errors
+from mpt.devices.local import device_for, is_out_of_memory, typed_errors
 from mpt.errors import InputError
 from mpt.inference.inputs import plainer_sources
 from mpt.inference.request import ModelRequest
@@ -51,7 +51,7 @@ def load_model(
     if config.workdir.is_dir():  # users' code runs there, as it does in training
         os.chdir(config.workdir)
     torch.set_num_threads(spec.threads)
-    activate(device, config.precision.tf32)
+    device_for(device).activate(config.precision.tf32)
     val = None
     if request.run_dir is None:
         trained, val = _untrained(config, data)

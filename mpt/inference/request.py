@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from mpt.config import Config, FileSource, Target, with_overrides
+from mpt.devices.kinds import is_host
 from mpt.errors import InputError, MptError
 from mpt.inference.inputs import source_named
 from mpt.launch.placement import place_workers
@@ -65,7 +66,7 @@ class ModelRequest:
         def chosen(spec: WorkerSpec) -> str:
             if precision != "auto":
                 return precision
-            halves = validated.get(spec.device, []) if as_validated or spec.device != "cpu" else []
+            halves = validated.get(spec.device, []) if as_validated or not is_host(spec.device) else []
             return halves.pop(0) if halves else "fp32"
 
         return [spec.model_copy(update={"precision": chosen(spec)}) for spec in specs]

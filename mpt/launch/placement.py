@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from mpt.config import Config
 from mpt.devices.cores import core_budget, usable_cores
 from mpt.devices.discovery import discover
+from mpt.devices.kinds import is_host
 from mpt.devices.selection import select_devices
 from mpt.worker.job import WorkerSpec
 
@@ -17,7 +18,7 @@ def choose_devices(config: Config) -> tuple[list[str], list[str]]:
     """The device of each worker, and warnings."""
     workers = config.distributed.workers
     requested = workers if isinstance(workers, str | int) else [worker.device for worker in workers]
-    if not isinstance(requested, str | int) and set(requested) == {"cpu"}:
+    if not isinstance(requested, str | int) and requested and all(map(is_host, requested)):
         return list(requested), []  # looking for GPUs can take seconds
     return select_devices(requested, discover())
 
@@ -33,7 +34,7 @@ def place_workers(config: Config, neighbours: int = 0, devices: Sequence[str] = 
     budget = core_budget() * len(devices) // (len(devices) + neighbours)
     threads = divide_threads(devices, [_chosen(entry, "threads") for entry in asked], budget, _thread_limit())
     pins = None
-    if set(devices) == {"cpu"} and not neighbours and config.data.loader_workers in ("auto", 0):
+    if all(map(is_host, devices)) and not neighbours and config.data.loader_workers in ("auto", 0):
         pins = pin_cores(threads, usable_cores()) if hasattr(os, "sched_setaffinity") else None
     return [
         WorkerSpec(
@@ -55,12 +56,12 @@ def divide_threads(
 ) -> list[int]:
     """Give each worker the threads that it asks for, or an equal share of the rest, up to `limit`."""
     undecided = [device for device, count in zip(devices, asked, strict=True) if count is None]
-    on_cpu, spare = undecided.count("cpu"), budget - sum(count or 0 for count in asked)
+    on_cpu, spare = sum(map(is_host, undecided)), budget - sum(count or 0 for count in asked)
     on_gpu = len(undecided) - on_cpu
     gpu_threads = 1 if on_cpu else min(_GPU_THREADS, spare // max(on_gpu, 1))
     cpu_threads = (spare - on_gpu) // max(on_cpu, 1)
     return [
-        count or max(1, min(cpu_threads if device == "cpu" else gpu_threads, limit or budget))
+        count or max(1, min(cpu_threads if is_host(device) else gpu_threads, limit or budget))
         for device, count in zip(devices, asked, strict=True)
     ]
 

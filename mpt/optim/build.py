@@ -11,6 +11,7 @@ from torch import Tensor
 from mpt.config import Config, Target
 from mpt.config.optimizer import OptimizerConfig
 from mpt.config.targets import call_target
+from mpt.devices.local import device_for
 from mpt.errors import InputError
 from mpt.optim.base import Optimizer
 from mpt.optim.custom import CustomOptimizer
@@ -18,7 +19,6 @@ from mpt.optim.eight_bit import build_adamw_8bit
 from mpt.optim.flat import FlatOptimizer
 from mpt.optim.groups import ParameterGroup
 from mpt.optim.muon import build_muon
-from mpt.precision.autocast import is_native
 from mpt.precision.emulation import HalfEmulation
 from mpt.precision.flat import FlatLayout
 
@@ -36,7 +36,7 @@ def build_optimizer(
         return FlatOptimizer(section.name, section.options(), groups, layout, weights, allocate)
     if section.name == "muon":
         # Muon multiplies in bf16, which a CPU without the instructions does many times slower than fp32.
-        emulated = weights.is_cpu and not is_native(weights.device, torch.bfloat16)
+        emulated = device_for(weights.device).emulates(torch.bfloat16)
         make = partial(build_muon, section.options())
         return CustomOptimizer(make, groups, layout, weights, HalfEmulation if emulated else nullcontext)
     if section.name == "adamw-8bit":

@@ -18,12 +18,12 @@ _CPU = torch.device("cpu")
 
 
 def check_device(name: str, repeats: int = 1) -> Results:
-    device = torch.device(name)
-    info = local.describe(device)
+    device = local.device_for(name)
+    info = device.describe()
     results = Results()
     with local.tf32_allowed(False):
         for precision in DTYPES:
-            if precision == "bf16" and device.type == "cuda" and not info.native_bf16:
+            if precision == "bf16" and not (info.native_bf16 or device.emulates(torch.bfloat16)):
                 results.skipped.append(f"bf16 on {name} ({info.name}), which has no bf16 hardware")
                 continue
             checker = Checker("torch", name, info.name, precision, repeats)

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 import torch
 
-from mpt.devices.local import describe
+from mpt.devices.local import device_for
 from mpt.precision.emulation import HALVES, HalfEmulation
 from mpt.precision.fp32_ops import DEFAULT_FP32_OPS, checked_categories, install_rules
 
@@ -61,10 +61,7 @@ def autocast_state(device: torch.device | str = "cpu") -> AutocastState:
 
 def is_native(device: torch.device, dtype: torch.dtype) -> bool:
     """Whether the device has instructions for this dtype."""
-    if dtype not in HALVES:
-        return True
-    info = describe(device)
-    return info.native_fp16 if dtype == torch.float16 else info.native_bf16
+    return device_for(device).is_native(dtype)
 
 
 def autocast(
@@ -78,5 +75,5 @@ def autocast(
     if dtype not in HALVES:
         raise ValueError(f"autocast needs torch.float16 or torch.bfloat16, not {dtype}")
     device = torch.device(device)
-    emulated = enabled and device.type == "cpu" and not is_native(device, dtype)
+    emulated = enabled and device_for(device).emulates(dtype)
     return AutocastState(device.type, enabled, dtype, checked_categories(fp32_ops), emulated).restore()

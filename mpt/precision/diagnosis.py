@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
 
-from mpt.precision.autocast import is_native
+from mpt.devices.local import device_for
 from mpt.precision.gradients import has_non_finite
 from mpt.precision.mode import Precision
 from mpt.precision.modules import trying_fp32
@@ -81,8 +81,8 @@ class Diagnosis:
     @property
     def _wider(self) -> str:
         """The cheapest precision with fp32's range that this device can run."""
-        device = self.precision.device
-        usable = device.type == "cpu" or is_native(device, torch.bfloat16)
+        device = device_for(self.precision.device)
+        usable = device.is_native(torch.bfloat16) or device.emulates(torch.bfloat16)
         return "bf16" if usable and self.precision.name == "fp16" else "fp32"
 
     def fixed_scale_note(self, forward: Forward, scale: float) -> Note | None:

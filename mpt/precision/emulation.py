@@ -4,15 +4,15 @@ Tensors really are fp16 or bf16, so they overflow and underflow as they would on
 products are rerouted: half in, fp32 arithmetic, half out, as on a tensor core.
 """
 
+import functools
+import sys
+import types
 from collections.abc import Callable, Sequence
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from torch import Tensor
-from torch._C._dynamo import eval_frame
 from torch.utils._python_dispatch import TorchDispatchMode
-
-Function = TypeVar("Function", bound=Callable[..., Any])
 
 HALVES = (torch.float16, torch.bfloat16)
 
@@ -45,14 +45,24 @@ def widen(value: Any) -> Any:
     return value.float() if isinstance(value, Tensor) and value.dtype in HALVES else value
 
 
-def never_compiled(function: Function) -> Function:
-    """For what the dispatcher calls, which torch.compile would take for user code after a graph break.
+class NeverCompiled:
+    """Wraps what the dispatcher calls, which torch.compile would take for user code after a graph break.
 
-    `torch.compiler.disable` would do, but it imports torch._dynamo.
+    `torch.compiler.disable` imports torch._dynamo, which takes seconds, so it is applied only once something
+    else has imported that. The choice is made by an attribute, since a function that took the tensors would
+    be compiled itself.
     """
-    skip = eval_frame._FrameAction.SKIP
-    eval_frame.set_code_exec_strategy(function.__code__, eval_frame._FrameExecStrategy(skip, skip))
-    return function
+
+    def __init__(self, function: Callable[..., Any]) -> None:
+        self._function = function
+        self._disabled = functools.cache(functools.partial(torch.compiler.disable, function))
+
+    @property
+    def __call__(self) -> Callable[..., Any]:
+        return self._disabled() if "torch._dynamo" in sys.modules else self._function
+
+    def __get__(self, instance: object, owner: type | None = None) -> Callable[..., Any]:
+        return self if instance is None else types.MethodType(self.__call__, instance)
 
 
 class EagerMode(TorchDispatchMode):
@@ -71,7 +81,7 @@ class HalfEmulation(EagerMode):
         # Otherwise torch.compile would leave the model uncompiled, in silence.
         return True
 
-    @never_compiled
+    @NeverCompiled
     def __torch_dispatch__(
         self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:

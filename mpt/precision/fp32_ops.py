@@ -13,7 +13,8 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_map
 
-from mpt.precision.emulation import never_compiled, widen
+from mpt.devices.kinds import is_host
+from mpt.precision.emulation import NeverCompiled, widen
 
 DEFAULT_FP32_OPS = ("loss", "softmax", "layer_norm", "batch_norm_stats")
 # The names of torch's operators in each category. The last two never run under autocast.
@@ -93,7 +94,7 @@ _SPECIAL: dict[str, Callable[..., Any]] = {
 
 
 def _rule(op: Any, run: Callable[..., Any], device_type: str, applies: Callable[[], bool]) -> Any:
-    @never_compiled
+    @NeverCompiled
     def rule(*args: Any, **kwargs: Any) -> Any:
         listed = applies()
         if not listed and op is torch.ops.aten.cross_entropy_loss.default:
@@ -109,7 +110,7 @@ def _rule(op: Any, run: Callable[..., Any], device_type: str, applies: Callable[
 
 def missing_rules(category: str, device_type: str) -> list[Any]:
     """The category's operators that nothing yet runs in fp32 under this device's autocast."""
-    if category == "batch_norm_stats" and device_type != "cpu":
+    if category == "batch_norm_stats" and not is_host(device_type):
         return []  # GPU kernels keep fp32 statistics whatever they are given
     key = f"Autocast{device_type.upper()}"
     packets = [getattr(torch.ops.aten, name) for name in CATEGORIES[category]]

@@ -6,8 +6,8 @@ from dataclasses import replace
 
 import torch
 
-from mpt.devices.local import DTYPES
-from mpt.precision.autocast import AutocastState, is_native
+from mpt.devices.local import DTYPES, device_for
+from mpt.precision.autocast import AutocastState
 from mpt.precision.fp32_ops import DEFAULT_FP32_OPS, checked_categories
 
 
@@ -23,7 +23,7 @@ class Precision:
         self.device = torch.device(device)
         self.dtype = DTYPES[name]
         self.fp32_ops = checked_categories(fp32_ops)
-        self.emulated = self.device.type == "cpu" and not is_native(self.device, self.dtype)
+        self.emulated = device_for(self.device).emulates(self.dtype)
         self._forward = AutocastState(self.device.type, True, self.dtype, self.fp32_ops, self.emulated)
         self._backward = replace(self._forward, enabled=False)
 

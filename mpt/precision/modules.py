@@ -13,6 +13,7 @@ from torch.utils._pytree import tree_leaves, tree_map
 from torch.utils.checkpoint import checkpoint
 
 from mpt.config.globs import select
+from mpt.devices.kinds import KINDS
 from mpt.errors import InputError
 from mpt.precision.autocast import AutocastState, autocast_state
 from mpt.precision.emulation import HALVES, widen
@@ -52,11 +53,15 @@ def _wrap_forward(module: nn.Module, wrapper: Callable[..., Any], *bound: Any) -
 def _fp32_forward(forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     args, kwargs = tree_map(widen, (args, kwargs))
     devices = {each.device.type for each in tree_leaves((args, kwargs)) if isinstance(each, Tensor)}
-    with torch.autocast("cpu", enabled=False):
-        if devices == {"cpu"}:
-            return forward(*args, **kwargs)
-        with torch.autocast("cuda", enabled=False):
-            return forward(*args, **kwargs)
+    return _without_autocast(["cpu"] if devices == {"cpu"} else list(KINDS), forward, args, kwargs)
+
+
+def _without_autocast(kinds: list[str], forward: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+    """Call `forward` with autocast off on these kinds of device. torch.compile cannot trace an ExitStack."""
+    if not kinds:
+        return forward(*args, **kwargs)
+    with torch.autocast(kinds[0], enabled=False):
+        return _without_autocast(kinds[1:], forward, args, kwargs)
 
 
 def keep_fp32(model: nn.Module, globs: Sequence[str]) -> None:

@@ -10,6 +10,7 @@ from torch import Tensor
 from mpt.config import Config, Target
 from mpt.config.targets import load_target
 from mpt.data.batches import map_tensors, outline
+from mpt.devices.kinds import KINDS
 from mpt.errors import InputError
 from mpt.precision.emulation import widen
 from mpt.tasks import losses
@@ -67,7 +68,7 @@ def _scores(output: Any) -> Tensor:
 
 
 def _autocasting() -> str | None:
-    return next((device for device in ("cpu", "cuda") if torch.is_autocast_enabled(device)), None)
+    return next((device for device in KINDS if torch.is_autocast_enabled(device)), None)
 
 
 def load_function(target: Target | None, key: str) -> Callable[..., Any] | None:

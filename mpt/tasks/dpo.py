@@ -22,6 +22,7 @@ from mpt.data.source import Source
 from mpt.data.text.column_source import ColumnSource
 from mpt.data.text.encoders import Encoded, TokenizerEncoder
 from mpt.data.text.tokenizing import RecordEncoding, Sample
+from mpt.devices.local import device_for
 from mpt.errors import InputError
 from mpt.fastpath.path import FastPath
 from mpt.models.spec import CAUSAL_LM, BuiltModel
@@ -237,7 +238,7 @@ def _scoring_on(model: nn.Module, device: torch.device) -> Iterator[Scorer]:
             model.eval()
             yield score
     finally:
-        torch.cuda.empty_cache()
+        device_for(device).release_memory()
         for module, training in modes.items():
             module.training = training
 

@@ -6,15 +6,13 @@ from mpt.worker.context import WorkerContext
 def main() -> None:
     # Attached before torch is imported, so that a signal or an error during the import is handled.
     with WorkerContext.attach() as context:
-        import torch
-
-        from mpt.devices.local import MemoryGauge
+        from mpt.devices.local import device_for
         from mpt.distributed.group import Group
         from mpt.distributed.rendezvous import join
         from mpt.training.run import train
 
-        gauge = MemoryGauge(torch.device(context.spec.device))
-        context.read_peak_memory = lambda: gauge.read()[1]
+        device = device_for(context.spec.device)
+        context.read_peak_memory = lambda: device.used_memory()[1]
         join(context)
         context.finish(train(context.job, Group(), context))
 

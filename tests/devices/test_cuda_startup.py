@@ -7,7 +7,7 @@ from torch import nn
 
 from mpt.devices.attention import avoid_math_attention
 from mpt.devices.errors import DeviceRuntimeError
-from mpt.devices.local import activate, seed_device
+from mpt.devices.local import device_for
 from mpt.errors import InputError
 from mpt.precision.emulation import EagerMode
 from tests.support import gpu_toys, pretend_cuda, tiny_hf, toys
@@ -171,7 +171,7 @@ def test_cudnn_finding_no_engine_leads_to_smaller_passes(train):
 @pytest.mark.parametrize(("wsl", "fraction"), [(False, 1), (True, (12 - 0.75) / 16)])
 def test_under_wsl2_torch_is_held_to_what_is_free_on_the_card(wsl, fraction):
     with PretendGpu(wsl=wsl).installed() as gpu:
-        activate(CUDA, tf32=False)
+        device_for(CUDA).activate(tf32=False)
     assert gpu.memory_fraction == fraction
 
 
@@ -200,7 +200,7 @@ def test_transformers_grouped_heads_are_repeated_where_the_flash_kernel_cannot_r
     inputs = [torch.randn(1, count, 5, 8, dtype=dtype) for count in (6, 2, 2)]
     expected, _ = sdpa_attention_forward(layer, *inputs, None)
     with PretendGpu(capability).installed(), KeyHeads() as kernel:
-        activate(CUDA, tf32=False)
+        device_for(CUDA).activate(tf32=False)
         found = sdpa_attention_forward(layer, *(each.to(CUDA) for each in inputs), None)[0].cpu()
     assert kernel.seen == heads
     torch.testing.assert_close(found, expected)
@@ -237,18 +237,18 @@ def test_the_wrapped_attention_takes_torchs_causal_bias(wrapped_attention):
 
 @pytest.mark.cuda
 def test_seeding_with_rnn_dropout_repeats_cudnns_masks():
-    activate(CUDA, tf32=False)
+    device_for(CUDA).activate(tf32=False)
     rnn, inputs = nn.LSTM(8, 8, num_layers=2, dropout=0.5).to(CUDA), torch.ones(4, 4, 8, device=CUDA)
     with torch.no_grad():
-        seed_device(CUDA, 1, rnn_dropout=True)
+        device_for(CUDA).seed(1, rnn_dropout=True)
         first = rnn(inputs)[0]
-    seed_device(CUDA, 1, rnn_dropout=True)
+    device_for(CUDA).seed(1, rnn_dropout=True)
     torch.testing.assert_close(rnn(inputs)[0], first)
 
 
 @pytest.mark.cuda
 def test_grouped_attention_in_fp32_takes_less_memory_than_its_scores():
-    activate(CUDA, tf32=False)
+    device_for(CUDA).activate(tf32=False)
     query, key = (torch.randn(1, count, 4096, 64, device=CUDA, requires_grad=True) for count in (8, 2))
     torch.cuda.reset_peak_memory_stats()
     before = torch.cuda.memory_allocated()
@@ -258,6 +258,6 @@ def test_grouped_attention_in_fp32_takes_less_memory_than_its_scores():
 
 @pytest.mark.cuda
 def test_seeding_repeats_draws_on_a_real_card():
-    activate(CUDA, tf32=False)
-    draws = [seed_device(CUDA, seed) or torch.rand(4, device=CUDA).tolist() for seed in (1, 2, 1)]
+    device_for(CUDA).activate(tf32=False)
+    draws = [device_for(CUDA).seed(seed) or torch.rand(4, device=CUDA).tolist() for seed in (1, 2, 1)]
     assert draws[0] == draws[2] != draws[1]

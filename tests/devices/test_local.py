@@ -22,9 +22,9 @@ def test_the_build_read_from_disk_is_the_one_that_torch_reports():
 def test_an_absent_gpu_is_a_typed_error():
     absent = torch.device("cuda", torch.cuda.device_count())
     with pytest.raises(InvalidDevice):
-        local.activate(absent, tf32=False)
+        local.device_for(absent).activate(tf32=False)
     with pytest.raises(InvalidDevice):
-        local.describe(absent)
+        local.device_for(absent).describe()
 
 
 def test_torchs_failures_are_told_apart():
@@ -48,10 +48,10 @@ def test_tf32_is_set_so_that_both_of_torchs_interfaces_can_read_it(allowed):
 
 
 def test_the_memory_gauge_sees_an_allocation():
-    gauge = local.MemoryGauge(CPU)
-    before, _ = gauge.read()
+    gauge = local.device_for(CPU)
+    before, _ = gauge.used_memory()
     block = torch.ones(2**25)
-    now, peak = gauge.read()
+    now, peak = gauge.used_memory()
     assert before + block.nbytes // 2 < now <= peak
 
 
@@ -87,12 +87,12 @@ def test_an_unusable_gpu_is_explained_and_a_failed_measurement_is_reported(monke
 @pytest.mark.cuda
 def test_a_real_gpu_is_described_measured_and_gauged():
     inventory, device = probe(), torch.device("cuda:0")
-    local.activate(device, tf32=False)
-    info = local.describe(device)
+    local.device_for(device).activate(tf32=False)
+    info = local.device_for(device).describe()
     assert (info.uuid, inventory.gpus[0].failure) == (inventory.gpus[0].uuid, None)
     assert info.native_bf16 == torch.cuda.is_bf16_supported(including_emulation=False)
     assert survey.survey(inventory).devices[1].matmul_gflops["fp32"] > 100
     held = torch.ones(2**20, device=device)
-    assert local.MemoryGauge(device).read()[0] == torch.cuda.memory_allocated(device) >= held.nbytes
+    assert local.device_for(device).used_memory()[0] == torch.cuda.memory_allocated(device) >= held.nbytes
     with pytest.raises(OutOfMemory), local.typed_errors(device):
         torch.empty(2 * info.memory_bytes, dtype=torch.uint8, device=device)

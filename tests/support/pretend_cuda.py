@@ -25,7 +25,7 @@ from torch.utils._device import _device_constructors
 from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils._pytree import tree_leaves
 
-from mpt.devices.local import activate
+from mpt.devices.local import device_for
 from mpt.distributed.backend import Backend, start_nccl
 from mpt.distributed.collective_reducer import CollectiveReducer, cut_buckets
 from mpt.distributed.group import lone_group
@@ -87,7 +87,7 @@ class Event:
     def __init__(self, enable_timing):
         self.time = None
 
-    def record(self):
+    def record(self, stream=None):
         self.time = time.perf_counter()
 
     def synchronize(self):
@@ -383,7 +383,7 @@ def sum_over_nccl_alone(group, pretend):
     """For `Pool.call`: mpt's bucketed sum in an NCCL group of one. Returns the sum and its squared norm."""
     device = torch.device("cuda:0")
     with pretend_gpu() if pretend else contextlib.nullcontext():
-        activate(device, tf32=False)
+        device_for(device).activate(tf32=False)
         backend = Backend("nccl", start_nccl(group, device, StandInContext(0)))
         buckets = cut_buckets([0, 2, 4], [0, 1], elements=2)
         reducer = CollectiveReducer(group, BufferSizes(4, 0, 1), device, backend=backend, buckets=buckets)

@@ -22,6 +22,7 @@ import torch.multiprocessing
 from mpt.data.batches import map_tensors, pinned
 from mpt.data.loading.open_files import OpenFile, files_being_read
 from mpt.data.source import Source
+from mpt.devices.local import device_for
 from mpt.errors import MptError
 from mpt.forking import start_fork
 
@@ -63,7 +64,7 @@ class Loader:
             raise error
         if self._pin_for is None:
             return batch
-        with torch.cuda.device(self._pin_for):
+        with device_for(self._pin_for).as_current():
             return map_tensors(pinned, batch)
 
 

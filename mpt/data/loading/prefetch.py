@@ -13,6 +13,7 @@ import torch
 from mpt.data.batches import map_tensors, pinned
 from mpt.data.loading.loader import Loader
 from mpt.data.source import Source
+from mpt.devices.local import device_for
 
 BATCHES_AHEAD = 2  # for each loader process
 MAX_LOADERS = 8
@@ -24,8 +25,8 @@ class Prefetcher:
 
     def __init__(self, source: Source, device: torch.device, workers: int) -> None:
         self._source = source
-        self._device = device
-        self._stream = torch.cuda.Stream(device) if device.type == "cuda" else None
+        self._device = device_for(device)
+        self._stream = self._device.new_stream()
         if source.size is None:
             workers = min(workers, 1)  # each loader of a stream would have to read all of it
         self._loaders: list[Loader] = []
@@ -63,7 +64,7 @@ class Prefetcher:
         staged, self._staged = self._staged, None
         batch = staged.result() if staged else self._move(self._take())
         if self._stream:
-            torch.cuda.current_stream(self._device).wait_stream(self._stream)
+            self._device.current_stream().wait_stream(self._stream)
         return batch
 
     def close(self) -> None:
@@ -83,16 +84,17 @@ class Prefetcher:
             self._loading.append(next(self._turns).submit(*self._asked.popleft()))
 
     def _move(self, batch: Any) -> Any:
+        target = self._device.torch_device
         if self._stream is None:
-            return batch if self._device.type == "cpu" else map_tensors(lambda t: t.to(self._device), batch)
-        compute = torch.cuda.current_stream(self._device)
+            return batch if self._device.is_host else map_tensors(lambda t: t.to(target), batch)
+        compute = self._device.current_stream()
 
         def copy(tensor: torch.Tensor) -> torch.Tensor:
-            moved = (pinned(tensor) if tensor.is_cpu else tensor).to(self._device, non_blocking=True)
+            moved = (pinned(tensor) if tensor.is_cpu else tensor).to(target, non_blocking=True)
             moved.record_stream(compute)
             return moved
 
-        with torch.cuda.stream(self._stream):
+        with self._device.using_stream(self._stream):
             return map_tensors(copy, batch)
 
 

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 
 import psutil
 
+from mpt.devices.kinds import is_host, kind_of
 from mpt.worker.heartbeat import SCRATCH_VARIABLE
 from mpt.worker.job import Job, WorkerSpec
 
@@ -108,9 +109,8 @@ def entry_script(inherited: Mapping[str, str], job: Job, command: Sequence[str])
     """The shell script that runs `command` in each worker, with the allocator settings of its kind."""
     exports = []
     for rank, spec in enumerate(job.workers):
-        settings = [
-            f"{name}={value}" for name, value in allocator_for(spec, job).items() if name not in inherited
-        ]
+        wanted = allocator_for(spec, job) | kind_of(spec.device).environment(inherited)
+        settings = [f"{name}={value}" for name, value in wanted.items() if name not in inherited]
         if settings:
             exports.append(f"{rank}) export {shlex.join(settings)} ;;")
     return _ENTER.format(exports="\n".join(exports), command=shlex.join(command))
@@ -118,7 +118,7 @@ def entry_script(inherited: Mapping[str, str], job: Job, command: Sequence[str])
 
 def allocator_for(spec: WorkerSpec, job: Job) -> dict[str, str]:
     """A GPU worker's steps allocate little on the host, and it should give back what loading took."""
-    if spec.device != "cpu":
+    if not is_host(spec.device):
         return {}
     allocator = CAPPED_ALLOCATOR if spec.memory_bytes else ALLOCATOR
     return allocator | SMALL_KERNEL_CACHE if job.config.model.hf else allocator

@@ -4,6 +4,7 @@ import contextlib
 from pathlib import Path
 from typing import NamedTuple
 
+from mpt.devices.kinds import is_host
 from mpt.runs.events import Note, WorkerPlan
 
 # A wait is worth a note from this many seconds, and this share of the threads' time.
@@ -32,7 +33,7 @@ def busy_cores_notes(plan: WorkerPlan, before: SchedulerSeconds, after: Schedule
     """
     ran, waited = after.ran - before.ran, after.waited - before.waited
     if (
-        plan.device != "cpu"
+        not is_host(plan.device)
         or plan.threads < 2
         or waited < max(_LEAST_SECONDS, _LEAST_SHARE * (ran + waited))
     ):

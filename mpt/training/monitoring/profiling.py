@@ -6,6 +6,8 @@ from pathlib import Path
 
 import torch
 
+from mpt.devices.local import device_for
+
 ROUNDS = 5
 SKIPPED_ROUNDS = 4
 
@@ -21,7 +23,7 @@ def profiling(trace: Path | None, device: torch.device, steps_left: int) -> Iter
     trace.parent.mkdir(parents=True, exist_ok=True)
     skipped = min(SKIPPED_ROUNDS, max(0, steps_left - ROUNDS))
     with profile(
-        activities=[ProfilerActivity.CPU, *([ProfilerActivity.CUDA] if device.type == "cuda" else [])],
+        activities=[getattr(ProfilerActivity, name) for name in device_for(device).profiler_activities],
         schedule=schedule(wait=max(0, skipped - 1), warmup=min(1, skipped), active=ROUNDS, repeat=1),
         on_trace_ready=lambda profiler: profiler.export_chrome_trace(str(trace)),
         record_shapes=True,

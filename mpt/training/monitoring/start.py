@@ -89,7 +89,9 @@ def maths_notes(job: Job, model: nn.Module, profiles: Sequence[WorkerProfile]) -
     if config.optimizer.name == "muon":
         said["muon"] = muon_summary(config, model)
     rnns = [each for each in model.modules() if isinstance(each, nn.RNNBase) and each.num_layers > 1]
-    if any(rnn.dropout for rnn in rnns) and any(profile.plan.device != "cpu" for profile in profiles):
+    if any(rnn.dropout for rnn in rnns) and any(
+        profile.plan.device.startswith("cuda") for profile in profiles
+    ):
         said["rnn-dropout"] = (
             "cuDNN draws the dropout between an RNN's layers from a state of its own, so a resume or a "
             "replay draws other masks there. nn.Dropout between one-layer RNNs repeats exactly."
