@@ -32,6 +32,9 @@ class Worker(Section):
     memory: Size | None = Field(
         None, description="The most that this worker may take, such as `22GiB`. By default, what is free."
     )
+    blocks: Count | None = Field(
+        None, description="How many of the model's blocks it runs. It implies `sharding: pipeline`."
+    )
     threads: Count | None = Field(None, description="CPU threads. By default, its share of the usable cores.")
     slowdown: AtLeastOne = Field(1.0, description="Rehearsal: sleep so as to be this many times slower.")
 
@@ -98,10 +101,13 @@ class DistributedConfig(Section):
     sharding: Annotated[Literal["auto", Sharding], Folded] = Field(
         "auto",
         description="What the workers divide among them. `optimizer`: its state, by their memory. "
-        "`full`: the weights too (FSDP2). `auto` takes the fastest that fits.",
+        "`pipeline`: the model's blocks, in stages. `full`: every weight (FSDP2). "
+        "`auto` takes the fastest that fits.",
     )
     offload: Annotated[Literal["auto", Offload], Folded] = Field(
-        "auto", description="What is kept in host memory. `auto` offloads only what does not fit otherwise."
+        "auto",
+        description="What is kept in host memory: the `frozen` blocks that do not fit, the `optimizer`'s "
+        "state, or all `weights`. `auto` takes the fastest that fits.",
     )
     backend: Annotated[Literal["auto", "nccl", "gloo"], Folded] = Field(
         "auto", description="What GPU workers sync through. `auto` tries NCCL first, and takes what works."
@@ -116,6 +122,10 @@ class DistributedConfig(Section):
         None, description="MiB of gradients to send at a time. By default 25, or all at once among CPUs."
     )
     el_che: ElCheConfig = Field(default_factory=ElCheConfig, description="In force under `policy: el-che`.")
+
+    @property
+    def counts_blocks(self) -> bool:
+        return isinstance(self.workers, list) and any(worker.blocks for worker in self.workers)
 
     def _conflicts(self) -> Iterator[Conflict]:
         if self.timeout == 0:

@@ -46,6 +46,7 @@ def place_workers(config: Config, neighbours: int = 0, devices: Sequence[str] = 
             or _chosen(dict(config.train), "micro_batch_size"),
             slowdown=entry.get("slowdown") or 1.0,
             memory_bytes=entry.get("memory"),
+            blocks=entry.get("blocks"),
         )
         for index, (device, entry) in enumerate(zip(devices, asked, strict=True))
     ]

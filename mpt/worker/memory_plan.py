@@ -4,6 +4,13 @@ from dataclasses import dataclass
 
 from mpt.config.sharding import Offload, Sharding
 
+STREAM_SLOTS = 2  # a worker that streams has room for the block that runs, and for the one that arrives
+
+
+def streamed_indices(blocks: int, streamed: int) -> list[int]:
+    """Return which of the blocks are streamed: evenly spread, so that resident ones hide their uploads."""
+    return [(2 * place + 1) * blocks // (2 * streamed) for place in range(streamed)]
+
 
 @dataclass(frozen=True, kw_only=True)
 class Role:
@@ -15,6 +22,10 @@ class Role:
     state_share: float = 1.0
     gradient_checkpointing: bool = False
     cast_model: bool = False
+    first_block: int = 0
+    blocks: int = 0
+    later_stages: int = 0
+    streamed_blocks: int = 0
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -29,6 +40,10 @@ class WorkerMemory:
     micro_batch_tokens: int | None = None  # the same limit, where passes are cut by their tokens
     gradient_checkpointing: bool = False
     cast_model: bool = False
+    # These count the model's outermost repeated blocks, in order. Only a pipeline stage runs fewer than all.
+    first_block: int = 0
+    blocks: int = 0
+    streamed_blocks: int = 0
     needs_half: bool = False  # it would not fit in fp32
     reason: str = ""  # why it is not used
 
@@ -45,6 +60,7 @@ class MemoryPlan:
     owners: tuple[int, ...] = ()
     traced: bool = True  # false where there is so much room that the peaks leave activations out
     host_bytes: int = 0  # what `offload` keeps in host memory, on all hosts together
+    step_bytes: int = 0  # what crosses between the workers in a step
 
     def role(self, rank: int) -> Role:
         worker = self.workers[rank]
@@ -55,4 +71,8 @@ class MemoryPlan:
             state_share=worker.state_share,
             gradient_checkpointing=worker.gradient_checkpointing,
             cast_model=worker.cast_model,
+            first_block=worker.first_block,
+            blocks=worker.blocks,
+            later_stages=len(self.workers) - 1 - rank if self.sharding == "pipeline" else 0,
+            streamed_blocks=worker.streamed_blocks,
         )

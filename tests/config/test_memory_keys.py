@@ -10,6 +10,7 @@ from mpt.errors import InputError
 from mpt.launch.placement import place_workers
 
 LORA = {"hf": "some/model", "lora": {}}
+STAGES = [{"device": "cpu", "blocks": 3}, {"device": "cpu"}]
 
 
 @pytest.fixture(autouse=True)
@@ -52,6 +53,15 @@ def test_a_size_needs_its_unit(size):
         ({"distributed": {"sharding": "none", "offload": "weights"}}, "goes with sharding: full"),
         ({"distributed": {"sharding": "full"}, "optimizer": {"name": "adamw-8bit"}}, "whole tensors"),
         ({"distributed": {"sharding": "full"}, "model": LORA | {"quantize": "nf4"}}, "cut into shards"),
+        ({"distributed": {"sharding": "pipeline", "offload": "frozen"}}, "frozen goes with sharding: none"),
+        ({"distributed": {"workers": STAGES, "sharding": "full"}}, "blocks goes with sharding: pipeline"),
+        ({"distributed": {"workers": STAGES, "policy": "el-che"}}, "pipeline cannot be combined with policy"),
+        ({"distributed": {"sharding": "pipeline"}, "batch_loss": "os:getcwd"}, "features of all passes"),
+        ({"distributed": {"offload": "frozen"}, "model": {"hf": "some/model"}}, "has no frozen weights"),
+        (
+            {"distributed": {"offload": "frozen"}, "precision": {"gradient_checkpointing": False}},
+            "recomputed",
+        ),
         ({"model": {"hf": "some/model", "quantize": "nf4"}}, "needs model.lora"),
         ({"model": {"name": "mlp", "quantize": "int8"}}, "without model.hf"),
         ({"optimizer": {"name": "adamw-8bit", "amsgrad": True}}, "not an argument of adamw-8bit"),
@@ -64,13 +74,17 @@ def test_what_cannot_be_combined_is_refused_with_the_reason(keys, reason):
 
 def test_an_older_torch_rules_out_full_sharding_alone(monkeypatch):
     monkeypatch.setattr("mpt.config.sharding._torch_release", lambda: (2, 12))
-    assert {mode[0] for mode in allowed_modes(configure())} == {"none", "optimizer"}
+    assert {mode[0] for mode in allowed_modes(configure())} == {"none", "optimizer", "pipeline"}
     with pytest.raises(InputError, match="upgrade torch"):
         configure(distributed={"sharding": "full"})
 
 
 def test_auto_leaves_open_only_what_agrees_with_the_rest():
     assert allowed_modes(configure()) == MODES
-    assert allowed_modes(configure(distributed={"policy": "el-che"})) == (("none", "none"),)
+    assert allowed_modes(configure(distributed={"policy": "el-che"})) == (
+        ("none", "none"),
+        ("none", "frozen"),
+    )
+    assert allowed_modes(configure(distributed={"workers": STAGES})) == (("pipeline", "none"),)
     assert allowed_modes(configure(distributed={"offload": "weights"})) == (("full", "weights"),)
-    assert {mode[0] for mode in allowed_modes(configure(LORA | {"quantize": "nf4"}))} == {"none", "optimizer"}
+    assert "full" not in {mode[0] for mode in allowed_modes(configure(LORA | {"quantize": "nf4"}))}

@@ -53,7 +53,7 @@ def ways_to_go_faster(
 def _keeping_the_result(config: Config, workload: Workload, devices: Sequence[Device]) -> Iterator[_Change]:
     section = config.distributed
     if settings := [key for key in ("sharding", "offload") if getattr(section, key) != "auto"]:
-        modes = tuple(mode for mode in MODES if why_not(config, mode[0]) is None)
+        modes = tuple(mode for mode in MODES if why_not(config, mode) is None)
         text = " ".join(f"distributed.{key}=auto" for key in settings)
         yield _Change(text, replace(workload, modes=modes), devices)
     if True not in workload.gradient_checkpointing and workload.model.has_blocks:

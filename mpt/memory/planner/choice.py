@@ -117,7 +117,7 @@ def _fastest(workload: Workload, budgets: Budgets) -> _Candidate | None:
 
 
 def _bases(workload: Workload) -> Iterator[Role]:
-    for sharding, offload in sorted(workload.modes, key=lambda mode: -SPEEDS[mode]):
+    for sharding, offload in sorted(set(workload.modes) & set(SPEEDS), key=lambda mode: -SPEEDS[mode]):
         if sharding != "full":
             yield Role(sharding=sharding, offload=offload, keeps_gradients=True)
         if sharding != "none":
