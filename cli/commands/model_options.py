@@ -28,7 +28,7 @@ Checkpoint = Annotated[
     typer.Option(
         metavar="WHICH",
         help="The weights to load: final, best, latest, or a checkpoint's name or step number. "
-        "By default final, or latest if the run has not finished.",
+        "By default final, which is the best after an early stop, or latest if the run has not finished.",
         show_default=False,
     ),
 ]

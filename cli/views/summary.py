@@ -61,8 +61,7 @@ def _results(run: Run) -> Iterator[tuple[str, str]]:
     yield "train", f"loss {units.number(run.train_loss)}{phrases.averaged_over(run)}"
     if run.initial:
         yield "at start", phrases.metrics(run.initial.metrics)
-    if run.validations:
-        last = run.validations[-1]
+    if last := run.final_validation:
         when = "" if last.step == run.step else f" at step {last.step:,}"
         yield "validation", phrases.metrics(last.metrics) + when
     yield "speed", phrases.speed(progress.samples, progress.tokens, progress.train_seconds)

@@ -10,7 +10,10 @@ SCRAP = ".scrap-"  # leads the name of a folder that is being written or deleted
 
 
 class Rotation:
-    """Keeps the newest `keep` whole checkpoints and the best. Damaged ones stay, and do not count."""
+    """Keeps the newest `keep` whole checkpoints and the best. Damaged ones stay, and do not count.
+
+    One that a command is reading stays until a later rotation.
+    """
 
     def __init__(self, checkpoints: Path, keep: int) -> None:
         self._checkpoints = checkpoints
@@ -41,8 +44,14 @@ class Rotation:
         newest_of_step = {step: path for path, step in whole.items()}
         distinct = [path for path in whole if path == newest_of_step[whole[path]]]
         for path in whole.keys() - {*distinct[-self._keep :], self.best()}:
-            self.remove(path)
+            self.retire(path)
         self.clear_scrap()
+
+    def retire(self, path: Path) -> None:
+        """Remove a checkpoint, unless a command is reading it."""
+        with store.holding(path, alone=True) as unused:
+            if unused:
+                self.remove(path)
 
     def remove(self, path: Path) -> None:
         self._verdicts.pop(path, None)

@@ -182,7 +182,7 @@ class Saver:
         self._rotation.trust(path)
         self._on_saved(Saved(step=step, name=path.name, best=is_best))
         if replaced:
-            self._rotation.remove(replaced)
+            self._rotation.retire(replaced)
         if draft != path:  # a provisional checkpoint, which had its name already, pushes no other out
             self._rotation.rotate()
 

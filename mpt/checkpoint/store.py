@@ -1,11 +1,13 @@
 """Finding checkpoints in a run's `checkpoints/` folder. No torch."""
 
 import contextlib
+import fcntl
 import json
+import os
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from mpt.checkpoint.manifest import STATE, Damaged, Manifest, read_manifest, verify
 from mpt.config.section import did_you_mean
@@ -13,6 +15,10 @@ from mpt.errors import InputError
 
 # The serial number leads, so that a save made after falling back to an earlier step still sorts last.
 _NAME = re.compile(r"([0-9]{6,})-step-([0-9]+)")
+WEIGHTS = "model.safetensors"
+MOST_TRIES = 50
+
+T = TypeVar("T")
 
 
 def listed(checkpoints: Path) -> list[Path]:
@@ -74,25 +80,84 @@ def manifests(checkpoints: Path) -> dict[Path, Manifest]:
     return found
 
 
-def named(checkpoints: Path, name: str) -> Path:
-    """The verified checkpoint that a user asks for: `best`, `latest`, a folder's name or a step."""
+def read_named(checkpoints: Path, name: str, read: Callable[[Path], T]) -> T:
+    """Return `read` of the checkpoint that a user asks for: `best`, `latest`, a folder's name or a step.
+
+    A run that is training may replace that checkpoint meanwhile. It is then looked for again.
+    """
+    for _ in range(MOST_TRIES):
+        before = _entries(checkpoints)
+        try:
+            path = _named(checkpoints, name)
+            with holding(path):
+                verify(path)
+                return read(path)
+        except (InputError, OSError, RuntimeError):  # torch raises the last for a file that is gone
+            if _entries(checkpoints) == before:
+                break
+    path = _named(checkpoints, name, is_whole)  # so it is really damaged, and `best` takes the next best
+    with holding(path):
+        verify(path)
+        return read(path)
+
+
+@contextlib.contextmanager
+def holding(path: Path, alone: bool = False) -> Iterator[bool]:
+    """Keep rotation from deleting a checkpoint. Rotation asks with `alone`, and gets False if it is held.
+
+    The lock is on the weights' file, which stays the same one when a checkpoint's state is amended.
+    """
+    with contextlib.ExitStack() as stack:
+        held = True
+        try:
+            file = stack.enter_context((path / WEIGHTS).open("r+b" if alone else "rb"))  # as NFS demands
+            fcntl.flock(file, (fcntl.LOCK_EX if alone else fcntl.LOCK_SH) | fcntl.LOCK_NB)
+        except BlockingIOError:
+            held = False
+        except OSError:  # there is no such file, or the file system has no locks
+            pass
+        yield held
+
+
+@contextlib.contextmanager
+def pinned(checkpoints: Path, name: str) -> Iterator[str]:
+    """Yield a name that goes on meaning the weights that `name` means now, in any process."""
+    with contextlib.ExitStack() as locks:
+
+        def pin(path: Path) -> str:
+            if not locks.enter_context(holding(path)):
+                raise Damaged(path, "it is being deleted")
+            step = str(read_manifest(path).step)
+            # A checkpoint has another name for an instant while it is amended, but always the same step.
+            return step if _named(checkpoints, step) == path else path.name
+
+        yield read_named(checkpoints, name, pin)
+
+
+def _named(checkpoints: Path, name: str, whole: Callable[[Path], bool] = lambda _: True) -> Path:
     paths = listed(checkpoints)
     names = [path.name for path in paths]
     available = f"it has {', '.join(names)}" if names else "it has none"
     if name == "best":
-        if found := best(checkpoints):
+        if found := best(checkpoints, whole):
             return found
         raise InputError(
             f"{checkpoints} has no best checkpoint (that takes validation and checkpoint.best); {available}"
         )
     for path in reversed(paths):
         if name in ("latest", path.name, path.name.rpartition("-")[2]):
-            verify(path)
             return path
     if not paths:
         raise InputError(f"{checkpoints.parent} has no checkpoint yet")
     hint = did_you_mean(name, ["final", "best", "latest"]) or f"; {available}"
     raise InputError(f'{checkpoints} has no checkpoint "{name}"{hint}')
+
+
+def _entries(checkpoints: Path) -> set[tuple[str, int]]:
+    if not checkpoints.is_dir():
+        return set()
+    with os.scandir(checkpoints) as entries:
+        return {(entry.name, entry.inode()) for entry in entries}
 
 
 def read_state(path: Path) -> dict[str, Any]:

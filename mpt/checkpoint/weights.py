@@ -11,6 +11,11 @@ from mpt.errors import InputError
 from mpt.runs.folder import RunFolder
 
 
+def default_checkpoint(run_dir: Path) -> str:
+    """Return `final`, or `latest` for a run that has not finished."""
+    return "final" if RunFolder(run_dir).model.is_file() else "latest"
+
+
 def load_weights(run_or_file: Path, checkpoint: str = "final", ema: bool = False) -> dict[str, torch.Tensor]:
     """Read a safetensors file, a checkpoint's folder, or a run. A LoRA run gives its adapter alone.
 
@@ -26,7 +31,7 @@ def load_weights(run_or_file: Path, checkpoint: str = "final", ema: bool = False
         return _from_checkpoint(RunFolder(path.resolve().parent.parent), path, ema)
     run = RunFolder(path)
     if checkpoint != "final":
-        return _from_checkpoint(run, store.named(run.checkpoints, checkpoint), ema)
+        return store.read_named(run.checkpoints, checkpoint, lambda found: _from_checkpoint(run, found, ema))
     if not run.model.is_file():
         saved = store.listed(run.checkpoints)
         advice = f"its newest checkpoint is {saved[-1]}" if saved else "it has no checkpoint either"

@@ -22,6 +22,9 @@ Compile = Annotated[
 class EarlyStopping(Section):
     patience: Count = Field(3, description="Stop after this many validations in a row without a better one.")
     min_delta: NonNegative = Field(0.0, description="A gain of no more than this is not better.")
+    restore_best: bool = Field(
+        True, description="After a stop, the final weights are the best checkpoint's, not the last step's."
+    )
 
 
 class TrainConfig(Section):
@@ -53,6 +56,12 @@ class TrainConfig(Section):
     compile: Compile = Field(False, description="Use `torch.compile`: `true`, or one of its modes.")
     fast_path: bool = Field(
         True, description="For a Hugging Face language model: skip padding and full logits, after a check."
+    )
+    own_loss_terms: bool = Field(
+        True, description="Train any terms that a Hugging Face model adds to its loss, such as a z-loss."
+    )
+    mask_duplicates: bool = Field(
+        True, description="For `embedding`: a copy of an anchor or of its positive is not its negative."
     )
     channels_last: AutoSwitch = Field(
         "auto", description="The memory layout of convolutions. `auto` uses it where it is safe and faster."

@@ -42,6 +42,13 @@ def evaluate_model(
     request: ModelRequest, data: FileSource | Target | None, workers: list[WorkerSpec]
 ) -> dict[str, float]:
     """The `val_*` metrics, the `val_ema_*` ones of a run that keeps an average, and `samples`."""
+    with request.pinned() as pinned:
+        return _evaluate(pinned, data, workers)
+
+
+def _evaluate(
+    request: ModelRequest, data: FileSource | Target | None, workers: list[WorkerSpec]
+) -> dict[str, float]:
     data = readable(data, request.config, KEY, answers=True) if isinstance(data, FileSource) else data
     with explaining_keys(KEY) if data else contextlib.nullcontext():
         metrics, samples, notes = _score(request, data, workers)

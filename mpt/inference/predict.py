@@ -55,8 +55,8 @@ class PredictJob:
 
 def predict_rows(job: PredictJob, workers: list[WorkerSpec]) -> Generator[Row, None, None]:
     """The rows as they become known. What was cut or renamed is said on standard error at the end."""
-    with explaining_keys(KEY, job.input_field()):
-        yield from _predicted_rows(job, workers)
+    with explaining_keys(KEY, job.input_field()), job.model.pinned() as model:
+        yield from _predicted_rows(replace(job, model=model), workers)
 
 
 def _predicted_rows(job: PredictJob, workers: list[WorkerSpec]) -> Iterator[Row]:

@@ -3,12 +3,13 @@
 import contextlib
 import json
 import sys
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+from mpt.checkpoint import store
 from mpt.config import Config, FileSource, Target, with_overrides
 from mpt.devices.kinds import is_host
 from mpt.errors import InputError, MptError
@@ -47,6 +48,15 @@ class ModelRequest:
                     f"{override} does nothing to a trained model. These keys do: {', '.join(_USEFUL_KEYS)}."
                 )
         return cls(with_overrides(load_saved_config(run), overrides), run.path, checkpoint, ema)
+
+    @contextlib.contextmanager
+    def pinned(self) -> Iterator["ModelRequest"]:
+        """Yield this request for one fixed checkpoint, which a run that is still training does not delete."""
+        if self.run_dir is None or self.checkpoint == "final":
+            yield self
+            return
+        with store.pinned(RunFolder(self.run_dir).checkpoints, self.checkpoint) as name:
+            yield replace(self, checkpoint=name)
 
     def workers(self, precision: str, as_validated: bool) -> list[WorkerSpec]:
         """The config's workers, each with its precision decided. A run that has moved takes this machine's.

@@ -182,7 +182,7 @@ class Answer:
 
 @dataclass(kw_only=True)
 class Answered(Event):
-    """A generating model's answers to a few held-out prompts, before the first step or after the last."""
+    """A generating model's answers to a few held-out prompts, with the weights of this step."""
 
     step: int
     answers: list[Answer]
@@ -195,6 +195,13 @@ class Saved(Event):
     step: int
     name: str
     best: bool = False
+
+
+@dataclass(kw_only=True)
+class Restored(Event):
+    """After an early stop, the run's final weights are those of this step, which validated best."""
+
+    step: int
 
 
 @dataclass(kw_only=True)

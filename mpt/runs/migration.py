@@ -10,6 +10,9 @@ from mpt.config import Config, load_config
 # Keys whose default is not what earlier releases did, each with the value that gives their behaviour.
 EARLIER_DEFAULTS: dict[str, Any] = {
     "train.batch_size": 64,
+    "train.early_stopping.restore_best": False,
+    "train.own_loss_terms": False,
+    "train.mask_duplicates": False,
 }
 
 SectionT = TypeVar("SectionT", bound=BaseModel)
@@ -22,7 +25,9 @@ def read_run_config(path: Path) -> Config:
 
 def with_defaults_of(saved: Config, config: Config) -> Config:
     """Return the config of a resume. Where it leaves a changed default unset, the run's own value stays."""
-    return _with_unset(config, {key: _value(saved, key) for key in EARLIER_DEFAULTS})
+    # A section that only the resume adds, such as train.early_stopping, has today's defaults.
+    keys = [key for key in EARLIER_DEFAULTS if "." not in key or _value(saved, key.rpartition(".")[0])]
+    return _with_unset(config, {key: _value(saved, key) for key in keys})
 
 
 def _with_unset(config: Config, values: dict[str, Any]) -> Config:

@@ -1,7 +1,7 @@
 """The state of a run, built from its events. Every view and report reads one."""
 
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, TypeVar
 
 from mpt.runs.events import (
     Answered,
@@ -14,6 +14,7 @@ from mpt.runs.events import (
     Previewed,
     Progress,
     RangeSampled,
+    Restored,
     Sampled,
     Saved,
     Started,
@@ -29,6 +30,9 @@ from mpt.runs.series import Series
 _HISTORY = 600
 _NOTES = 200
 _PREVIEWS = 64
+_ANSWERS = 16
+
+StepEvent = TypeVar("StepEvent", Validated, Answered)
 
 
 @dataclass
@@ -47,7 +51,8 @@ class Run:
     validations: list[Validated] = field(default_factory=list)
     initial: Validated | None = None  # at step 0, which has no checkpoint and so is not among `validations`
     answers_before: Answered | None = None
-    answers_after: Answered | None = None
+    answers: list[Answered] = field(default_factory=list)  # the last few after step 0
+    restored: Restored | None = None
     previews: list[Previewed] = field(default_factory=list)
     saves: list[Saved] = field(default_factory=list)
     gain: Gain | None = None
@@ -98,8 +103,20 @@ class Run:
         return min(100, max(1, len(self.series) // 20))
 
     @property
+    def final_validation(self) -> Validated | None:
+        """The validation of the final weights: the last one, or the best after an early stop."""
+        return self._of_final_weights(self.validations)
+
+    @property
+    def answers_after(self) -> Answered | None:
+        return self._of_final_weights(self.answers)
+
+    def _of_final_weights(self, events: list[StepEvent]) -> StepEvent | None:
+        return next((e for e in reversed(events) if not self.restored or e.step == self.restored.step), None)
+
+    @property
     def final_metrics(self) -> dict[str, float | None]:
-        validated = self.validations[-1].metrics if self.validations else {}
+        validated = final.metrics if (final := self.final_validation) else {}
         usual = dict.fromkeys(("val_loss", "val_accuracy", "val_perplexity"))
         return {"train_loss": self.train_loss} | usual | validated
 
@@ -143,7 +160,9 @@ class Run:
             case Answered(step=0):
                 self.answers_before = event
             case Answered():
-                self.answers_after = event
+                self.answers = [*self.answers[-_ANSWERS:], event]
+            case Restored():
+                self.restored = event
             case Validated():
                 self._add_validation(event)
             case Previewed():
@@ -176,8 +195,7 @@ class Run:
         self.series.truncate(step)
         self.history = [event for event in self.history if event.step <= step]
         self.validations = [event for event in self.validations if event.step <= step]
-        if self.answers_after and self.answers_after.step > step:
-            self.answers_after = None
+        self.answers, self.restored = [event for event in self.answers if event.step <= step], None
         self.previews = [event for event in self.previews if event.step <= step]
         self.saves = [event for event in self.saves if event.step <= step]
         self.worker_notes = [note for note in self.worker_notes if (note.step or 0) <= step]
@@ -201,7 +219,10 @@ class Run:
             self.validations.pop()
         self.validations.append(event)
         if self.row_limit and len(self.validations) > self.row_limit // 16:
-            best = self.best_validation()
+            best = self.best_validation(
+                self.setting("checkpoint.best.metric", "val_loss"),
+                self.setting("checkpoint.best.mode", "min"),
+            )
             last = len(self.validations) - 1
             self.validations = [
                 each for i, each in enumerate(self.validations) if (last - i) % 2 == 0 or each is best

@@ -5,10 +5,11 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from mpt.data.batches import IGNORE
+from mpt.data.batches import IGNORE, to_device
 from mpt.data.pretrained import Pretrained
 from mpt.data.record_set import RecordSet
 from mpt.data.records.conversations import read_conversation
@@ -20,13 +21,15 @@ from mpt.data.text.token_source import TokenSource
 from mpt.data.text.tokenizing import RecordEncoding, Sample
 from mpt.fastpath.cost import sample_costs
 from mpt.fastpath.path import Optimization
+from mpt.fastpath.rows import padded, split_samples
 from mpt.models.spec import CAUSAL_LM
 from mpt.models.stop_tokens import new_stop_token_notes
 from mpt.runs.events import Note
 from mpt.tasks.continuation import continue_records, continue_tokens, split_last_answers
 from mpt.tasks.criterion import ACCURACY
 from mpt.tasks.output import LossOutput
-from mpt.tasks.prediction import Prediction, Sampling
+from mpt.tasks.own_terms import losses_differ, probe_tokens
+from mpt.tasks.prediction import Prediction, Sampling, device_of
 from mpt.tasks.task import Task, perplexity, split_labels
 
 OPENING_TOKENS = 24
@@ -81,6 +84,7 @@ class CausalLM(Task):
     input_field = "prompt"
     head = CAUSAL_LM
     _packs_apart = False
+    _shifts_labels = True  # in its own loss, as nearly every model does. BART's decoder does not
 
     @classmethod
     def refusal(cls, pretrained: Pretrained | None) -> str | None:
@@ -134,7 +138,7 @@ class CausalLM(Task):
             return super().prepare(model, check)
         settings = self.pretrained.config.get_text_config()
         if self.takes_fast_path:
-            return [*super().prepare(model, check), *_z_loss_notes(settings), *self._padded_rows_notes()]
+            return [*super().prepare(model, check), *self._padded_rows_notes()]
         message = "Your `loss` gets all the logits, so samples run in padded groups of like length."
         if getattr(settings, "output_router_logits", False):
             message += " The experts' load-balancing loss is not added to it; a `step` can do that."
@@ -163,6 +167,31 @@ class CausalLM(Task):
             output.scalars["aux_loss"] = found.auxiliary.detach()
         return output
 
+    def probe_batch(self, model: Any) -> dict[str, Tensor]:
+        batch = probe_tokens(model.config)
+        return batch | {"labels": batch["input_ids"]}
+
+    def _finds_own_terms(self, model: nn.Module) -> bool:
+        if not super()._finds_own_terms(model):
+            return False
+        # The losses also differ if the model does not shift its labels. It then looks at the first one.
+        batch = to_device(self.probe_batch(model), device_of(model))
+        later = batch | {"labels": F.pad(batch["labels"][:, 1:], (1, 0), value=IGNORE)}
+        self._shifts_labels = not losses_differ(
+            model, lambda: model(**batch).loss, lambda: model(**later).loss
+        )
+        return self._shifts_labels or super()._finds_own_terms(model)
+
+    def model_loss(self, model: nn.Module, batch: Any, samples: int) -> LossOutput:
+        inputs, targets = _inputs_and_targets(batch)
+        # The records of a packed row would see each other, so each gets a row of its own.
+        if "position_ids" in batch and (records := split_samples(batch, trim=False)):
+            rows = padded(records, targets.device)
+            inputs, targets = rows.inputs, torch.full_like(rows.inputs["input_ids"], IGNORE)
+            targets.view(-1)[rows.positions] = rows.targets
+        labels = targets.roll(1, 1) if self._shifts_labels else targets
+        return LossOutput(model(**inputs, labels=labels, use_cache=False).loss, (targets != IGNORE).sum())
+
     def sample_costs(self, source: Source, indices: np.ndarray, shared_prefixes: bool) -> np.ndarray:
         if self.pretrained is None or not self.takes_fast_path or not source.in_memory:
             return super().sample_costs(source, indices, shared_prefixes)
@@ -174,12 +203,8 @@ class CausalLM(Task):
     def forward(self, model: nn.Module, batch: Any) -> tuple[Any, Any]:
         if self.pretrained is None:
             return super().forward(model, batch)
-        inputs, labels = split_labels(batch)
-        if labels is None:
-            tokens, mask = inputs["input_ids"], inputs.get("attention_mask")
-            labels = tokens if mask is None else tokens.masked_fill(mask == 0, IGNORE)
-        # Shifting the labels, not the logits, spares a copy of the largest tensor of the pass.
-        return model(**inputs, use_cache=False).logits, F.pad(labels[:, 1:], (0, 1), value=IGNORE)
+        inputs, targets = _inputs_and_targets(batch)
+        return model(**inputs, use_cache=False).logits, targets
 
     def predict(
         self, model: nn.Module, records: Sequence[Mapping[str, Any]], sampling: Sampling
@@ -204,15 +229,11 @@ class CausalLM(Task):
         return perplexity(self.criterion, means)
 
 
-def _z_loss_notes(settings: Any) -> list[Note]:
-    """Some models add such a term to the cross-entropy when they are given `labels`."""
-    return [
-        Note(
-            severity="warning",
-            code="z-loss",
-            message=f"The model's config sets {name}, and mpt trains without that term of the loss. "
-            "A `step` that returns model(**batch).loss trains it.",
-        )
-        for name, value in vars(settings).items()
-        if "z_loss" in name and value
-    ]
+def _inputs_and_targets(batch: Any) -> tuple[dict[str, Tensor], Tensor]:
+    """Return the model's keyword arguments, and the token that each position is to predict."""
+    inputs, labels = split_labels(batch)
+    if labels is None:
+        tokens, mask = inputs["input_ids"], inputs.get("attention_mask")
+        labels = tokens if mask is None else tokens.masked_fill(mask == 0, IGNORE)
+    # Shifting the labels, not the logits, spares a copy of the largest tensor of the pass.
+    return inputs, F.pad(labels[:, 1:], (0, 1), value=IGNORE)

@@ -22,6 +22,7 @@ from mpt.models.spec import SEQUENCE_CLASSIFIER
 from mpt.runs.events import Confusion
 from mpt.tasks.confusion import BY_CLASS, CONFUSION, count_classes, macro_f1
 from mpt.tasks.losses import are_classes
+from mpt.tasks.own_terms import probe_tokens
 from mpt.tasks.prediction import Prediction, Sampling, class_predictions, device_of, encode_inputs
 from mpt.tasks.task import Task, split_labels
 
@@ -107,6 +108,9 @@ class Classification(Task):
         if labels is None:
             raise InputError(f"a classifier needs `labels` in each batch, but a batch is {outline(batch)}.")
         return model(**inputs).logits, labels
+
+    def probe_batch(self, model: Any) -> dict[str, Tensor] | None:
+        return probe_tokens(model.config) | {"labels": torch.tensor([0, 1])}
 
     def scores(self, output: Any, target: Any) -> dict[str, Tensor]:
         logits = getattr(output, "logits", output)

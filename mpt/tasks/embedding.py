@@ -5,11 +5,12 @@ from collections.abc import Mapping, Sequence
 from functools import cached_property
 from typing import Any
 
+import numpy as np
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
 
+from mpt import cache
 from mpt.data.batches import outline
 from mpt.data.pretrained import Pretrained
 from mpt.data.record_set import RecordSet
@@ -23,31 +24,51 @@ from mpt.models.pooling import Pooling
 from mpt.models.spec import BuiltModel, Head
 from mpt.runs.events import Note
 from mpt.tasks.causal_lm import CausalLM
+from mpt.tasks.features import FEATURES
 from mpt.tasks.output import LossOutput
 from mpt.tasks.prediction import Prediction, Sampling, device_of, encode_inputs
+from mpt.tasks.ranking import Candidates, ranking_loss, retrieval_metrics, text_ids
 from mpt.tasks.task import Task
 
-SCALE = 20.0  # of the cosine similarities
-RANKED_AT_ONCE = 1024  # anchors
-SAME_TEXT = 1e-5  # candidates whose similarity to a positive is within this of 1 are that positive again
+NO_TEXT = Encoded(np.empty(0, np.int64), None)  # fills the columns that a record has no text for
+
+
+def _texts_of(fields: Mapping[str, Any]) -> tuple[list[str], list[str]]:
+    """Return a record's positives and its negatives."""
+    negatives = fields.get("negatives") or ([fields["negative"]] if "negative" in fields else [])
+    return fields.get("positives") or [fields["positive"]], negatives
+
+
+def _columns(positives: int, negatives: int) -> tuple[str, ...]:
+    """Return the names of a batch's columns: anchor, positive, positive_2, ..., negative, negative_2, ..."""
+    counts = {"anchor": 1, "positive": positives, "negative": negatives}
+    return tuple(f"{role}_{at + 1}" if at else role for role, count in counts.items() for at in range(count))
 
 
 @dataclasses.dataclass(frozen=True)
 class PairEncoding(RecordEncoding):
-    columns: tuple[str, ...]
+    positives: int  # the most that any record of the source has
+    negatives: int
     lower_case: bool
 
     def examples(self, fields: dict[str, Any]) -> list[Example]:
-        if ("negative" in fields) != ("negative" in self.columns):
-            raise BadRecord(
-                'either every record has a "negative" or none has, and this one is unlike the first'
-            )
-        return [Example(fields[name].lower() if self.lower_case else fields[name]) for name in self.columns]
+        positives, negatives = _texts_of(fields)
+        roles = {"anchor": [fields["anchor"]], "positive": positives, "negative": negatives}
+        return [
+            Example(text.lower() if self.lower_case else text, label=role if role != "anchor" else None)
+            for role, texts in roles.items()
+            for text in texts
+        ]
 
     def sample(self, examples: list[Example], encoded: list[Encoded]) -> Sample:
-        if self.limit is not None and any(len(part.tokens) > self.limit for part in encoded):
-            return Sample(self.encoder.encode(examples, special=True, limit=self.limit), "truncated")
-        return Sample(encoded) if all(len(part.tokens) for part in encoded) else Sample([], "empty")
+        if not all(len(part.tokens) for part in encoded):
+            return Sample([], "empty")
+        if cut := self.limit is not None and any(len(part.tokens) > self.limit for part in encoded):
+            encoded = self.encoder.encode(examples, special=True, limit=self.limit)
+        end = sum(example.label != "negative" for example in examples)
+        kept = encoded[:end] + [NO_TEXT] * (1 + self.positives - end) + encoded[end:]
+        kept += [NO_TEXT] * (1 + self.positives + self.negatives - len(kept))
+        return Sample(kept, "truncated" if cut else None)
 
 
 class Embedding(Task):
@@ -57,6 +78,7 @@ class Embedding(Task):
     input_field = "text"
     head = Head("AutoModel", "FEATURE_EXTRACTION", new=True)
     own_loss = whole_batch = True
+    _positives, _negatives = 1, 0  # the most that a record has, in any source so far
 
     @classmethod
     def refusal(cls, pretrained: Pretrained | None) -> str | None:
@@ -90,10 +112,11 @@ class Embedding(Task):
 
     def encode(self, records: RecordSet) -> Source:
         self.require(records)
-        first, _ = next(records.read(records.kind))
-        columns = tuple(name for name in ("anchor", "positive", "negative") if name in first)
+        positives, negatives = _most_texts(records)
+        self._positives, self._negatives = max(self._positives, positives), max(self._negatives, negatives)
+        columns, limit = _columns(positives, negatives), self.length_limit()
         encoding = PairEncoding(
-            self.encoder, records.kind, self.length_limit(), columns, self.pooling.lower_case
+            self.encoder, records.kind, limit, positives, negatives, self.pooling.lower_case
         )
         return ColumnSource(self.tokenize(records, encoding, len(columns)), columns, self.encoder.pad_id)
 
@@ -101,25 +124,43 @@ class Embedding(Task):
         built.assets.append(dataclasses.replace(self.pooling, max_length=self.length_limit()))
 
     def features(self, model: nn.Module, batch: Any) -> tuple[Tensor, ...]:
-        """The vectors of the anchors, of the positives and of any negatives."""
+        """Return the vectors of each column, with zeros where a record has no text, and then the texts' ids.
+
+        A `batch_loss` of the user's gets the vectors alone.
+        """
         if not isinstance(batch, Mapping) or "anchor" not in batch:
             raise InputError(f"embedding reads a file of {self.takes}, but a batch is {outline(batch)}.")
-        return tuple(
-            self._embed(model, texts["input_ids"], texts["attention_mask"]) for texts in batch.values()
+        anchor, names = batch["anchor"], _columns(self._positives, self._negatives)[1:]
+        absent = {name: tensor[:, :0] for name, tensor in anchor.items()}
+        tokens, mask = (
+            pad_sequence([batch.get(name, absent)[key].T for name in names], True, fill).mT.flatten(0, 1)
+            for key, fill in (("input_ids", self.encoder.pad_id), ("attention_mask", 0))
         )
+        present = mask[:, 0].nonzero()[:, 0]
+        found = self._embed(model, tokens[present], mask[present])
+        vectors = (
+            self._embed(model, anchor["input_ids"], anchor["attention_mask"]),
+            *found.new_zeros(len(tokens), found.shape[1]).index_copy(0, present, found).chunk(len(names)),
+        )
+        if self.config.batch_loss is not None:
+            return vectors
+        ids = torch.cat([text_ids(anchor["input_ids"], anchor["attention_mask"]), text_ids(tokens, mask)])
+        return *vectors, ids.view(len(vectors), -1).T
 
     def batch_loss(self, model: nn.Module, *features: Tensor) -> LossOutput:
-        """Cross-entropy over each anchor's similarities, known as the multiple negatives ranking loss."""
-        anchors, *candidates = features
-        with torch.autocast(anchors.device.type, enabled=False):
-            scores = SCALE * F.normalize(anchors.float()) @ F.normalize(torch.cat(candidates).float()).T
-            return LossOutput(
-                F.cross_entropy(scores, torch.arange(len(scores), device=scores.device)), len(scores)
-            )
+        with torch.autocast(features[0].device.type, enabled=False):
+            return LossOutput(ranking_loss(self._candidates(features)), len(features[0]))
 
     def metrics(self, means: dict[str, float], sums: dict[str, Tensor]) -> dict[str, float]:
-        features = [sums[name] for name in sorted(sums) if name.startswith("mpt.features.")]
-        return retrieval_metrics(*features) if features else {}
+        count = sum(name.startswith(FEATURES) for name in sums)
+        features = [sums[f"{FEATURES}.{number}"] for number in range(count)]
+        return retrieval_metrics(self._candidates(features)) if features else {}
+
+    def _candidates(self, features: Sequence[Tensor]) -> Candidates:
+        """A `step` of the user's gives vectors without ids."""
+        *vectors, ids = (*features, None) if features[-1].is_floating_point() else features
+        positives = 1 if self.config.step else self._positives
+        return Candidates(vectors, positives, ids if self.config.train.mask_duplicates else None)
 
     def predict(
         self, model: nn.Module, records: Sequence[Mapping[str, Any]], sampling: Sampling
@@ -138,15 +179,12 @@ class Embedding(Task):
         return self.pooling(model(input_ids=tokens, attention_mask=mask).last_hidden_state, mask)
 
 
-def retrieval_metrics(anchors: Tensor, *candidates: Tensor) -> dict[str, float]:
-    """How well each anchor finds its own positive among all the positives and negatives."""
-    anchors, texts = F.normalize(anchors.float()), F.normalize(torch.cat(candidates).float())
-    ranks = []
-    for some, positives in zip(
-        anchors.split(RANKED_AT_ONCE), texts[: len(anchors)].split(RANKED_AT_ONCE), strict=True
-    ):
-        own = (some * positives).sum(1, keepdim=True)
-        ahead = ~(some @ texts.T < own) & ~(positives @ texts.T > 1 - SAME_TEXT)
-        ranks.append(1 + ahead.sum(1))
-    rank = torch.cat(ranks).double()
-    return {"recall_at_1": float((rank == 1).double().mean()), "mrr": float((1 / rank).mean())}
+def _most_texts(records: RecordSet) -> tuple[int, int]:
+    """Return the most positives and the most negatives of any record. The answer is cached."""
+    key = [cache.stamps(records.files), records.identity()]
+    if not (most := cache.recall("text-counts", key)):
+        most = [1, 0]
+        for fields, _ in records.read(records.kind):
+            most = list(map(max, most, map(len, _texts_of(fields))))
+        cache.remember("text-counts", key, most)
+    return most[0], most[1]

@@ -2,6 +2,8 @@
 
 import inspect
 import itertools
+from collections.abc import Collection
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -13,7 +15,7 @@ from mpt.data.records.kinds import BadRecord
 from mpt.models.stop_tokens import stop_ids, stop_text
 from mpt.tasks.prediction import REMARK, OnText, Prediction, Sampling, device_of
 
-__all__ = ["Sampling", "generate", "generate_bytes"]
+__all__ = ["AnswerDecoder", "Sampling", "generate", "generate_bytes"]
 
 UNFINISHED = "have a prediction that was cut short. --max-new-tokens sets how long one may be"
 SHORTENED = "have a prompt that is too long for the model, which was given only its end"
@@ -30,16 +32,14 @@ def generate(
         raise BadRecord("the prompt is empty")
     fitted = [_fit(model.config, prompt, sampling.max_new_tokens) for prompt in prompts]
     padded = _can_pad(model)
-    ending = stop_text(tokenizer) if chat else None
 
     def batch_of(row: int) -> tuple[int, int]:
         return fitted[row][1], 0 if padded else len(fitted[row][0])
 
-    stops = stop_ids(model.generation_config, tokenizer)
     predictions: dict[int, Prediction] = {}
     for (most, _), group in itertools.groupby(sorted(range(len(prompts)), key=batch_of), batch_of):
         rows = list(group)
-        text = _Decoder(tokenizer, stops, ending, sampling.on_text)
+        text = AnswerDecoder.of(model, tokenizer, chat, sampling.on_text)
         written = _generate(model, [fitted[row][0] for row in rows], most, sampling, text)
         for row, tokens in zip(rows, written, strict=True):
             answer, stopped = text.decode(tokens)
@@ -58,7 +58,7 @@ def generate_bytes(
         raise BadRecord("the prompt is empty")
     device = device_of(model)
     written: list[list[int]] = [[] for _ in prompts]
-    text = _Decoder(_Bytes(), [0], None, sampling.on_text)
+    text = AnswerDecoder(_Bytes(), [0], on_text=sampling.on_text)
     for _ in range(sampling.max_new_tokens):
         if not (rows := [row for row, tokens in enumerate(written) if tokens[-1:] != [0]]):
             break
@@ -97,7 +97,7 @@ def _can_pad(model: Any) -> bool:
 
 
 def _generate(
-    model: Any, prompts: list[list[int]], most: int, sampling: Sampling, text: "_Decoder"
+    model: Any, prompts: list[list[int]], most: int, sampling: Sampling, text: "AnswerDecoder"
 ) -> list[list[int]]:
     side = "right" if model.config.is_encoder_decoder else "left"
     pad_id, device = text.tokenizer.pad_token_id or 0, device_of(model)
@@ -145,18 +145,30 @@ class _Bytes:
         return bytes(tokens).decode(errors="replace")
 
 
-class _Decoder:
-    """Turns new tokens into the text before whatever stops it."""
+@dataclass
+class AnswerDecoder:
+    """Turns new tokens into the text before whatever stops it. Special tokens are a part of that text."""
 
-    def __init__(self, tokenizer: Any, stops: list[int], ending: str | None, on_text: OnText | None) -> None:
-        self.tokenizer, self.ending, self.on_text = tokenizer, ending, on_text
-        self.stops = stops
-        self._shown = 0
+    tokenizer: Any
+    stops: list[int]
+    ending: str | None = None
+    markers: Collection[int] = ()  # the tokens that a tokenizer puts around every answer, such as BART's <s>
+    on_text: OnText | None = None
+    _shown: int = 0
+
+    @classmethod
+    def of(cls, model: Any, tokenizer: Any, chat: bool, on_text: OnText | None = None) -> "AnswerDecoder":
+        settings, markers = model.generation_config, []
+        if model.config.is_encoder_decoder:
+            starts = [settings.decoder_start_token_id, settings.forced_bos_token_id]
+            markers = [*starts, *tokenizer(text_target="")["input_ids"]]
+        ending = stop_text(tokenizer) if chat else None
+        return cls(tokenizer, stop_ids(settings, tokenizer), ending, markers, on_text)
 
     def decode(self, tokens: list[int]) -> tuple[str, bool]:
         """The text, and whether the model stopped."""
         kept = list(itertools.takewhile(lambda token: token not in self.stops, tokens))
-        text = self.tokenizer.decode(kept, skip_special_tokens=True)
+        text = self.tokenizer.decode([t for t in kept if t not in self.markers], skip_special_tokens=False)
         if self.ending and self.ending in text:
             return text.partition(self.ending)[0], True
         return text, len(kept) < len(tokens)
@@ -177,7 +189,7 @@ class _Decoder:
 class _Streamer:
     """What `generate` hands each token to, after the prompt."""
 
-    def __init__(self, text: _Decoder) -> None:
+    def __init__(self, text: AnswerDecoder) -> None:
         self._text = text
         self._tokens: list[int] | None = None
 

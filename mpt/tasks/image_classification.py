@@ -6,7 +6,7 @@ from functools import cached_property
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from mpt.data.images.decoding import open_image
 from mpt.data.images.source import ImageSource, Preprocessing
@@ -66,6 +66,14 @@ class ImageClassification(Classification):
                 f"data.image_size is {size}, but {self.pretrained.name} has learnt the positions of an "
                 f"image of {own} pixels, and takes no other. Remove the key."
             )
+
+    def probe_batch(self, model: Any) -> dict[str, Tensor] | None:
+        if self.labels.names is None:  # the images come from a Dataset, in a size that is not known
+            return None
+        from PIL import Image
+
+        images = [Image.linear_gradient("L").rotate(angle).convert("RGB") for angle in (0, 90)]
+        return {"pixel_values": self.preprocessing(images), "labels": torch.tensor([0, 1])}
 
     def predict(
         self, model: nn.Module, records: Sequence[Mapping[str, Any]], sampling: Sampling

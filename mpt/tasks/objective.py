@@ -69,6 +69,8 @@ class Objective:
             return LossOutput(torch.zeros(()), 0)
         if self.whole_batch:
             return self.trial_loss(model, self._features(model, batch, samples, self._step, "step"))
+        if self.task.has_own_terms:
+            return self.task.model_loss(model, batch, self.count(batch, samples))
         if self._step is None:
             return self.task.loss(model, batch, self.count(batch, samples), score=False)
         return read_output(self._step(model, batch), self.count(batch, samples), "step")

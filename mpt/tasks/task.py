@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from mpt.config import Config
-from mpt.data.batches import input_and_target, outline, to_device
+from mpt.data.batches import IGNORE, input_and_target, outline, to_device
 from mpt.data.pretrained import Pretrained
 from mpt.data.record_set import RecordSet
 from mpt.data.records.kinds import Kind
@@ -29,10 +29,16 @@ from mpt.runs.events import Confusion, Note
 from mpt.tasks.criterion import Criterion
 from mpt.tasks.output import LossOutput
 from mpt.tasks.own_prediction import batch_of, predict_own
+from mpt.tasks.own_terms import losses_differ
 from mpt.tasks.prediction import Prediction, Sampling, device_of
 
 DEFAULT_LENGTH = 1024
 DEFAULT_BYTE_WINDOW = 128
+OWN_TERMS = (
+    "The model adds terms of its own to the loss, so it computes the training loss itself, on padded groups "
+    "of samples. A term that is a statistic of one pass depends on how the batch is divided. val_loss leaves "
+    "the terms out. train.own_loss_terms=false trains without them."
+)
 
 
 class Task(ABC):
@@ -59,6 +65,7 @@ class Task(ABC):
         self.notes: list[Note] = []
         self.confusion: Confusion | None = None  # a classifier's, from the last call of `metrics`
         self.fast_path: FastPath | None = None  # set by `prepare`
+        self.has_own_terms = False  # set by `prepare`: training takes the loss that the model computes
 
     @classmethod
     def refusal(cls, pretrained: Pretrained | None) -> str | None:
@@ -92,16 +99,41 @@ class Task(ABC):
         return False
 
     def prepare(self, model: nn.Module, check: bool = True) -> list[Note]:
-        """Set up the fast path, once the model is on its device. Without `check`, no pass is run."""
-        if not self.takes_fast_path:
+        """Choose how to compute the loss, once the model is on its device. Only `check` runs passes."""
+        self.fast_path = FastPath(model) if self.takes_fast_path else None
+        self.has_own_terms = check and self._finds_own_terms(model)
+        if self.has_own_terms:
+            return [Note(severity="info", code="own-loss-terms", message=OWN_TERMS)]
+        if self.fast_path is None or not self.config.train.fast_path:
             return []
-        self.fast_path, compiled = FastPath(model), bool(self.config.train.compile)
-        if not self.config.train.fast_path:
-            return []
+        compiled = bool(self.config.train.compile)
         if check:
             return describe_fallbacks(choose_optimizations(self.fast_path, compiled))
         assume_optimizations(self.fast_path, compiled)
         return []
+
+    def _finds_own_terms(self, model: nn.Module) -> bool:
+        config = self.config
+        if self.pretrained is None or config.loss or config.step or not config.train.own_loss_terms:
+            return False
+        if (probe := self.probe_batch(model)) is None:
+            return False
+        batch = to_device(probe, device_of(model))
+        return losses_differ(
+            model,
+            lambda: self.loss(model, batch, 2, False).loss,
+            lambda: self.model_loss(model, batch, 2).loss,
+        )
+
+    def probe_batch(self, model: Any) -> dict[str, Tensor] | None:
+        """Return two made-up samples with `labels`, if the model's own loss on them should be this task's."""
+        return None
+
+    def model_loss(self, model: nn.Module, batch: Any, samples: int) -> LossOutput:
+        """Return the loss that a Hugging Face model computes when it is given the batch's labels."""
+        labels = batch["labels"]
+        weight = samples if labels.is_floating_point() else (labels != IGNORE).sum()
+        return LossOutput(model(**batch).loss, weight)
 
     def sample_costs(self, source: Source, indices: np.ndarray, shared_prefixes: bool) -> np.ndarray:
         """The work of each of these samples, in tokens. `source` knows their lengths."""

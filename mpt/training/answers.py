@@ -6,7 +6,7 @@ from torch import nn
 
 from mpt.data.source import Source, spread
 from mpt.runs.events import Answer
-from mpt.tasks.generation import generate
+from mpt.tasks.generation import AnswerDecoder, generate
 from mpt.tasks.prediction import REMARK, Sampling
 from mpt.tasks.task import Task
 
@@ -28,13 +28,13 @@ def answer_prompts(task: Task, model: nn.Module, source: Source, count: int) -> 
         return []
     tokenizer = task.pretrained.tokenizer
     sampling = Sampling(min(MOST_NEW_TOKENS, 8 + 2 * max(len(pairs[prompt]) for prompt in prompts)))
-    written = generate(
-        model, tokenizer, list(map(list, prompts)), sampling, chat=task.trained_on == "messages"
-    )
+    chat = task.trained_on == "messages"
+    written = generate(model, tokenizer, list(map(list, prompts)), sampling, chat)
+    decoder = AnswerDecoder.of(model, tokenizer, chat)
     return [
         Answer(
-            prompt=_ending(_text(tokenizer, prompt)),
-            reference=_text(tokenizer, pairs[prompt][:MOST_NEW_TOKENS])
+            prompt=_ending(_prompt_text(tokenizer, prompt)),
+            reference=decoder.decode(pairs[prompt][:MOST_NEW_TOKENS])[0].strip()
             + "…" * (len(pairs[prompt]) > MOST_NEW_TOKENS),
             text=answer["prediction"] + "…" * (REMARK in answer),
         )
@@ -42,8 +42,12 @@ def answer_prompts(task: Task, model: nn.Module, source: Source, count: int) -> 
     ]
 
 
-def _text(tokenizer: Any, tokens: Any) -> str:
-    return tokenizer.decode(list(tokens), skip_special_tokens=True).strip()
+def _prompt_text(tokenizer: Any, tokens: tuple[int, ...]) -> str:
+    """Return a prompt with its own special tokens, and without those of the tokenizer and the template."""
+    template, added = str(tokenizer.chat_template), tokenizer.added_tokens_decoder
+    hidden = {*tokenizer("")["input_ids"], tokenizer.bos_token_id, tokenizer.eos_token_id}
+    hidden |= {index for index, token in added.items() if token.special and token.content in template}
+    return tokenizer.decode([token for token in tokens if token not in hidden]).strip()
 
 
 def _ending(text: str) -> str:

@@ -7,14 +7,15 @@ from collections import deque
 from collections.abc import Iterable, Mapping
 from typing import Any
 
+from mpt.checkpoint import store
 from mpt.checkpoint.manifest import read_manifest
 from mpt.checkpoint.saver import Saver, Snapshot
-from mpt.checkpoint.tensors import Tensors, load_each, read_widened, write_tensors
+from mpt.checkpoint.tensors import Tensors, load_each, read_tensors, read_widened, write_tensors
 from mpt.checkpoint.weights import read_frozen
 from mpt.distributed.event_queue import EventQueue
 from mpt.distributed.group import Group
 from mpt.errors import MptError
-from mpt.runs.events import Note
+from mpt.runs.events import Note, Restored
 from mpt.runs.folder import RunFolder
 from mpt.worker.context import Phase, WorkerContext
 from mpt.worker.job import Job
@@ -115,9 +116,23 @@ class CheckpointManager:
         """Write the "model" and "ema" weights, with the run's frozen weights if a checksum is given."""
         self._final_step = step
         self.wait()
-        if not self._saver:
+        if self._saver:
+            self._write_weights(files, frozen_sha256)
+        else:
             _send_to_writer(files.values())
-            return
+
+    def write_best_as_final(self, frozen_sha256: str | None) -> bool:
+        """Write the best checkpoint's weights as the final ones. Returns False if there is no whole one."""
+        self.wait()
+        best = store.best(self._folder.checkpoints) if self._saver else None
+        if best:
+            paths = {name: best / f"{name}.safetensors" for name in ("model", "ema")}
+            self._folder.ema.unlink(missing_ok=True)  # a resume may have turned `ema` on after the best step
+            self._write_weights({n: read_tensors(p) for n, p in paths.items() if p.is_file()}, frozen_sha256)
+            self._events.announce(Restored(step=read_manifest(best).step))
+        return self._group.broadcast(best is not None)
+
+    def _write_weights(self, files: Mapping[str, Tensors], frozen_sha256: str | None) -> None:
         stored = read_frozen(self._folder, frozen_sha256) if frozen_sha256 else {}
         for name, tensors in files.items():
             frozen = {

@@ -76,7 +76,7 @@ class Trainer:
                     break
             self._record(self.engine.finish_syncs())
             outcome = self._act(self.triggers.take(self.step))
-        if outcome.reason == "completed":
+        if outcome.reason == "completed" and not self.plateau.ends_with_best:
             self._answer_prompts()
         self.monitor.conclude()
         return outcome
@@ -135,6 +135,8 @@ class Trainer:
         metrics = self._validate(due) if due.validate else {}
         if metrics:
             self.plateau.observe(self.step, metrics)
+            if self.plateau.restores_best and self.checkpoints.is_best(self.checkpoints.score(metrics)):
+                self._answer_prompts()  # these weights may be the final ones, and will be gone by the end
         outcome = self.plateau.early_stop(self.step) or self.triggers.outcome(self.step, due)
         with self.metrics.timing("checkpoint_seconds"):
             if self.checkpoints.enabled:
@@ -186,7 +188,9 @@ class Trainer:
         if keep:
             self.triggers.saved()
         if outcome and outcome.reason in ("completed", "diverged"):
-            self._write_final()
+            frozen = self.state.frozen_to_export
+            if not (self.plateau.ends_with_best and self.checkpoints.write_best_as_final(frozen)):
+                self._write_final()
         if outcome:
             self.checkpoints.wait()
 

@@ -28,6 +28,7 @@ class PlateauWatcher:
         self._schedule = schedule if isinstance(schedule, ReduceOnPlateau) else None
         self._stopping = Patience(best, min_delta=stopping.min_delta) if best and stopping else None
         self._most_misses = stopping.patience if stopping else 0
+        self.restores_best = bool(stopping and stopping.restore_best)
         for key, part in ("schedule.name: plateau", self._schedule), ("train.early_stopping", self._stopping):
             if part and setup.val_data is None:
                 raise InputError(f"{key} needs validation data. Set data.val or data.val_fraction.")
@@ -55,6 +56,13 @@ class PlateauWatcher:
             )
             self._events.announce(Note(severity="info", code="plateau", message=message, step=step))
 
+    @property
+    def ends_with_best(self) -> bool:
+        """Whether a run that ends now hands back its best weights. Patience may run out at the last step."""
+        stopping = self._stopping
+        is_out = stopping and stopping.misses >= self._most_misses and stopping.best_value is not None
+        return self.restores_best and bool(is_out)
+
     def early_stop(self, step: int) -> Outcome | None:
         """How the run ends, if its patience has run out with steps still to go."""
         stopping = self._stopping
@@ -64,9 +72,10 @@ class PlateauWatcher:
         margin = f" by more than {stopping.min_delta:g}" if stopping.min_delta else ""
         message = f"Stopped early at step {step}: in {missed}, {self._metric} did not improve{margin}."
         if stopping.best_value is not None:
-            message += (
-                f" It was {stopping.best_value:.4g} at step {stopping.best_step}. The final weights are the "
-                "last step's; `mpt export --checkpoint best` gives the best ones."
+            message += f" It was {stopping.best_value:.4g} at step {stopping.best_step}. " + (
+                "The final weights are the best checkpoint's."
+                if self.restores_best
+                else "The final weights are the last step's; `--checkpoint best` gives the best ones."
             )
         return Outcome(reason="completed", message=message)
 

@@ -39,4 +39,4 @@ def test_what_a_killed_export_left_neither_blocks_nor_joins_the_next(tmp_path):
 
 def test_a_run_without_checkpoints_says_so_for_latest(tmp_path):
     with pytest.raises(InputError, match=r"has no checkpoint yet$"):
-        store.named(tmp_path / "checkpoints", "latest")
+        store.read_named(tmp_path / "checkpoints", "latest", lambda path: path)

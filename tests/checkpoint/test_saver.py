@@ -57,6 +57,35 @@ def test_a_checkpoint_is_safetensors_and_json_with_true_checksums(folder):
         assert entry["sha256"] == hashlib.sha256((path / name).read_bytes()).hexdigest()
 
 
+@pytest.mark.parametrize("name", ["latest", "best"])
+def test_a_pinned_checkpoint_outlives_rotation_and_amendment(folder, name):
+    saver = Saver(folder, 1, "min", lambda _: None)
+    saver.save(snapshot(1, 1.0), provisional=True)
+    saver.wait()
+    with store.pinned(folder, name) as pinned:
+        saver.amend(1, {"step": 1}, 1.0, keep=True)
+        for step in (2, 3):
+            saver.save(snapshot(step, 1 / step))
+        saver.wait()
+        assert store.read_named(folder, pinned, store.read_state) == {"step": 1}
+    save(folder, snapshot(4, 0.0), keep=1)
+    assert steps(folder) == [4]
+
+
+@pytest.mark.parametrize("name", ["latest", "best"])
+def test_a_checkpoint_that_is_rotated_away_before_it_is_held_is_looked_for_again(folder, monkeypatch, name):
+    save(folder, snapshot(1, 1.0))
+    holding = store.holding
+
+    def too_late(path):
+        monkeypatch.setattr(store, "holding", holding)
+        save(folder, snapshot(2, 0.5), keep=1)
+        return holding(path)
+
+    monkeypatch.setattr(store, "holding", too_late)
+    assert store.read_named(folder, name, store.read_state) == {"step": 2}
+
+
 def test_the_newest_are_kept_and_sort_by_name(folder):
     save(folder, *map(snapshot, (8, 9, 10, 100)), keep=3)
     assert steps(folder) == [9, 10, 100]

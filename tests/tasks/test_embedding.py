@@ -1,14 +1,17 @@
+import math
+import random
+
 import pytest
 import torch
 
 from mpt.data.pretrained import Pretrained
 from mpt.errors import InputError
 from mpt.models.pooling import FLAGS, Pooling
-from mpt.tasks.embedding import retrieval_metrics
 from mpt.tasks.prediction import Sampling
+from mpt.tasks.ranking import Candidates, retrieval_metrics
 from mpt.tasks.trained import load_trained
 from tests.support import fine_tunes, tiny_hf
-from tests.support.building import data_of
+from tests.support.building import data_of, everything_of, whole
 from tests.support.tiny_hf import write_records
 
 st = pytest.importorskip("sentence_transformers")
@@ -80,9 +83,73 @@ def test_each_pooling_is_read_applied_and_saved_as_in_sentence_transformers(tmp_
 def test_a_repeated_positive_is_no_rival_and_a_tie_is_a_miss():
     anchors = torch.tensor([[1.0, 0], [1, 0.1], [1, 1]])
     positives = torch.tensor([[1.0, 0], [1, 0], [0, 1]])
-    assert retrieval_metrics(anchors, positives) == pytest.approx(
+    assert retrieval_metrics(Candidates([anchors, positives])) == pytest.approx(
         {"recall_at_1": 2 / 3, "mrr": (2 + 1 / 3) / 3}
     )
+
+
+def plain_ranking(model, records):
+    """Each anchor's similarities to each of its positives, to its negatives, and to the distinct ones."""
+
+    def texts(record, *roles):
+        found = [value for key, value in record.items() if key.startswith(roles)]
+        return [text for value in found for text in ([value] if isinstance(value, str) else value)]
+
+    every = list({text for record in records for text in texts(record, "")})
+    vectors = torch.nn.functional.normalize(model(model.preprocess(every))["sentence_embedding"])
+    vectors = dict(zip(every, vectors, strict=True))
+    for record in records:
+        [anchor] = texts(record, "anchor", "query")
+        wanted = [t for r in records if texts(r, "anchor", "query") == [anchor] for t in texts(r, "pos")]
+        rivals = [t for r in records for t in texts(r, "pos", "neg") if t not in (anchor, *wanted)]
+        yield [
+            [vectors[anchor] @ vectors[t] for t in some]
+            for some in (texts(record, "pos"), rivals, set(rivals))
+        ]
+
+
+def assert_follows_the_plain_ranking(pool, tmp_path, bert, records):
+    base = save_encoder(tmp_path / "base", bert, "mean")
+    job = fine_tunes.records_job(tmp_path, {"hf": base}, records[:24], records[24:])
+    run, model = pool.train(job, tmp_path / "run"), st.SentenceTransformer(base, device="cpu")
+
+    def loss_of(some):
+        return sum(
+            -(20 * torch.stack([own, *rivals])).log_softmax(0)[0] / len(owns) / len(some)
+            for owns, rivals, _ in plain_ranking(model, some)
+            for own in owns
+        )
+
+    assert run.series("loss") == pytest.approx(fine_tunes.plain_losses(model, loss_of, records), abs=1e-4)
+    exported = st.SentenceTransformer(fine_tunes.export(run, tmp_path / "out"), device="cpu")
+    ranks = [
+        1 + sum(bool(rival >= max(owns)) for rival in distinct)
+        for owns, _, distinct in plain_ranking(exported, records[24:])
+    ]
+    assert run.metrics["val_mrr"] == pytest.approx(sum(1 / rank for rank in ranks) / len(ranks))
+
+
+SHORT = list(dict.fromkeys(" ".join(text.split()[:5]) for text in tiny_hf.sentences(300, 7)))
+
+
+def test_copies_of_an_anchor_or_of_its_positives_are_not_its_negatives(pool, tmp_path, bert):
+    draw = random.Random(0)
+    records = [
+        dict(zip(COLUMNS, draw.sample(SHORT[:9], draw.choice([2, 3])), strict=False)) for _ in range(36)
+    ]
+    assert_follows_the_plain_ranking(pool, tmp_path, bert, records)
+
+
+def test_without_mask_duplicates_a_copy_is_a_negative(tmp_path, bert):
+    source = write_records(tmp_path / "a.jsonl", [{"anchor": text, "positive": "cat"} for text in SHORT[:3]])
+    for mask, expected in (True, 0), (False, math.log(3)):
+        data, built, objective = everything_of(source, model={"hf": bert})
+        config = data.task.config
+        train = config.train.model_copy(update={"mask_duplicates": mask})
+        data.task.config = config.model_copy(update={"train": train})
+        assert objective.train(built.module, whole(data.train), 3).loss.item() == pytest.approx(
+            expected, abs=1e-5
+        )
 
 
 def test_what_the_task_guesses_or_cannot_take_is_said(tmp_path, bert):
@@ -90,9 +157,6 @@ def test_what_the_task_guesses_or_cannot_take_is_said(tmp_path, bert):
     assert "pooling" in [note.code for note in data_of(source, model={"hf": bert}).notes]
     with pytest.raises(InputError, match="has a Dense module"):
         data_of(source, model={"hf": save_encoder(tmp_path / "dense", bert, "cls", modules.Dense(16, 4))})
-    mixed = write_records(tmp_path / "b.jsonl", [{"anchor": "a", "positive": "cat"}, RECORDS[0]])
-    with pytest.raises(InputError, match=r'b\.jsonl:2: either every record has a "negative"'):
-        data_of(mixed, model={"hf": bert})
 
 
 @pytest.mark.long

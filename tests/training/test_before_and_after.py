@@ -12,6 +12,8 @@ from mpt.runs.folder import RunFolder
 from mpt.runs.load import load_run
 from mpt.runs.next_commands import next_commands
 from mpt.runs.reports.write import write_reports
+from mpt.tasks.prediction import Sampling
+from mpt.tasks.trained import load_trained
 from tests.support.building import data_of, whole
 from tests.support.chat_templates import TEMPLATES, save_llama
 from tests.support.sandbox import close_run
@@ -48,7 +50,7 @@ def test_a_chat_fine_tune_reports_its_start_its_answers_and_what_to_try(pool, tm
     prompt = tokenizer.apply_chat_template([question], add_generation_prompt=True, return_tensors="pt")
     first = model.generate(**prompt, max_new_tokens=3)[0, -3:]
     [before], [after] = run.answers_before.answers, run.answers_after.answers
-    assert before.text.startswith(tokenizer.decode(first, skip_special_tokens=True).rstrip("\ufffd"))
+    assert before.text.startswith(tokenizer.decode(first).rstrip("\ufffd"))
     assert (after.text, after.reference) == ("<b>!", "<b>!") and before.text != after.text
     page = folder.report_html.read_text("utf-8")
     assert page.count(f"<td>{html.escape('<b>!')}</td>") == 2 and "<i>?" not in page
@@ -58,6 +60,31 @@ def test_a_chat_fine_tune_reports_its_start_its_answers_and_what_to_try(pool, tm
         ["mpt", "chat", path],
         ["mpt", "export", path, "tutor-model"],
     ]
+
+
+def test_after_an_early_stop_the_report_has_the_best_weights_answers_with_their_special_tokens(
+    pool, tmp_path
+):
+    pytest.importorskip("transformers")
+    base = save_llama(tmp_path / "base")
+
+    def source(name, completion):
+        return write_records(tmp_path / name, [{"prompt": "a<end>b", "completion": completion}] * 2)
+
+    job = {
+        "model": {"hf": base},
+        "data": {"train": source("a.jsonl", "<end>xyz"), "val": source("b.jsonl", "<end>123")},
+        "optimizer": {"lr": 1e-2},
+        "train": {"steps": 200, "batch_size": 2, "eval_every": 2, "early_stopping": {"patience": 8}},
+        "precision": {"mode": "fp32"},
+        "distributed": {"workers": 1},
+    }
+    run = load_run(pool.train(job, tmp_path / "run").folder)
+    assert run.answers_after.step == run.best_validation().step == run.step - 16
+    [answer] = run.answers_after.answers
+    assert (answer.prompt, answer.reference) == ("a<end>b", "<end>123")
+    last = load_trained(run.folder.path, "latest")
+    assert last.task.predict(last.model, [{"prompt": "a<end>b"}], Sampling()) == [{"prediction": "<end>xyz"}]
 
 
 @pytest.mark.parametrize(("last", "warned"), [(1.5, True), (0.9, False)])

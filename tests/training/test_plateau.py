@@ -1,5 +1,6 @@
 """`schedule.name: plateau` against torch's own in a plain loop, and `train.early_stopping`."""
 
+import json
 import math
 
 import pytest
@@ -8,11 +9,14 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from mpt.bench.trial import NO_VALIDATION, Trial
+from mpt.checkpoint.weights import load_weights
 from mpt.config import parse_config
 from mpt.config.optimizer import ScheduleConfig
 from mpt.config.train import Best
 from mpt.errors import InputError
 from mpt.optim.schedule import ReduceOnPlateau
+from mpt.runs.load import load_run
+from mpt.runs.migration import read_run_config, with_defaults_of
 from tests.support import toys
 from tests.support.oracle import assert_weights, in_order, job, loss_of, plain_loop, seeded, sgd, toy
 
@@ -92,9 +96,38 @@ def test_early_stopping_ends_the_run_at_the_same_step_across_a_resume(pool, tmp_
     run = pool.train(config, tmp_path / "run", resume=True)
     assert (run.outcome.reason, run.progress["step"]) == ("completed", expected)
     assert f"Stopped early at step {expected}" in run.outcome.message
+    losses = plain_run()[1][: expected // 2]
+    best = 2 * (losses.index(min(losses)) + 1)
+    assert_weights(run.weights(), trained_for(best))
+    assert_weights(load_weights(run.folder, "latest"), trained_for(expected))
+    assert load_run(run.folder).final_metrics["val_loss"] == pytest.approx(min(losses), rel=1e-4)
+
+
+def trained_for(steps):
     model = seeded(toys.mlp)
-    plain_loop(model, toys.points(), in_order(epochs=8)[:expected])
-    assert_weights(run.weights(), model)
+    plain_loop(model, toys.points(), in_order(epochs=8)[:steps])
+    return model
+
+
+@pytest.mark.parametrize("restore_best", [True, False])
+def test_patience_that_runs_out_at_the_last_step_counts_as_an_early_stop(pool, tmp_path, restore_best):
+    last = stopping_step(plain_run()[1], 1, 0)
+    stopping = {"patience": 1, "restore_best": restore_best}
+    config = job(VALIDATED, train={"epochs": None, "steps": last, "early_stopping": stopping})
+    assert_weights(pool.train(config, tmp_path / "run").weights(), trained_for(last - 2 * restore_best))
+
+
+def test_a_run_of_an_earlier_release_keeps_its_last_weights_its_loss_and_its_negatives(tmp_path):
+    def parsed(**train):
+        return parse_config(job(VALIDATED, train=train), tmp_path)
+
+    new = parsed(early_stopping={"patience": 1})
+    (tmp_path / "config.yaml").write_text(
+        json.dumps(job(VALIDATED, train={"early_stopping": {"patience": 1}}))
+    )
+    train = with_defaults_of(read_run_config(tmp_path / "config.yaml"), new).train
+    assert (train.early_stopping.restore_best, train.own_loss_terms, train.mask_duplicates) == (False,) * 3
+    assert with_defaults_of(parsed(), new).train.early_stopping.restore_best
 
 
 def test_a_stopped_run_goes_on_only_with_more_patience(pool, tmp_path):

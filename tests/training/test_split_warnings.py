@@ -30,9 +30,3 @@ def test_a_routers_loss_is_warned_of(pool, tmp_path, tokens, divided):
     model = tiny_hf.save_gpt(tmp_path / "experts")
     tiny_lm("mixtral", vocab_size=300, num_local_experts=4, output_router_logits=True).save_pretrained(model)
     assert warnings_of(pool, tmp_path, model, tokens) == ["router-loss"] * divided
-
-
-def test_a_z_loss_that_is_left_out_is_warned_of(pool, tmp_path):
-    model = tiny_hf.save_gpt(tmp_path / "llama")
-    tiny_lm("llama", vocab_size=300, z_loss_coefficient=0.1).save_pretrained(model)
-    assert warnings_of(pool, tmp_path, model, 10_000) == ["z-loss"]

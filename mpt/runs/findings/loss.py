@@ -94,7 +94,7 @@ def worsening_validation(run: Run) -> Iterator[Finding]:
     scored = [
         (event.step, loss) for event in run.validations if (loss := event.metrics.get("val_loss")) is not None
     ]
-    if len(scored) < 3:
+    if len(scored) < 3 or run.restored:  # early stopping has dealt with it
         return
     index = min(range(len(scored)), key=lambda i: scored[i][1])
     best_step, best = scored[index]
@@ -110,10 +110,8 @@ def worsening_validation(run: Run) -> Iterator[Finding]:
         f"{units.number(later[-1])} at step {scored[-1][0]:,}"
         + (", while the training loss fell. The model overfits." if fell else ".")
     )
-    kept = run.setting("checkpoint.best.metric") == "val_loss" and any(save.best for save in run.saves)
-    message += (
-        " For the best weights, add `--checkpoint best` to `mpt export`, `chat` or `predict`." if kept else ""
-    )
+    if run.setting("checkpoint.best.metric") == "val_loss" and any(save.best for save in run.saves):
+        message += " For the best weights, add `--checkpoint best` to `mpt export`, `chat` or `predict`."
     cost = run.progress.train_seconds * (1 - best_step / run.step) if run.progress and run.step else None
     fix = f"train.steps={best_step}" if best_step else None
     evidence = {"best": best, "last": later[-1]}
@@ -121,9 +119,9 @@ def worsening_validation(run: Run) -> Iterator[Finding]:
 
 
 def worse_than_start(run: Run) -> Iterator[Finding]:
-    if run.initial is None or not run.validations or run.status != "completed":
+    if run.initial is None or (final := run.final_validation) is None or run.status != "completed":
         return
-    first, last = (event.metrics.get("val_loss") for event in (run.initial, run.validations[-1]))
+    first, last = (event.metrics.get("val_loss") for event in (run.initial, final))
     if first is not None and last is not None and last > first + _WORSE * abs(first):
         message = (
             f"Training made validation worse: its loss was {units.number(first)} before the first step, and "

@@ -24,7 +24,7 @@ _FP16_BITS = 40  # from the least subnormal, 2**-24, to 2**16
 
 def run_page(run: Run) -> str:
     progress = run.progress
-    confusion = run.validations[-1].confusion if run.validations else None
+    confusion = final.confusion if (final := run.final_validation) else None
     return _render(
         "run.html",
         title=run.name,

@@ -1,0 +1,48 @@
+"""Finding out whether a Hugging Face model's own loss has terms beside its task's, such as a z-loss."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from mpt.devices.local import is_out_of_memory
+from mpt.precision.mode import Precision
+from mpt.precision.replay import preserved
+from mpt.tasks.prediction import device_of
+
+# Relative errors that rounding explains. Both losses come from the same logits, so it is their summing's.
+FP32_TOLERANCE, HALF_TOLERANCE = 2e-6, 1e-4
+
+
+def probe_tokens(config: Any) -> dict[str, Tensor]:
+    """Return a batch of two short rows of tokens, without padding."""
+    words = min(config.get_text_config().vocab_size, 2000)
+    tokens = torch.randint(words // 2, words, (2, 8), generator=torch.Generator().manual_seed(0))
+    return {"input_ids": tokens, "attention_mask": torch.ones_like(tokens)}
+
+
+def losses_differ(model: nn.Module, first: Callable[[], Tensor], second: Callable[[], Tensor]) -> bool:
+    """Return whether two losses of the model differ by more than rounding, given the same dropout.
+
+    It is False if either cannot be computed, as for a model that takes no labels.
+    """
+    device, types = device_of(model), {weight.dtype for weight in model.parameters()}
+    name = "bf16" if torch.bfloat16 in types else "fp16" if torch.float16 in types else "fp32"
+
+    def trial(loss: Callable[[], Tensor]) -> Tensor:
+        with preserved(model, device), torch.no_grad(), Precision(name, device).forward():
+            return loss()
+
+    try:
+        ours, theirs = trial(first), trial(second)
+        rounding = max(
+            FP32_TOLERANCE if name == "fp32" else HALF_TOLERANCE, 4 * torch.finfo(theirs.dtype).eps
+        )
+        gap = (ours - theirs).abs()
+        # Some GPU kernels, such as those of a mixture of experts, give another result each time.
+        return bool(gap > rounding * ours.abs() and gap > 20 * (ours - trial(first)).abs())
+    except Exception as error:  # a model's own code may refuse in any way
+        if is_out_of_memory(error):
+            raise
+        return False

@@ -1,0 +1,95 @@
+"""Terms that a model adds to its own loss are trained."""
+
+import pytest
+import torch
+
+from mpt.tasks.build import build_data, build_model, build_objective
+from tests.support import fine_tunes, tiny_hf
+from tests.support.building import configure, data_of, whole
+from tests.support.tiny_hf import write_records
+from tests.support.tiny_lms import tiny_lm
+
+transformers = pytest.importorskip("transformers")
+
+TEXTS = tiny_hf.sentences(24)
+RECORDS = {
+    "causal-lm": [{"text": text} for text in TEXTS[:4]],
+    "classification": [{"text": text, "label": at % 2} for at, text in enumerate(TEXTS[:4])],
+    "seq2seq": [{"prompt": text, "completion": text[:7]} for text in TEXTS[:4]],
+}
+BART = {"vocab_size": 300, "d_model": 8, "dropout": 0.0, "max_position_embeddings": 128}
+BART |= {
+    f"{side}_{key}": 1 for side in ("encoder", "decoder") for key in ("layers", "attention_heads", "ffn_dim")
+}
+
+
+def penalty(logits):
+    return 1e-3 * logits.logsumexp(-1).square().mean()
+
+
+def penalize(module, args, kwargs, output):
+    if kwargs.get("labels") is not None and module.training:
+        output.loss = output.loss + penalty(output.logits)
+
+
+def prepared(folder, base, task, hook=None, **train):
+    config = configure(write_records(folder / "a.jsonl", RECORDS[task]), model={"hf": base})
+    config = config.model_copy(update={"train": config.train.model_copy(update=train)})
+    data = build_data(config)
+    built = build_model(config, data)
+    if hook:
+        built.module.register_forward_hook(hook, with_kwargs=True)
+    objective = build_objective(config, built, data)
+    objective.prepare(built.module)
+    return built.module, objective, whole(data.train)
+
+
+@pytest.mark.parametrize("task", RECORDS)
+@pytest.mark.parametrize("fast_path", [True, False])
+def test_a_term_is_trained_and_left_out_of_validation(tmp_path, gpt, task, fast_path):
+    base = gpt
+    if task == "seq2seq":
+        base = tiny_hf.save_gpt(tmp_path / "bart")
+        transformers.BartForConditionalGeneration(transformers.BartConfig(**BART)).save_pretrained(base)
+    assert not prepared(tmp_path, base, task, fast_path=fast_path)[1].task.has_own_terms
+    model, objective, batch = prepared(tmp_path, base, task, penalize, fast_path=fast_path)
+    own = model(**batch)
+    assert objective.train(model, batch, 4).loss.item() == pytest.approx(own.loss.item(), rel=1e-6)
+    without = (own.loss - penalty(own.logits)).item()
+    assert objective.evaluate(model, batch, 4).loss.item() == pytest.approx(without, rel=1e-5)
+    model, objective, batch = prepared(tmp_path, base, task, penalize, own_loss_terms=False)
+    assert objective.train(model, batch, 4).loss.item() == pytest.approx(without, rel=1e-5)
+
+
+@pytest.mark.parametrize("hook", [None, penalize])
+def test_a_model_that_does_not_shift_its_labels_still_learns_the_next_token(tmp_path, hook):
+    base = tiny_hf.save_gpt(tmp_path / "bart")
+    transformers.BartForCausalLM(transformers.BartConfig(**BART)).save_pretrained(base)
+    model, objective, batch = prepared(tmp_path, base, "causal-lm", hook)
+    logits = model(batch["input_ids"], batch["attention_mask"]).logits
+    expected = torch.nn.functional.cross_entropy(
+        logits[:, :-1].flatten(0, 1), batch["labels"][:, 1:].flatten()
+    )
+    expected += penalty(logits) if hook else 0
+    assert objective.task.has_own_terms == bool(hook)
+    assert objective.train(model, batch, 4).loss.item() == pytest.approx(expected.item(), rel=1e-5)
+
+
+def test_packed_records_stay_apart_under_a_models_own_loss(tmp_path, gpt):
+    model, objective, _ = prepared(tmp_path, gpt, "causal-lm", penalize)
+    rows = torch.arange(5, 11).view(2, 3)
+    packed = {"input_ids": rows.view(1, 6), "position_ids": torch.tensor([[0, 1, 2, 0, 1, 2]])}
+    output = objective.train(model, packed, 1)
+    assert (output.loss.item(), output.weight) == (pytest.approx(model(rows, labels=rows).loss.item()), 4)
+
+
+def test_a_run_trains_bambas_z_loss(pool, tmp_path):
+    base = tiny_hf.save_gpt(tmp_path / "bamba")
+    sizes = {"num_hidden_layers": 1, "attn_layer_indices": [0], "mamba_n_heads": 4}
+    model = tiny_lm("bamba", vocab_size=300, z_loss_coefficient=0.1, **sizes)
+    model.save_pretrained(base)
+    records = [{"text": "the cat sat"}] * 24  # of one length, so that the term is a plain mean over samples
+    run = pool.train(fine_tunes.records_job(tmp_path, {"hf": base}, records, records[:2]), tmp_path / "run")
+    batch = whole(data_of(tmp_path / "val.jsonl", model={"hf": base}).train)
+    expected = fine_tunes.plain_losses(model, lambda _: model(**batch, use_cache=False).loss, records)
+    assert run.series("loss") == pytest.approx(expected, abs=1e-4)
