@@ -1,14 +1,17 @@
 """The `mpt` entry point. Commands import their machinery when they run, so `--help` stays quick."""
 
+import contextlib
 import os
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Annotated, Any
 
 import typer
 from typer.core import TyperArgument, TyperCommand, TyperGroup
 
 from mpt.errors import MptError, describe_full_disk
+from mpt.printing import PrintableStream, printable
+from mpt.redaction import remember, remember_environment, secrets_in_arguments
 from mpt_cli.commands.bench import bench
 from mpt_cli.commands.chat import chat
 from mpt_cli.commands.check import check
@@ -43,7 +46,24 @@ class _Command(_WithoutTypes, TyperCommand):
 
 
 class _Group(_WithoutTypes, TyperGroup):
-    pass
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        with _printable_usage_errors():
+            return super().parse_args(ctx, args)
+
+    def invoke(self, ctx: Any) -> Any:
+        with _printable_usage_errors():
+            return super().invoke(ctx)
+
+
+@contextlib.contextmanager
+def _printable_usage_errors() -> Iterator[None]:
+    """typer quotes the arguments that it refuses, and prints them through a console of its own."""
+    try:
+        yield
+    except Exception as error:
+        if hasattr(error, "format_message"):
+            vars(error)["message"] = printable(vars(error)["message"])
+        raise
 
 
 app = typer.Typer(
@@ -93,7 +113,17 @@ def _options(
     pass
 
 
+def _guard_output() -> None:
+    """Keep credentials and escape codes out of all that is printed, but for a model's own piped answers."""
+    remember_environment()
+    remember(secrets_in_arguments(sys.argv[1:]))
+    sys.stderr = PrintableStream(sys.stderr)
+    if sys.stdout.isatty() or sys.argv[1:2] not in (["predict"], ["chat"]):
+        sys.stdout = PrintableStream(sys.stdout)
+
+
 def main() -> None:
+    _guard_output()
     try:
         try:
             app()

@@ -18,6 +18,8 @@ run_dir=${2:?give a run folder}
 
 first_host=$(scontrol show hostnames "$SLURM_JOB_NODELIST" | head -n 1)
 port=$((20000 + SLURM_JOB_ID % 10000))
+# The secret with which the hosts join. srun hands the environment to each of them.
+export MPT_JOIN_TOKEN=${MPT_JOIN_TOKEN:-$(python -c 'import secrets; print(secrets.token_hex(16))')}
 
 # One launcher on each host starts a worker for each of its GPUs. max_time leaves ten minutes to save.
 srun --cpus-per-task="$SLURM_CPUS_PER_TASK" bash -c 'exec mpt train "$@" --node-rank "$SLURM_NODEID"' mpt \

@@ -3,6 +3,8 @@
 import errno
 import os
 
+from mpt.printing import printable
+
 _NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 
@@ -10,6 +12,9 @@ class MptError(Exception):
     """Something failed. The message says what, where, and what to do."""
 
     exit_status = 1
+
+    def __str__(self) -> str:
+        return printable(super().__str__())
 
 
 class InputError(MptError):

@@ -64,7 +64,7 @@ def train(
         str | None,
         typer.Option(
             metavar="HOST:PORT",
-            help="Node 0's address and a free port on it. Use only a network that you trust.",
+            help="Node 0's address and a free port on it. Hosts join with the secret in MPT_JOIN_TOKEN.",
             rich_help_panel=_HOSTS,
         ),
     ] = None,
@@ -85,6 +85,7 @@ def train(
     result = launcher.train(
         config,
         resume or run_dir,
+        config_file=Path(arguments[0]) if arguments and not resume else None,
         resume=auto_resume or resume is not None,
         profile=profile,
         cluster=cluster,

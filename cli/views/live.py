@@ -9,12 +9,13 @@ from typing import Self
 from rich.live import Live
 from rich.text import Text
 
+from mpt.printing import printable
 from mpt.runs.events import Ended, Event, Gain, Note, Progress, Started, Validated
 from mpt.runs.folder import RunFolder
 from mpt.runs.load import RunFollower
 from mpt_cli.views.dashboard import dashboard
 from mpt_cli.views.log_lines import announce, progress_line
-from mpt_cli.views.terminal import SEVERITY_STYLES, is_interactive, make_console, printable, text
+from mpt_cli.views.terminal import SEVERITY_STYLES, is_interactive, make_console, text
 
 _ROWS = 4096
 _REDRAW_SECONDS = 0.5
@@ -82,11 +83,11 @@ class RunView:
 
     def print(self, text: str) -> None:
         """Show a worker's output. On the dashboard it goes out with the next redraw, in one piece."""
-        text = text.removesuffix("\n")
+        text = printable(_ESCAPE_CODE.sub("", text.removesuffix("\n")))
         if self._live:
-            self._above.append(Text.from_ansi(text))
+            self._above.append(Text(text))
         else:
-            self._write(_ESCAPE_CODE.sub("", text))
+            self._write(text)
 
     def pause(self) -> None:
         """Leave the terminal to someone else, such as a debugger, until the next `refresh`."""

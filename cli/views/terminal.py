@@ -1,14 +1,15 @@
 """What the terminal views share. Users' words go in as Text, so they are never read as markup."""
 
 import os
-import re
 import sys
 from collections.abc import Iterable, Sequence
 
-from rich.console import Console, Group, RenderableType
+from rich.console import Console, ConsoleOptions, Group, RenderableType
+from rich.segment import Segment
 from rich.table import Table
 from rich.text import Text
 
+from mpt.printing import printable
 from mpt.runs.findings.finding import Finding
 
 STATUS_STYLES = {
@@ -22,8 +23,15 @@ STATUS_STYLES = {
 SEVERITY_STYLES = {"info": "cyan", "warning": "yellow", "error": "red"}
 PART_STYLES = {"compute": "green", "optimizer": "green", "data": "blue", "wait": "yellow", "sync": "magenta"}
 
-_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 _PIPED_WIDTH = 2000  # a log is searched by the line, so nothing in it is wrapped
+
+
+class _PrintableConsole(Console):
+    """A console whose only escape codes are rich's own, however a view has built its text."""
+
+    def render(self, renderable: RenderableType, options: ConsoleOptions | None = None) -> Iterable[Segment]:
+        for segment in super().render(renderable, options):
+            yield segment if segment.control else Segment(printable(segment.text), segment.style)
 
 
 def is_interactive() -> bool:
@@ -36,7 +44,7 @@ def make_console() -> Console:
     interactive = is_interactive()
     if hasattr(sys.stdout, "reconfigure"):
         sys.stdout.reconfigure(errors="replace")  # a locale that lacks a character must not end a run
-    return Console(
+    return _PrintableConsole(
         force_terminal=interactive,
         color_system="auto" if interactive else None,
         width=None if interactive else _PIPED_WIDTH,
@@ -44,10 +52,6 @@ def make_console() -> Console:
         emoji=False,
         highlight=False,
     )
-
-
-def printable(words: str) -> str:
-    return _CONTROL.sub("?", words)
 
 
 def text(words: str, style: str = "") -> Text:

@@ -6,28 +6,36 @@ from typing import Any
 
 from mpt.config.paths import GLOB_KEYS, MAYBE_PATH_KEYS, TARGET_KEYS, text_at
 from mpt.config.root import Config
+from mpt.config.secrets import without_secrets
 
 
 def differences(a: Mapping[str, Any], b: Mapping[str, Any]) -> dict[str, tuple[Any, Any]]:
-    """Both values of each dotted key that differs. Lists are compared whole; a missing key is None."""
+    """Return both values of each dotted key that differs, credentials apart.
+
+    Lists are compared whole, and a missing key is None.
+    """
+    return _differences(without_secrets(a), without_secrets(b))
+
+
+def _differences(a: Mapping[str, Any], b: Mapping[str, Any]) -> dict[str, tuple[Any, Any]]:
     found = {}
     for key in {**a, **b}:
         left, right = a.get(key), b.get(key)
         if isinstance(left, Mapping) and isinstance(right, Mapping):
-            found.update({f"{key}.{inner}": pair for inner, pair in differences(left, right).items()})
+            found.update({f"{key}.{inner}": pair for inner, pair in _differences(left, right).items()})
         elif left != right:
             found[str(key)] = (left, right)
     return found
 
 
 def portable(config: Config) -> dict[str, Any]:
-    """The config as JSON values, without what may differ among hosts: name, workers, trackers and paths.
+    """Return the config as JSON values, without what may differ among hosts.
 
-    A file target keeps its file's name, and any other path becomes `<path>`. So does an absolute
-    path among a target's `args`.
+    That is its name, workers, trackers, credentials and paths. A file target keeps its file's name, and
+    any other path becomes `<path>`. So does an absolute path among a target's `args`.
     """
     local = {"distributed": {"workers"}, "log": {"wandb", "mlflow", "target"}}
-    tree = config.model_dump(mode="json", exclude={"name": True, "workdir": True, **local})
+    tree = without_secrets(config).model_dump(mode="json", exclude={"name": True, "workdir": True, **local})
     for key in (*GLOB_KEYS, *MAYBE_PATH_KEYS, "model.init_from"):
         for parent, name in text_at(tree, key):
             parent[name] = _without_path(parent[name])

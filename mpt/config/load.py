@@ -14,7 +14,9 @@ from mpt.config.paths import anchored
 from mpt.config.problems import explain
 from mpt.config.reader import Layer, plain_value, read_file
 from mpt.config.root import Config
+from mpt.config.secrets import remember_secrets, without_secrets
 from mpt.errors import InputError
+from mpt.redaction import remember, secrets_in_arguments
 
 
 def load_config(path: Path | str, overrides: Iterable[str] = ()) -> Config:
@@ -25,9 +27,14 @@ def load_config(path: Path | str, overrides: Iterable[str] = ()) -> Config:
     return _validate(lay_over(defaults, _read_with_bases(path, ())), overrides, folder)
 
 
-def parse_config(mapping: Mapping[str, Any], folder: Path) -> Config:
+def read_config_values(path: Path) -> dict[str, Any]:
+    """Return what a config file and its bases say, which without its overrides may not be a valid config."""
+    return _read_with_bases(path, ()).values
+
+
+def parse_config(mapping: Mapping[str, Any], folder: Path, overrides: Iterable[str] = ()) -> Config:
     """A config from plain values, as if they were in a file in `folder`."""
-    return _validate(Layer(anchored({"workdir": ".", **mapping}, Path(folder))), (), Path(folder))
+    return _validate(Layer(anchored({"workdir": ".", **mapping}, Path(folder))), overrides, Path(folder))
 
 
 def with_overrides(config: Config, overrides: Iterable[str]) -> Config:
@@ -36,12 +43,14 @@ def with_overrides(config: Config, overrides: Iterable[str]) -> Config:
 
 
 def dump_config(config: Config) -> str:
-    """YAML that loads as an equal config, wherever the file is put."""
-    return yaml.dump(_plain(config), Dumper=_Dumper, sort_keys=False, allow_unicode=True, width=1000)
+    """Return YAML that loads as an equal config wherever the file is put, but for any credentials."""
+    plain = _plain(without_secrets(config))
+    return yaml.dump(plain, Dumper=_Dumper, sort_keys=False, allow_unicode=True, width=1000)
 
 
 def _read_with_bases(path: Path, children: tuple[Path, ...]) -> Layer:
     layer = read_file(path)
+    remember_secrets(layer.values)
     base = layer.values.pop("base", None)
     layer.values = anchored(layer.values, path.parent)
     if base is None:
@@ -60,10 +69,12 @@ def _read_with_bases(path: Path, children: tuple[Path, ...]) -> Layer:
 
 def _validate(layer: Layer, overrides: Iterable[str], folder: Path) -> Config:
     for override in overrides:
+        remember(secrets_in_arguments([override]))
         try:
             layer = apply_override(layer, override, folder)
         except InputError as error:
             layer.problems.append(str(error))
+    remember_secrets(layer.values)
     try:
         config = Config.model_validate(layer.values)
     except ValidationError as error:

@@ -11,6 +11,7 @@ from mpt.config.intervals import Interval
 from mpt.config.reader import Key
 from mpt.config.root import Config
 from mpt.config.section import Conflicts, did_you_mean, nearest
+from mpt.redaction import redact
 
 
 def sections_in(annotation: Any) -> list[type[BaseModel]]:
@@ -106,7 +107,7 @@ _OTHER_TOOLS = {
 
 def _wrong_value(details: ErrorDetails) -> str:
     given = details["input"]
-    shown = "null" if given is None else repr(given)[:80]
+    shown = "null" if given is None else redact(repr(given))[:80]
     if details["type"] == "model_type":
         return (
             f"expected a mapping with keys such as {', '.join(_names_under(details['loc'])[:4])}, got {shown}"

@@ -1,53 +1,91 @@
-"""Keeping the keys and tokens of experiment trackers out of what is saved."""
+"""Taking the tokens, keys and passwords out of a config, and putting them back for a resume."""
 
-import os
 import re
-from collections.abc import Iterable
-from typing import Any
+from collections.abc import Iterator
+from typing import Any, TypeVar
 
-from mpt.config.log import LogConfig
-from mpt.config.root import Config
+from pydantic import BaseModel
 
-_NAME = r"(?:[\w-]*[_-])?(?:(?:api|access)?key|token|secret|password|passwd|credentials?|auth(?:orization)?)"
-_SECRET_NAME = re.compile(_NAME, re.IGNORECASE)
-_IN_URL = re.compile(rf"(?<=://)[^/\s]+@|(?<=[?&]){_NAME}=[^&\s]*&?", re.IGNORECASE)
-_CREDENTIAL_KEY = re.compile(r"(api|access|secret|private)[_-]?key", re.IGNORECASE)
-_SHORTEST_KEY = 20
-_SHORTEST = 6  # replacing a shorter value wherever it occurs would garble the text around it
+from mpt.redaction import is_secret, remember, remember_environment, split_text
+
+T = TypeVar("T")
+Key = tuple[Any, ...]
+_ABSENT: Any = object()
 
 
-def split_secrets(config: Config) -> tuple[Config, list[str]]:
-    """The config without the credentials under `log`, and those credentials."""
-    secrets: list[str] = []
+def without_secrets(settings: T) -> T:
+    """Return a config, a section or plain values as they may be stored, shown or compared.
 
-    def strip(value: Any) -> Any:
-        if isinstance(value, dict):
-            hidden = {key for key, item in value.items() if _is_secret(str(key), item)}
-            secrets.extend(value[key] for key in hidden)
-            return {key: strip(item) for key, item in value.items() if key not in hidden}
-        if isinstance(value, list):
-            return [strip(item) for item in value]
-        if isinstance(value, str):
-            secrets.extend(_IN_URL.findall(value))
-            return _IN_URL.sub("", value)
-        return value
-
-    log = LogConfig.model_validate(strip(config.log.model_dump()))
-    return config.model_copy(update={"log": log}), secrets
+    A key that holds a credential is left out, and a URL loses its login.
+    """
+    for key, _, harmless, _ in list(_find(settings)):
+        settings = _replaced(settings, key, harmless)
+    return settings
 
 
-def redact(text: str, secrets: Iterable[str]) -> str:
-    """`text` without these secrets, those of the environment, or the credentials of any URL."""
-    inherited = [v for name, v in os.environ.items() if _is_secret(name, v) and len(v) >= _SHORTEST]
-    text = _IN_URL.sub("", text)
-    for secret in sorted(filter(None, {*secrets, *inherited}), key=len, reverse=True):
-        text = text.replace(secret, "***")
-    return text
+def secret_keys(settings: object) -> list[str]:
+    """Return the dotted keys that `without_secrets` changes."""
+    return [_dotted(key) for key, *_ in _find(settings)]
 
 
-def _is_secret(name: str, value: Any) -> bool:
-    if not (isinstance(value, str) and _SECRET_NAME.fullmatch(name)):
-        return False
-    # `metric_key: loss` is no credential, so other keys than the well-known ones must also look like one.
-    doubtful = name.lower().endswith("key") and not _CREDENTIAL_KEY.search(name)
-    return not doubtful or len(value) >= _SHORTEST_KEY
+def remember_secrets(settings: object) -> None:
+    """Have this process hide the credentials of these settings, and of the environment, in all its output."""
+    remember(secret for *_, secrets in _find(settings) for secret in secrets)
+    remember_environment()
+
+
+def with_secrets_of(original: object, saved: T, keys: list[str]) -> T:
+    """Return `saved` with the credentials that `original` has under `keys`, where the rest still matches."""
+    for key, value, harmless, _ in _find(original):
+        parent: Any = saved
+        for name in key[:-1]:
+            parent = _entries(parent).get(name)
+        here = _entries(parent).get(key[-1], _ABSENT)
+        if _dotted(key) in keys and here == harmless and (here is not _ABSENT or isinstance(parent, dict)):
+            saved = _replaced(saved, key, value)
+    return saved
+
+
+def _find(settings: object, path: Key = (), free: bool = False) -> Iterator[tuple[Key, Any, Any, list[str]]]:
+    """Yield each key with credentials: its value, what is left of that, and the credentials.
+
+    Only a free mapping, such as `args`, has names that tell. mpt's own keys can hold one only in a URL.
+    """
+    free = free or isinstance(settings, dict)
+    for name, value in _entries(settings).items():
+        key = (*path, name)
+        if isinstance(settings, dict) and is_secret(str(name), value):
+            yield key, value, _ABSENT, list(_texts(value))
+        elif not isinstance(value, str):
+            yield from _find(value, key, free)
+        elif free or re.match(r"\S+://", value):
+            harmless, secrets = split_text(value)
+            if secrets:
+                yield key, value, harmless, secrets
+
+
+def _entries(value: object) -> dict[Any, Any]:
+    if isinstance(value, list | tuple):
+        return dict(enumerate(value))
+    return dict(value) if isinstance(value, dict | BaseModel) else {}
+
+
+def _texts(value: object) -> Iterator[str]:
+    if isinstance(value, str | int) and not isinstance(value, bool):
+        yield str(value)
+        yield from re.findall(r"\A(?:Bearer|Basic|Token) (\S+)\Z", str(value))
+    for item in _entries(value).values():
+        yield from _texts(item)
+
+
+def _replaced(settings: Any, key: Key, value: Any) -> Any:
+    name, entries = key[0], _entries(settings)
+    entries[name] = _replaced(entries[name], key[1:], value) if key[1:] else value
+    if isinstance(settings, BaseModel):
+        return settings.model_copy(update={name: entries[name]})
+    kept = {name: item for name, item in entries.items() if item is not _ABSENT}
+    return kept if isinstance(settings, dict) else type(settings)(kept.values())
+
+
+def _dotted(key: Key) -> str:
+    return ".".join(map(str, key))

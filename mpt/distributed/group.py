@@ -1,5 +1,7 @@
 """The workers of one run, and their rare exchanges: at set-up, validation and checkpoints."""
 
+import os
+import sys
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from functools import cache, partial
@@ -10,6 +12,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from mpt.checkpoint.tensors import LazyTensor
+from mpt.distributed.serialization import deserialize, serialize
 from mpt.errors import PeerLost
 
 T = TypeVar("T")
@@ -34,6 +37,8 @@ def lone_group() -> Any:
     all call this first, or a run on one of them would leave it unable to meet the others in a new group.
     """
     if not dist.is_initialized():
+        # Even alone gloo listens, and by default wherever the host's name resolves.
+        os.environ["GLOO_SOCKET_IFNAME"] = "lo0" if sys.platform == "darwin" else "lo"
         dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
     return _lone_group_within(dist.group.WORLD)
 
@@ -46,6 +51,7 @@ def _lone_group_within(world: Any) -> Any:
 class Group:
     """All ranks of the default gloo group, or some of them. With one worker nothing is ever sent.
 
+    Values travel as `serialization.py` encodes them, never as pickles.
     Every rank of the default group must construct a subset, members or not.
     """
 
@@ -59,15 +65,19 @@ class Group:
 
     def gather(self, value: T) -> list[T]:
         """Every rank's value, on every rank."""
-        values = [value] * self.size
-        if self.size > 1:
-            with as_peer_lost():
-                dist.all_gather_object(values, value, group=self.handle)
-        return values
+        if self.size == 1:
+            return [value]
+        own = serialize(value)
+        sizes = self.gather_integers(len(own))
+        padded = torch.frombuffer(own.ljust(max(sizes)), dtype=torch.uint8)
+        messages = [torch.empty_like(padded) for _ in sizes]
+        with as_peer_lost():
+            dist.all_gather(messages, padded, group=self.handle)
+        return [deserialize(each[:size].numpy().data) for each, size in zip(messages, sizes, strict=True)]
 
     def gather_integers(self, value: int) -> list[int]:
-        """Like `gather`, in one collective and without pickling."""
-        values = torch.zeros(self.size, dtype=torch.int64)
+        """Like `gather`, in one collective."""
+        values = torch.zeros(self.size, dtype=torch.int64, device="cpu")
         values[self.rank] = value
         if self.size > 1:
             with as_peer_lost():
@@ -81,11 +91,14 @@ class Group:
 
     def broadcast(self, value: T) -> T:
         """Rank 0's value."""
-        box = [value]
-        if self.size > 1:
-            with as_peer_lost():
-                dist.broadcast_object_list(box, src=self.ranks[0], group=self.handle)
-        return box[0]
+        if self.size == 1:
+            return value
+        own = serialize(value if self.rank == 0 else None)
+        size = torch.tensor([len(own)], device="cpu")
+        self.broadcast_tensor(size)
+        message = own if self.rank == 0 else bytearray(int(size))
+        self.broadcast_tensor(torch.frombuffer(message, dtype=torch.uint8))
+        return value if self.rank == 0 else deserialize(message)
 
     def broadcast_tensor(self, tensor: Tensor, source: int = 0) -> None:
         """Give the tensor the source rank's values, whatever its device and strides."""

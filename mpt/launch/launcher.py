@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from mpt.config import Config
+from mpt.config.secrets import secret_keys
 from mpt.errors import InputError, MptError, describe_full_disk
 from mpt.launch.cleanup import guarded_scratch
 from mpt.launch.memory_retry import MOST_RETRIES, RetryAsked
@@ -20,7 +21,7 @@ from mpt.launch.placement import choose_devices, place_workers
 from mpt.launch.root_cause import BAD_INPUT, failed, interrupted
 from mpt.launch.run_folder.claim import claim_folder
 from mpt.launch.run_folder.recorder import RunRecorder
-from mpt.launch.run_folder.resume import find_checkpoint, is_finished, relocation_notes
+from mpt.launch.run_folder.resume import find_checkpoint, is_finished, missing_secret_notes, relocation_notes
 from mpt.launch.run_folder.source_files import edited_code_notes
 from mpt.launch.signals import Signals
 from mpt.launch.supervisor import supervise
@@ -29,6 +30,7 @@ from mpt.launch.workers.group import LocalWorkerGroup
 from mpt.runs.events import Ended, Note
 from mpt.runs.folder import RunFolder
 from mpt.runs.migration import read_run_config, with_defaults_of
+from mpt.runs.units import listed
 from mpt.worker.job import Job
 from mpt.worker.retry import after_retries
 
@@ -47,6 +49,12 @@ def config_notes(config: Config) -> list[Note]:
     notes = [Note(severity="warning", code="devices", message=text) for text in choose_devices(config)[1]]
     if config.checkpoint.best and (doubt := config.checkpoint.best.direction_warning()):
         notes.append(Note(severity="warning", code="best-direction", message=doubt))
+    if keys := secret_keys(config):
+        message = (
+            f"The credentials in {listed(keys)} are used but not saved. A resume reads them from your config "
+            "file again, and needs any that were overrides to be given again."
+        )
+        notes.append(Note(severity="info", code="secret-not-saved", message=message))
     return [*notes, *check_trackers(config)]
 
 
@@ -94,6 +102,7 @@ def train(
     config: Config,
     run_dir: Path | None = None,
     *,
+    config_file: Path | None = None,
     resume: bool = False,
     profile: bool = False,
     cluster: Cluster | None = None,
@@ -102,6 +111,7 @@ def train(
 ) -> Result:
     """Train as the only host or the first. With `resume`, a run that `run_dir` holds goes on.
 
+    `config_file` is where later commands can find the config's credentials, which are not saved.
     Bad input, and a resume that fails before it trains, raise `MptError` and leave the folder as it was.
     Any other end is in the result.
     """
@@ -111,10 +121,11 @@ def train(
         signals = stack.enter_context(Signals())
         claim = stack.enter_context(claim_folder(run_dir, config.name, resume))
         folder, plain = claim.folder, OutputRelay(PlainView())
-        if claim.resumed:
-            config = with_defaults_of(read_run_config(folder.config), config)
+        saved = read_run_config(folder.config) if claim.resumed else None
+        if saved:
+            config = with_defaults_of(saved, config)
         finished = claim.resumed and is_finished(folder, config)
-        leader = stack.enter_context(Leader(cluster, config)) if cluster else None
+        leader = stack.enter_context(Leader(cluster, config, saved)) if cluster else None
         if finished:
             ended = Ended(status="completed", exit_status=0, message=f"{folder.path} is already complete.")
             if leader:
@@ -124,8 +135,8 @@ def train(
             return Result(folder, ended, already_finished=True)
 
         if claim.resumed:
-            notes += relocation_notes(folder, config)
-        recorder = RunRecorder(claim, config, plain.say)
+            notes += relocation_notes(folder, config) + missing_secret_notes(folder, config)
+        recorder = RunRecorder(claim, config, plain.say, config_file)
         try:
             recorder.open()
             with guarded_scratch(folder.path, claim.lock) as root:

@@ -7,6 +7,7 @@ from collections.abc import Callable
 from typing import Protocol
 
 from mpt.launch.workers.state import GroupState
+from mpt.printing import PrintableStream
 
 _REFRESH_SECONDS = 0.25
 _LONGEST_LINE = 2**16
@@ -28,7 +29,7 @@ class PlainView:
         sys.stderr.flush()
 
     def print(self, text: str) -> None:
-        print(text, file=sys.stderr)
+        print(text, file=PrintableStream(sys.stderr))
 
     def pause(self) -> None:
         sys.stderr.flush()

@@ -10,11 +10,11 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from mpt.config import Config
-from mpt.config.secrets import redact, split_secrets
 from mpt.errors import InputError
 from mpt.extras import require
 from mpt.launch.signals import Signals
 from mpt.launch.workers.torchrun import IGNORING_SIGNALS
+from mpt.redaction import redact
 from mpt.runs.events import Note, Status
 from mpt.runs.folder import RunFolder
 from mpt.runs.trackers.process import TrackerJob
@@ -25,7 +25,7 @@ _QUIET_SECONDS = 5.0
 
 
 def check_trackers(config: Config) -> Iterator[Note]:
-    """Refuse a tracker whose client is not installed, and warn of credentials in the config."""
+    """Refuse a tracker whose client is not installed."""
     for name in config.log.trackers:
         if name != "target" and importlib.util.find_spec(name) is None:
             try:
@@ -34,12 +34,6 @@ def check_trackers(config: Config) -> Iterator[Note]:
                 if name != "tensorboard":  # released configs that ask for it train without it
                     raise
                 yield Note(severity="warning", code="missing-extra", message=str(error))
-    if split_secrets(config)[1]:
-        message = (
-            "A key or password under `log` is used but not saved, so --resume will not have it. Put it in "
-            "the environment instead, as WANDB_API_KEY or MLFLOW_TRACKING_PASSWORD."
-        )
-        yield Note(severity="warning", code="secret-not-saved", message=message)
 
 
 class TrackerProcesses:
@@ -48,7 +42,6 @@ class TrackerProcesses:
     def __init__(self, config: Config, folder: RunFolder, scratch: Path, signals: Signals) -> None:
         self._config, self._folder, self._scratch = config, folder, scratch
         self._signals = signals
-        self._secrets = split_secrets(config)[1]
         self._printed = scratch / "log-target-output"
         self._read_bytes = 0
         self._processes: dict[str, subprocess.Popen[bytes]] = {}
@@ -79,7 +72,7 @@ class TrackerProcesses:
             file.seek(self._read_bytes)
             lines = b"".join(file.read().rpartition(b"\n")[:2])
         self._read_bytes += len(lines)
-        return redact(lines.decode(errors="replace"), self._secrets) if lines else ""
+        return redact(lines.decode(errors="replace"))
 
     def finish(
         self, status: Status, say: Callable[[str], None], seconds: float = FINISH_SECONDS

@@ -34,6 +34,8 @@ class Launched(Event):
     folder: str | None = None  # where the run was, so that a moved project is recognised
     workdir: str | None = None
     source_files: dict[str, str] | None = None  # the SHA-256 of the user's code, by path from `workdir`
+    secret_keys: list[str] = field(default_factory=list)  # the config's credentials, which were not saved
+    config_file: str | None = None  # where to look for those again, from `workdir`
 
 
 @dataclass(kw_only=True)

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import yaml
 
+from mpt.config.secrets import remember_secrets, without_secrets
 from mpt.errors import InputError
 from mpt.runs.events import Event, Started
 from mpt.runs.folder import RunFolder
@@ -108,7 +109,8 @@ def _read_config(path: Path) -> dict:
         config = yaml.safe_load(path.read_bytes())
     except (OSError, yaml.YAMLError):
         return {}
-    return config if isinstance(config, dict) else {}
+    remember_secrets(config)  # earlier releases saved them
+    return without_secrets(config) if isinstance(config, dict) else {}
 
 
 def _is_held(lock: Path) -> bool:

@@ -1,11 +1,15 @@
 """A run's own config, with its paths followed to wherever the project is now."""
 
+import contextlib
 import os
 from collections.abc import Iterator
 from pathlib import Path
 
 from mpt.config import Config
+from mpt.config.load import read_config_values
 from mpt.config.relocation import locations, relocated
+from mpt.config.secrets import with_secrets_of
+from mpt.errors import InputError
 from mpt.runs.events import Launched
 from mpt.runs.folder import RunFolder
 from mpt.runs.migration import read_run_config
@@ -13,8 +17,28 @@ from mpt.runs.reader import EventReader
 
 
 def load_saved_config(run: RunFolder) -> Config:
-    """Read config.yaml. If the project was moved or copied with the run, its paths lead to the new place."""
-    config = read_run_config(run.config)
+    """Read config.yaml, with the credentials that the user's own config file still holds.
+
+    If the project was moved or copied with the run, its paths lead to the new place.
+    """
+    return with_unsaved_secrets(run, _followed(run, read_run_config(run.config)))
+
+
+def with_unsaved_secrets(run: RunFolder, config: Config) -> Config:
+    """Return the config with the run's credentials, read again from the file that it was started with."""
+    if files := [each.config_file for each in _launches(run) if each.config_file]:
+        with contextlib.suppress(InputError):
+            original = read_config_values(config.workdir / files[-1])
+            return with_secrets_of(original, config, unsaved_keys(run))
+    return config
+
+
+def unsaved_keys(run: RunFolder) -> list[str]:
+    """Return the config keys whose credentials the run was given, and did not save."""
+    return list(dict.fromkeys(key for launch in _launches(run) for key in launch.secret_keys))
+
+
+def _followed(run: RunFolder, config: Config) -> Config:
     for old, new in _possible_moves(run, config):
         if _holds_project(config, old, new):
             return relocated(config, old, new)

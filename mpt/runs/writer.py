@@ -5,6 +5,7 @@ from pathlib import Path
 
 from pydantic_core import to_json
 
+from mpt.redaction import redact
 from mpt.runs.events import Event
 
 
@@ -21,6 +22,7 @@ class EventWriter:
 
     def write(self, event: Event) -> None:
         fields = {"event": type(event).__name__.lower(), **vars(event)}
+        fields |= {name: redact(fields[name]) for name in ("message", "fix", "traceback") if fields.get(name)}
         line = to_json(fields, inf_nan_mode="null") + b"\n"
         try:
             while line:  # a disk that fills takes part of a line, and only the next write says why

@@ -1,11 +1,12 @@
 """What the launcher hands to its workers, and what they hand back."""
 
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 from pydantic import BaseModel
 
 from mpt.config import Config
+from mpt.config.secrets import remember_secrets
 from mpt.worker.memory_plan import MemoryPlan, Role
 from mpt.worker.retry import MemoryRetry
 
@@ -39,6 +40,9 @@ class Job(BaseModel):
     keep: bool = True  # checkpoints and final weights; a benchmark has no use for them
     launched_at: float  # of these workers
     began_at: float | None = None  # of the command, so earlier after a restart; for `max_time`
+
+    def model_post_init(self, context: Any, /) -> None:
+        remember_secrets(self.config)  # a worker reads no config file, and must hide them as well
 
 
 class Outcome(BaseModel):

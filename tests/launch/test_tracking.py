@@ -3,7 +3,7 @@ import sys
 import pytest
 
 from mpt.config import parse_config
-from mpt.config.secrets import split_secrets
+from mpt.config.secrets import without_secrets
 from mpt.errors import InputError
 from mpt.launch.tracking import check_trackers
 from tests.support.project import STEPS, assert_plain_loops_weights
@@ -42,7 +42,7 @@ def test_credentials_are_split_from_the_settings_around_them(tmp_path):
         },
         mlflow={"tracking_uri": "https://me:pw@example.org/x?token=xyz&a=1"},
     )
-    log = split_secrets(given)[0].log
+    log = without_secrets(given).log
     assert log.wandb == {
         "project": "tokenizers",
         "settings": {},

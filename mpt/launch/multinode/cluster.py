@@ -2,16 +2,20 @@
 
 import contextlib
 import ipaddress
+import os
 import re
+import secrets
 import socket
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
+
+import psutil
 
 from mpt.cache import digest
 from mpt.config import Config
 from mpt.devices.cores import usable_cores
 from mpt.errors import InputError
-from mpt.launch.multinode.connection import Hello
+from mpt.launch.multinode.connection import TOKEN_VARIABLE, Hello
 from mpt.launch.placement import choose_devices
 from mpt.launch.run_folder.provenance import version
 
@@ -22,10 +26,21 @@ class Cluster:
     node_rank: int
     host: str  # node 0's
     port: int
+    token: str = field(default="", repr=False)
+    token_is_new: bool = False  # node 0 made it, so the user has yet to learn it
 
-    def endpoint(self, port: int | None = None) -> str:
-        host = f"[{self.host}]" if ":" in self.host else self.host
-        return f"{host}:{port or self.port}"
+    @property
+    def endpoint(self) -> str:
+        return endpoint_of(self.host, self.port)
+
+    def own_addresses(self) -> list[str]:
+        """Return the addresses at which node 0 listens: those of the endpoint, and never a wildcard."""
+        found = socket.getaddrinfo(self.host, self.port, type=socket.SOCK_STREAM)
+        addresses = list(dict.fromkeys(str(entry[4][0]) for entry in found))
+        # A host's own name often resolves to loopback on that host, where the others could not reach it.
+        if not is_loopback(self.host) and all(map(is_loopback, addresses)):
+            addresses += _network_addresses()
+        return addresses
 
     def hello(self, config: Config) -> Hello:
         machine = socket.gethostname()
@@ -52,7 +67,21 @@ def parse_cluster(nnodes: int, node_rank: int | None, endpoint: str | None) -> C
     match = re.fullmatch(r"(?:\[([0-9a-fA-F:.]+)\]|([\w.-]+)):([0-9]{1,5})", endpoint.strip())
     if not match or not 0 < int(match[3]) < 2**16:
         raise InputError(f"--rdzv-endpoint must be node 0's HOST:PORT, such as gpu1:29400, not {endpoint!r}.")
-    return Cluster(nnodes, node_rank, match[1] or match[2], int(match[3]))
+    host, token = match[1] or match[2], os.environ.get(TOKEN_VARIABLE, "").strip()
+    if re.fullmatch(r"[0.:]+", host):
+        raise InputError(f"--rdzv-endpoint must be an address at which the others reach node 0, not {host}.")
+    if token or is_loopback(host):
+        return Cluster(nnodes, node_rank, host, int(match[3]), token)
+    if node_rank:
+        raise InputError(
+            f"Set {TOKEN_VARIABLE} to join node 0 at {endpoint}. Node 0 prints the value as it starts, "
+            "unless you have set it there too."
+        )
+    return Cluster(nnodes, node_rank, host, int(match[3]), secrets.token_hex(16), token_is_new=True)
+
+
+def endpoint_of(host: str, port: int) -> str:
+    return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
 
 
 def arrival_seconds(config: Config) -> float:
@@ -69,3 +98,23 @@ def is_loopback(host: str) -> bool:
         return ipaddress.ip_address(host).is_loopback
     except ValueError:
         return host == "localhost"
+
+
+def _network_addresses() -> list[str]:
+    """Return the IPv4 address of the interface that gloo was given, of the default route, or the only one."""
+    addresses = {
+        name: entry.address
+        for name, entries in psutil.net_if_addrs().items()
+        for entry in reversed(entries)
+        if entry.family == socket.AF_INET and not is_loopback(entry.address)
+    }
+    preferred = os.environ.get("GLOO_SOCKET_IFNAME", "").split(",")
+    with contextlib.suppress(OSError):
+        preferred += re.findall(r"^(\S+)\t0{8}\t", Path("/proc/net/route").read_text(), re.MULTILINE)
+    chosen = [addresses[name] for name in preferred if name in addresses]
+    if not chosen and len(addresses) > 1:
+        raise InputError(
+            "This host's name resolves to loopback here, and it has several networks. In --rdzv-endpoint, "
+            f"give the address that the other hosts reach: one of {', '.join(addresses.values())}."
+        )
+    return chosen[:1] or list(addresses.values())

@@ -7,10 +7,10 @@ import time
 from collections.abc import Sequence
 
 from mpt.config import Config
-from mpt.errors import MptError
+from mpt.errors import InputError, MptError
 from mpt.launch.cleanup import guarded_scratch
-from mpt.launch.multinode.cluster import Cluster, arrival_seconds, is_loopback, node_name
-from mpt.launch.multinode.connection import Connection, End, Kill, Report, Start
+from mpt.launch.multinode.cluster import Cluster, arrival_seconds, endpoint_of, is_loopback, node_name
+from mpt.launch.multinode.connection import TOKEN_VARIABLE, Connection, End, Kill, Report, Start
 from mpt.launch.output import OutputRelay, View
 from mpt.launch.placement import choose_devices, place_workers
 from mpt.launch.root_cause import failed, interrupted
@@ -19,6 +19,7 @@ from mpt.launch.supervisor import POLL_SECONDS
 from mpt.launch.workers.group import LocalWorkerGroup
 from mpt.launch.workers.torchrun import Rendezvous
 from mpt.runs.events import Ended
+from mpt.runs.migration import with_defaults_of
 from mpt.worker.job import Job
 from mpt.worker.retry import after_retries
 
@@ -28,7 +29,7 @@ def follow(config: Config, cluster: Cluster, worker: Sequence[str], view: View) 
     for warning in choose_devices(config)[1]:
         relay.say(f"warning: {warning}")
     with Signals() as signals, guarded_scratch() as root:
-        relay.say(f"Joining node 0 at {cluster.endpoint()}, which shows the progress and keeps the run.")
+        relay.say(f"Joining node 0 at {cluster.endpoint}, which shows the progress and keeps the run.")
         connection = _connect(cluster, arrival_seconds(config), signals)
         if connection is None:
             return interrupted(signals.stop, "before training began")
@@ -42,6 +43,8 @@ def follow(config: Config, cluster: Cluster, worker: Sequence[str], view: View) 
                         return ended
                     case Start() as start:
                         timeout = start.timeout
+                        if start.resumed:
+                            config = with_defaults_of(start.resumed, config)
                         job = Job(
                             config=config,
                             workers=after_retries(
@@ -55,15 +58,20 @@ def follow(config: Config, cluster: Cluster, worker: Sequence[str], view: View) 
                             began_at=began_at,
                         )
                         group = LocalWorkerGroup(
-                            job, worker, signals, _rendezvous(cluster, start, connection), node_name(hello)
+                            job, worker, signals, _rendezvous(start, connection), node_name(hello)
                         )
                     case Kill(stacks=stacks) if group:
                         state, group = group.kill(stacks), None
                         connection.send(Report(state=state, final=True))
                         relay.show([state])
                         relay.flush()
+                if connection.refused:
+                    raise InputError(
+                        f"Node 0 at {cluster.endpoint} has another {TOKEN_VARIABLE}. Set the value that it "
+                        "printed or was given, and run this again."
+                    )
                 if reason := connection.why_lost(timeout):
-                    return failed(f"Lost node 0 at {cluster.endpoint()}: {reason}.")
+                    return failed(f"Lost node 0 at {cluster.endpoint}: {reason}.")
                 if signals.urgent:
                     return interrupted(signals.stop, "at once, without a last checkpoint")
                 if group:
@@ -74,21 +82,22 @@ def follow(config: Config, cluster: Cluster, worker: Sequence[str], view: View) 
                     return interrupted(signals.stop, "before training began")
 
 
-def _rendezvous(cluster: Cluster, start: Start, connection: Connection) -> Rendezvous:
+def _rendezvous(start: Start, connection: Connection) -> Rendezvous:
     # A host that reached node 0 over loopback is on its machine, and third hosts must reach both.
     address = start.address if is_loopback(connection.local_address) else connection.local_address
-    return Rendezvous(start.nnodes, start.node_rank, cluster.endpoint(start.port), address)
+    return Rendezvous(start.nnodes, start.node_rank, endpoint_of(start.address, start.port), address)
 
 
 def _connect(cluster: Cluster, seconds: float, signals: Signals) -> Connection | None:
     deadline = time.monotonic() + seconds
     while not signals.stop:
         try:
-            return Connection(socket.create_connection((cluster.host, cluster.port), timeout=2))
+            reached = socket.create_connection((cluster.host, cluster.port), timeout=2)
+            return Connection(reached, cluster.token, leading=False)
         except OSError as error:
             if time.monotonic() > deadline:
                 raise MptError(
-                    f"Could not reach node 0 at {cluster.endpoint()} within {seconds:g} s: {error}. "
+                    f"Could not reach node 0 at {cluster.endpoint} within {seconds:g} s: {error}. "
                     "Check that it was started with --node-rank 0, and any firewall."
                 ) from None
             time.sleep(0.1)

@@ -1,14 +1,17 @@
 """Node 0's side of a run on several hosts: it admits the others, and starts and polls their workers."""
 
 import contextlib
+import errno
+import select
 import socket
 import time
 from typing import Self
 
 from mpt.config import Config
+from mpt.config.secrets import without_secrets
 from mpt.errors import InputError, MptError
-from mpt.launch.multinode.cluster import Cluster, arrival_seconds, is_loopback, node_name
-from mpt.launch.multinode.connection import Connection, End, Hello, Kill, Report, Start
+from mpt.launch.multinode.cluster import Cluster, arrival_seconds, endpoint_of, is_loopback, node_name
+from mpt.launch.multinode.connection import TOKEN_VARIABLE, Connection, End, Hello, Kill, Report, Start
 from mpt.launch.output import OutputRelay
 from mpt.launch.root_cause import failed
 from mpt.launch.signals import Signals
@@ -17,6 +20,8 @@ from mpt.launch.workers.torchrun import Rendezvous
 from mpt.runs.events import Ended
 from mpt.worker.job import Job
 from mpt.worker.retry import remaining_ids
+
+_MOST_UNKNOWN = 64  # connections that have yet to prove that they know the token
 
 
 class RemoteWorkerGroup:
@@ -58,11 +63,11 @@ class RemoteWorkerGroup:
 class Leader:
     """Leaving the `with` block tells the other hosts how the run ended, so that all exit alike."""
 
-    def __init__(self, cluster: Cluster, config: Config) -> None:
+    def __init__(self, cluster: Cluster, config: Config, resumed: Config | None = None) -> None:
         self.hello = cluster.hello(config)
         self.groups: list[RemoteWorkerGroup] = []
         self.ended = failed("Node 0 stopped; its own output says why.")
-        self._cluster, self._config = cluster, config
+        self._cluster, self._config, self._resumed = cluster, config, without_secrets(resumed)
         self._connections: list[Connection] = []
 
     def __enter__(self) -> Self:
@@ -80,24 +85,24 @@ class Leader:
         """Wait for every other host, or for a signal."""
         seconds = arrival_seconds(self._config)
         deadline, unknown = time.monotonic() + seconds, list[Connection]()
-        with self._listen() as server:
-            relay.say(f"Waiting for {self._missing()} at {self._cluster.endpoint()}.")
-            server.settimeout(0.05)
+        with contextlib.ExitStack() as stack:
+            servers = [stack.enter_context(server) for server in self._listen()]
+            places = " and ".join(endpoint_of(*server.getsockname()[:2]) for server in servers)
+            relay.say(f"Waiting for {self._missing()} at {places}.")
+            if self._cluster.token_is_new:
+                relay.say(f"On each other host, first run: export {TOKEN_VARIABLE}={self._cluster.token}")
             while self._missing() and not signals.stop:
                 if time.monotonic() > deadline:
                     raise MptError(
-                        f"{self._missing()} did not reach {self._cluster.endpoint()} within {seconds:g} s. "
-                        "Start the same command there, with its own --node-rank, and check any firewall."
+                        f"{self._missing()} did not reach {places} within {seconds:g} s. Start the same "
+                        f"command there, with its own --node-rank and this host's {TOKEN_VARIABLE}, and "
+                        "check any firewall."
                     )
-                with contextlib.suppress(TimeoutError, ConnectionError):
-                    unknown.append(Connection(server.accept()[0]))
-                self.groups = [
-                    group for group in self.groups if not group.poll().failure
-                ]  # it may come again
-                for connection in unknown[:]:
-                    if isinstance(hello := connection.receive(), Hello):
-                        unknown.remove(connection)
-                        self._admit(hello, connection)
+                for server in select.select(servers, [], [], 0.05)[0]:
+                    with contextlib.suppress(OSError):
+                        unknown.append(Connection(server.accept()[0], self._cluster.token, leading=True))
+                self.groups = [each for each in self.groups if not each.poll().failure]  # it may come again
+                self._screen(unknown, relay)
         for connection in unknown:
             connection.close(linger=0)
         self.groups.sort(key=lambda group: group.hello.node_rank)
@@ -108,9 +113,8 @@ class Leader:
         if not self.groups:
             return None
         address = min((group.connection.local_address for group in self.groups), key=is_loopback)
-        with socket.socket() as probe:
-            probe.bind(("", 0))
-            port = probe.getsockname()[1]
+        store = _server(address, 0)
+        port = store.getsockname()[1]
         timeout, nnodes = self._config.distributed.timeout, 1 + len(self.groups)
         for node_rank, group in enumerate(self.groups, 1):
             neighbours = self.neighbours(group.hello)
@@ -124,9 +128,10 @@ class Leader:
                     profile=job.profile,
                     retries=job.retries,
                     timeout=timeout,
+                    resumed=self._resumed,
                 )
             )
-        return Rendezvous(nnodes, 0, self._cluster.endpoint(port), address)
+        return Rendezvous(nnodes, 0, endpoint_of(address, port), address, store)
 
     def neighbours(self, hello: Hello) -> int:
         everyone = [self.hello, *(group.hello for group in self.groups)]
@@ -139,20 +144,37 @@ class Leader:
                 group.connection.send(End(ended=Ended(status="completed", exit_status=0, message=message)))
                 self.groups.remove(group)
 
-    def _listen(self) -> socket.socket:
-        host, port = self._cluster.host, self._cluster.port
+    def _listen(self) -> list[socket.socket]:
+        servers, failure = [], None
         try:
-            if is_loopback(host):
-                family = socket.AF_INET6 if ":" in host else socket.AF_INET
-                return socket.create_server((host, port), family=family)
-            # A host's own name often resolves to loopback on that host, where the others could not reach it.
-            if socket.has_dualstack_ipv6():
-                return socket.create_server(("", port), family=socket.AF_INET6, dualstack_ipv6=True)
-            return socket.create_server(("", port))
+            for address in self._cluster.own_addresses():
+                try:
+                    servers.append(_server(address, self._cluster.port))
+                except OSError as error:
+                    if error.errno not in (errno.EADDRNOTAVAIL, errno.EAFNOSUPPORT):
+                        raise
         except OSError as error:
+            failure = error.strerror
+        if failure or not servers:
+            for server in servers:
+                server.close()
             raise InputError(
-                f"Cannot listen on port {port}: {error.strerror}. Choose another in --rdzv-endpoint."
-            ) from None
+                f"Cannot listen on {self._cluster.endpoint}: {failure or 'that is not this host'}. "
+                "In --rdzv-endpoint, give node 0's own address and a free port."
+            )
+        return servers
+
+    def _screen(self, unknown: list[Connection], relay: OutputRelay) -> None:
+        """Admit the hosts that have said who they are, and drop strangers, who must not end the wait."""
+        for connection in unknown[:]:
+            if isinstance(hello := connection.receive(), Hello):
+                unknown.remove(connection)
+                self._admit(hello, connection)
+            elif connection.why_lost(arrival_seconds(self._config)) or len(unknown) > _MOST_UNKNOWN:
+                if connection.refused:
+                    relay.say(f"warning: a host with another {TOKEN_VARIABLE} was turned away.")
+                unknown.remove(connection)
+                connection.close(linger=0)
 
     def _admit(self, hello: Hello, connection: Connection) -> None:
         self._connections.append(connection)
@@ -168,3 +190,8 @@ class Leader:
     def _missing(self) -> str:
         here = {group.hello.node_rank for group in self.groups}
         return ", ".join(f"node {rank}" for rank in range(1, self._cluster.nnodes) if rank not in here)
+
+
+def _server(address: str, port: int) -> socket.socket:
+    family, *_, place = socket.getaddrinfo(address, port, type=socket.SOCK_STREAM)[0]
+    return socket.create_server(place, family=family)

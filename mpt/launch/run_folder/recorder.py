@@ -7,7 +7,6 @@ from pathlib import Path
 
 from mpt.checkpoint.durable import atomic_file
 from mpt.config import Config, dump_config
-from mpt.config.secrets import redact, split_secrets
 from mpt.launch.root_cause import failed
 from mpt.launch.run_folder.claim import Claim
 from mpt.launch.run_folder.provenance import describe_launch
@@ -24,14 +23,16 @@ _REPORT_SECONDS = 60.0
 class RunRecorder:
     """Writes to the run folder. Until workers have trained, all that was written can be rolled back."""
 
-    def __init__(self, claim: Claim, config: Config, say: Callable[[str], None]) -> None:
+    def __init__(
+        self, claim: Claim, config: Config, say: Callable[[str], None], config_file: Path | None = None
+    ) -> None:
         self.folder = folder = claim.folder
         self.resumed = claim.resumed
         self.training = False  # the current workers are past set-up
         self.trained = False  # some workers of this launch have taken a step
         self.say = say
         self.trackers: TrackerProcesses | None = None
-        self._config, self._secrets = split_secrets(config)
+        self._config, self._config_file = config, config_file
         last = last_event(folder.launcher_events, Launched, Ended)
         self._was_completed = isinstance(last, Ended) and last.status == "completed"
         self._snapshot = FolderSnapshot(claim)
@@ -55,9 +56,7 @@ class RunRecorder:
 
     def begin(self, restart: int) -> None:
         self.training = False
-        launched = describe_launch(self._config, restart, self.folder)
-        launched.command = [redact(word, self._secrets) for word in launched.command]
-        self.write(launched)
+        self.write(describe_launch(self._config, restart, self.folder, self._config_file))
 
     def write(self, event: Event) -> None:
         self._try(_append, self.folder, event)

@@ -7,13 +7,14 @@ from mpt.checkpoint.store import newest_whole
 from mpt.config import Config, with_overrides
 from mpt.config.compare import differences, portable
 from mpt.config.relocation import locations, relocated
+from mpt.config.secrets import secret_keys
 from mpt.errors import InputError
 from mpt.launch.run_folder.claim import holds_run, resume_command
 from mpt.runs.events import Ended, Launched, Note, Started
 from mpt.runs.folder import RunFolder
 from mpt.runs.migration import read_run_config
 from mpt.runs.reader import last_event
-from mpt.runs.saved_config import load_saved_config, recorded_folder
+from mpt.runs.saved_config import load_saved_config, recorded_folder, unsaved_keys, with_unsaved_secrets
 from mpt.runs.units import listed
 
 
@@ -34,7 +35,18 @@ def resumed_config(folder: RunFolder, overrides: list[str]) -> Config:
     if workdir == saved.workdir:
         return with_overrides(saved, overrides)
     others = [override for override in overrides if override.partition("=")[0].strip() != "workdir"]
-    return with_overrides(relocated(saved, saved.workdir, workdir), others)
+    return with_overrides(with_unsaved_secrets(folder, relocated(saved, saved.workdir, workdir)), others)
+
+
+def missing_secret_notes(folder: RunFolder, config: Config) -> list[Note]:
+    """Warn of credentials that the run had, and that this resume has not been given."""
+    if not (missing := [key for key in unsaved_keys(folder) if key not in secret_keys(config)]):
+        return []
+    message = (
+        f"This resume goes on without the credentials in {listed(missing)}, as mpt never saves those. "
+        f"If they are needed, add {missing[0]}=VALUE to the command."
+    )
+    return [Note(severity="warning", code="secret-missing", message=message)]
 
 
 def relocation_notes(folder: RunFolder, config: Config) -> list[Note]:

@@ -16,6 +16,7 @@ from mpt.launch.signals import Signals
 from mpt.launch.workers.processes import is_alive, kill_processes
 from mpt.launch.workers.state import GroupState, WorkerState
 from mpt.launch.workers.torchrun import EXIT_CODES_FILE, LOG_FILE, Rendezvous, start_torchrun
+from mpt.redaction import redact, redact_stream
 from mpt.worker.heartbeat import JOB_FILE, Heartbeat, WorkerFiles
 from mpt.worker.job import ExitReport, Job
 
@@ -36,6 +37,7 @@ class _Worker:
         with contextlib.suppress(AttributeError, OSError):
             fcntl.fcntl(self.pipe, fcntl.F_SETPIPE_SZ, _PIPE_BYTES)
         self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
+        self._held = ""  # output that may be the start of a credential
 
     def update(self) -> str:
         """Bring `state` up to date, and return new output."""
@@ -45,7 +47,9 @@ class _Worker:
         # In this order, a worker that reports and then exits is never taken for one that was killed.
         state.gone = state.gone or not is_alive(self.pid or 0)
         if state.exit_report is None and self.files.exit_report.exists():
-            state.exit_report = ExitReport.model_validate_json(self.files.exit_report.read_bytes())
+            report = state.exit_report = ExitReport.model_validate_json(self.files.exit_report.read_bytes())
+            report.message = redact(report.message)
+            report.traceback = report.traceback and redact(report.traceback)
         text = self.read()
         if self.heartbeat.beats != state.beats:
             state.at_prompt = False
@@ -54,11 +58,13 @@ class _Worker:
         state.beats, state.phase = self.heartbeat.beats, self.heartbeat.phase
         return text
 
-    def read(self) -> str:
-        try:
-            return self._decoder.decode(os.read(self.pipe, _PIPE_BYTES))
-        except BlockingIOError:
-            return ""
+    def read(self, last: bool = False) -> str:
+        """Return new output, without credentials."""
+        text = ""
+        with contextlib.suppress(BlockingIOError):
+            text = self._decoder.decode(os.read(self.pipe, _PIPE_BYTES))
+        text, self._held = redact_stream(self._held + text)
+        return text + self._held if last else text
 
     def ask_for_stack(self) -> bool:
         if self.pid is None or self.state.ended or not self.files.stack.exists():
@@ -141,7 +147,7 @@ class LocalWorkerGroup:
         kill_processes(self._scratch)
         self._torchrun.wait()
         for worker in self._workers:
-            if text := worker.read():
+            if text := worker.read(last=True):
                 state.output.append((worker.state.rank, text))
             os.close(worker.pipe)
         return state

@@ -1,8 +1,11 @@
 """The command line and the environment that start one host's workers."""
 
+import contextlib
+import ipaddress
 import os
 import re
 import shlex
+import socket
 import subprocess
 import sys
 from collections.abc import Mapping, Sequence
@@ -59,6 +62,7 @@ class Rendezvous:
     node_rank: int
     endpoint: str
     address: str  # this host's own, on the network that reaches the others
+    store: socket.socket | None = None  # on node 0: listening at `endpoint`, for torchrun to take over
 
 
 def start_torchrun(job: Job, worker: Sequence[str], rendezvous: Rendezvous | None) -> subprocess.Popen[bytes]:
@@ -81,26 +85,23 @@ def start_torchrun(job: Job, worker: Sequence[str], rendezvous: Rendezvous | Non
             "--rdzv-backend=static",
             f"--rdzv-endpoint={rendezvous.endpoint}",
         ]
+    store = rendezvous and rendezvous.store
     command = [
-        *(
-            sys.executable,
-            "-P",
-            "-m",
-            "mpt.launch.workers.agent",
-            str(job.scratch / EXIT_CODES_FILE),
-            *options,
-        ),
+        *(sys.executable, "-P", "-m", "mpt.launch.workers.agent", str(job.scratch / EXIT_CODES_FILE)),
+        str(store.fileno()) if store else "",
+        *options,
         f"--nproc-per-node={len(job.workers)}",
         "--max-restarts=0",
         f"--log-dir={job.scratch / 'torchrun'}",
         *("--no-python", "/bin/sh", str(script)),
     ]
-    with (job.scratch / LOG_FILE).open("wb") as log:
+    with (job.scratch / LOG_FILE).open("wb") as log, store or contextlib.nullcontext():
         return subprocess.Popen(
             [*IGNORING_SIGNALS, *command],
             env=worker_environment(os.environ, job, rendezvous),
             stdout=log,
             stderr=subprocess.STDOUT,
+            pass_fds=[store.fileno()] if store else [],
             start_new_session=True,
         )
 
@@ -135,10 +136,10 @@ def worker_environment(
     interface = interface_of(rendezvous.address if rendezvous else "127.0.0.1")
     if rendezvous is None:
         environment["TORCH_DISABLE_SHARE_RDZV_TCP_STORE"] = "1"
-        environment.pop("GLOO_SOCKET_IFNAME", None)
-    if interface:
-        environment.setdefault("GLOO_SOCKET_IFNAME", interface)
-        environment.setdefault("NCCL_SOCKET_IFNAME", interface)
+    local = rendezvous is None or ipaddress.ip_address(rendezvous.address).is_loopback
+    for name in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"):
+        if interface and (local or name not in environment):
+            environment[name] = interface
     return environment
 
 

@@ -16,7 +16,7 @@ from typing import Any
 from pydantic import BaseModel
 
 from mpt.config import Config
-from mpt.config.secrets import redact, split_secrets
+from mpt.config.secrets import remember_secrets, without_secrets
 from mpt.errors import InputError
 from mpt.runs.events import Note, Severity, Status
 from mpt.runs.folder import RunFolder, replacing
@@ -45,7 +45,8 @@ class EventForwarder:
 
     def __init__(self, job: TrackerJob) -> None:
         self._job, self._folder = job, RunFolder(job.run_dir)
-        self._config, self._secrets = split_secrets(job.config)
+        remember_secrets(job.config)
+        self._config = without_secrets(job.config)
         self._state_file = self._folder.tracker_state(job.name)
         self._state: dict[str, Any] = {"id": None, "offset": 0}
         with contextlib.suppress(OSError, ValueError):
@@ -95,7 +96,7 @@ class EventForwarder:
             draft.write_text(json.dumps(self._state))
 
     def _tell(self, severity: Severity, text: str) -> None:
-        message = redact(f"log.{self._job.name}: {text}", self._secrets)
+        message = f"log.{self._job.name}: {text}"
         with (
             contextlib.suppress(OSError),
             contextlib.closing(EventWriter(self._folder.launcher_events)) as file,

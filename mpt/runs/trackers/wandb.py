@@ -4,6 +4,7 @@ from typing import Any
 
 import wandb
 
+from mpt.config.secrets import without_secrets
 from mpt.runs.events import Event, Status
 from mpt.runs.trackers import TrackedRun
 from mpt.runs.trackers.scalars import TaggedScalars
@@ -18,7 +19,7 @@ class WandbTracker:
             "resume": "allow",
             "allow_val_change": True,
         }
-        config = run.config.model_dump(mode="json") | given.get("config", {})
+        config = run.config.model_dump(mode="json") | without_secrets(given.get("config", {}))
         options: dict[str, Any] = defaults | given | {"config": config, "reinit": "finish_previous"}
         self._run = wandb.init(**options)
         self.id: str = self._run.id

@@ -2,11 +2,13 @@
 
 import contextlib
 import os
+import re
 import shutil
 import signal
 import socket
 import subprocess
 import uuid
+from pathlib import Path
 
 import pytest
 
@@ -29,6 +31,40 @@ def endpoint():
 
 def node(rank, endpoint, nnodes=2):
     return "--nnodes", nnodes, "--node-rank", rank, "--rdzv-endpoint", endpoint
+
+
+def listening(command):
+    """The addresses on which a command's processes accept connections, in whichever network namespace."""
+    found = set()
+    for process in command.processes():
+        own = {os.readlink(file) for file in Path(f"/proc/{process.pid}/fd").iterdir() if file.exists()}
+        for table, family in (("tcp", socket.AF_INET), ("tcp6", socket.AF_INET6)):
+            path = Path(f"/proc/{process.pid}/net/{table}")
+            for row in map(str.split, path.read_text().splitlines()[1:] if path.exists() else []):
+                if row[3] == "0A" and f"socket:[{row[9]}]" in own:
+                    words = re.findall(".{8}", row[1].partition(":")[0])
+                    found.add(socket.inet_ntop(family, b"".join(bytes.fromhex(w)[::-1] for w in words)))
+    return found
+
+
+def test_hosts_on_loopback_listen_there_alone_and_resume_with_the_runs_own_defaults(
+    project, remote, endpoint
+):
+    for host in (project, remote):
+        file = host.folder / "train.yaml"
+        file.write_text(file.read_text().replace(", batch_size: 12", ""))
+    project.train("train.epochs=1", "train.batch_size=12")  # as if 12 had been the default then
+    held = project.order(faulty.wait, step=10)
+    with (
+        remote.start(*node(1, endpoint)) as second,
+        project.start("--auto-resume", *node(0, endpoint)) as first,
+    ):
+        first.wait_until(held.exists)
+        assert listening(first) == listening(second) == {"127.0.0.1"}
+        held.unlink()
+        first.wait()
+        second.wait()
+    assert_plain_loops_weights(project.weights())
 
 
 def test_unequal_hosts_survive_a_remote_crash_and_match_one_process(project, remote, endpoint):
@@ -170,15 +206,19 @@ def test_a_cut_link_ends_the_run_and_it_resumes_from_node_0s_folder_alone(projec
     here, there = ({"program": ("ip", "netns", "exec", name, MPT)} for name in namespaces)
     settings, endpoint = ("distributed.timeout=5s", "checkpoint.every=4"), "10.77.0.1:29400"
     held = project.order(faulty.wait, step=10)
-    with (
-        project.start(*settings, *node(0, endpoint), **here) as first,
-        remote.start(*settings, *node(1, endpoint), **there) as second,
-    ):
-        first.wait_until(held.exists)
-        ip("-n", namespaces[1], "link", "set", "wire", "down")
-        held.unlink()
-        first.wait(1, timeout=60)
-        second.wait(1, timeout=60)
+    with project.start(*settings, *node(0, endpoint), **here) as first:
+        token = first.wait_until(lambda: re.search(r"MPT_JOIN_TOKEN=(\w+)\n", first.output))[1]
+        stranger = remote.train(*node(1, endpoint), env={"MPT_JOIN_TOKEN": "a guess"}, status=2, **there)
+        assert "another MPT_JOIN_TOKEN" in stranger.stderr
+        here["env"] = there["env"] = {"MPT_JOIN_TOKEN": token}
+        with remote.start(*settings, *node(1, endpoint), **there) as second:
+            first.wait_until(held.exists)
+            assert (listening(first), listening(second)) == ({"10.77.0.1"}, {"10.77.0.2"})
+            ip("-n", namespaces[1], "link", "set", "wire", "down")
+            held.unlink()
+            first.wait(1, timeout=60)
+            second.wait(1, timeout=60)
+    assert not any(token.encode() in (content or b"") for content in project.contents().values())
     assert "Lost node 1" in first.output
     assert "link is cut" in project.events("ended")[0]["message"]
     assert "Lost node 0" in second.output

@@ -1,0 +1,123 @@
+"""Recognising tokens, keys and passwords, and hiding those that this process has seen in any text."""
+
+import functools
+import json
+import os
+import re
+import shlex
+from collections.abc import Iterable, Iterator, Sequence
+from urllib.parse import unquote
+
+HIDDEN = "***"
+
+# Names are matched in snake case, by their last words.
+_PASSWORD = re.compile(r"(.*_)?(\w*password|passwd|passphrase|pass_phrase|(db|user|ftp|smtp)_(pass|pwd))")
+_CREDENTIAL = re.compile(
+    r"(.*_)?(secrets?|credentials?|creds|authorization|cookies?|bearer"
+    r"|(api|access|secret|private|account|auth|client|licen[cs]e|subscription|encryption|signing|wandb)_?keys?"
+    r"|(api|access|secret|private|auth|bearer|refresh|session|join|hf|hub|github|tracking)_?token)"
+)
+_BARE = re.compile(r"token|pwd|pass|(.*_)?auth")
+_DOUBTFUL = re.compile(r"(.*_)?(token|key|sig|signature|pat)")
+_ORDINARY = re.compile(r"(.*_)?((pad|eos|bos|unk|sep|cls|mask|start|end|stop)_token|(metric|sort|cache)_key)")
+_VOCABULARY = re.compile(r"<.*>|\[.*]", re.DOTALL)
+_KEY_FILE = re.compile(r"[\w ~./-]+\.(json|pem|key|txt|ya?ml|ini|toml)")
+_WORDS = re.compile(r"[a-z]{1,15}\d{0,3}([_./@-]([a-z]{1,15}\d{0,3}|\d{1,3}))*", re.IGNORECASE)
+_ISSUED = re.compile(
+    r"\b(?:hf_[A-Za-z0-9]{20,}|gh[pousr]_[A-Za-z0-9]{20,}|(?:github_pat_|wandb_v1_|glpat-|xox[abp]-)[\w-]{20,}"
+    r"|sk-[\w-]*[A-Za-z0-9]{20}[\w-]*|AKIA[A-Z0-9]{16}|AIza[\w-]{35}|(?<=Bearer )[\w.~+/=-]{12,})"
+    r"|-----BEGIN [A-Z ]*PRIVATE KEY-----[^-]*"
+)
+_LOGIN = re.compile(r"(?<=://)(?:[^/\s:@]*:([^/\s]+)|([^/\s:@]{16,}))@")
+_PARAMETER = re.compile(r"(?<![\w-])([\w-]+)=(?=([^&;\s]+))")
+_ENTRY = re.compile(r"""(?<![\w-])([\w-]+)["']?: *(?=("[^"]+"|'[^']+'|[^\s,\]}]+))""")
+_SHORTEST = 4  # hiding a shorter value wherever it occurs would garble the text around it
+_WORD_SIZED = 12
+
+_seen: set[str] = set()
+
+
+def is_secret(name: str, value: object) -> bool:
+    """Return whether a setting is a credential, by its name or by the form of its value."""
+    name = re.sub(r"(?<=[a-z])(?=[A-Z])|[-.]", "_", name).lower()
+    if isinstance(value, list | tuple | dict):  # such as auth: [user, password]
+        return bool(value) and (name == "auth" or bool(_CREDENTIAL.fullmatch(name)))
+    if isinstance(value, int):  # a small one is rather a class, as in label2id: {password: 3}
+        return value >= 1000 and bool(_PASSWORD.fullmatch(name))
+    if not isinstance(value, str) or not value:
+        return False
+    if _PASSWORD.fullmatch(name) or _ISSUED.fullmatch(value):
+        return True
+    if _ORDINARY.fullmatch(name) or _VOCABULARY.fullmatch(value) or _KEY_FILE.fullmatch(value):
+        return False
+    if _CREDENTIAL.fullmatch(name):
+        return True
+    if _BARE.fullmatch(name):
+        return len(value) > 5 and not value.startswith("/")
+    if not _DOUBTFUL.fullmatch(name) or re.search(r"\s", value):
+        return False
+    if name.endswith("token"):
+        return len(value) >= 16 or (len(value) >= 8 and bool(re.search(r"\d", value)))
+    return len(value) >= (12 if re.search(r"\d", value) else 32) and not _WORDS.fullmatch(value)
+
+
+def split_text(text: str) -> tuple[str, list[str]]:
+    """Return a URL or a connection string without the credentials inside it, and those credentials."""
+    found = [password or token for password, token in _LOGIN.findall(text)]
+    text = _LOGIN.sub("", text)
+    for name, value in _PARAMETER.findall(text):
+        if is_secret(name, value):
+            found.append(value)
+            text = re.sub(rf"{re.escape(f'{name}={value}')}[&;]?", "", text)
+    return _ISSUED.sub("", text), [*found, *_ISSUED.findall(text)]
+
+
+def secrets_in_arguments(words: Sequence[str]) -> Iterator[str]:
+    """Yield the credentials in a command line, which need not be a valid one."""
+    for before, word in zip(["", *words], words, strict=False):
+        name, _, value = (part.strip() for part in word.partition("="))
+        pairs = [(name.rpartition(".")[2].lstrip("-"), value), *_ENTRY.findall(word)]
+        if before.startswith("--") and "=" not in before:
+            pairs.append((before.lstrip("-"), word))
+        for name, value in pairs:
+            if value not in ("null", "true", "false") and is_secret(name, value := value.strip("\"'")):
+                yield value
+        if not re.match(r"[\w.]+=[\[{]", word):
+            yield from split_text(word.partition("=")[2] if re.match(r"[\w.-]+=", word) else word)[1]
+
+
+def remember(secrets: Iterable[str]) -> None:
+    """Have `redact` hide these from now on, also as Python, JSON, a shell or a URL would quote them."""
+    for secret in secrets:
+        quoted = (repr(secret)[1:-1], json.dumps(secret)[1:-1], shlex.quote(f" {secret}")[2:-1])
+        _seen.update(form for form in (secret, unquote(secret), *quoted) if len(form) >= _SHORTEST)
+
+
+def remember_environment() -> None:
+    """Have `redact` hide the credentials of the environment, such as HF_TOKEN."""
+    for name, value in os.environ.items():
+        found = [value] if is_secret(name, value) else split_text(value)[1]
+        remember(secret for secret in found if len(secret) >= 8)
+
+
+def redact(text: str) -> str:
+    """Return `text` without any credential that this process has seen."""
+    return _pattern(frozenset(_seen)).sub(HIDDEN, text) if _seen else text
+
+
+def redact_stream(text: str) -> tuple[str, str]:
+    """Redact a piece of a stream. Returns what may be shown, and an end that must wait for the next piece."""
+    text = redact(text)
+    ends = (size for each in _seen for size in range(1, len(each)) if text.endswith(each[:size]))
+    cut = len(text) - max(ends, default=0) if text else 0
+    return text[:cut], text[cut:]
+
+
+@functools.lru_cache(maxsize=1)
+def _pattern(secrets: frozenset[str]) -> re.Pattern[str]:
+    """A short secret is hidden only as a whole word, so that 1234 spares a loss of 0.12345."""
+    forms = (
+        re.escape(each) if len(each) >= _WORD_SIZED else rf"(?<![^\W_])(?<!\d\.){re.escape(each)}(?![^\W_])"
+        for each in sorted(secrets, key=len, reverse=True)
+    )
+    return re.compile("|".join(forms))

@@ -1,0 +1,86 @@
+import pytest
+
+from mpt import redaction
+from mpt.config import dump_config, load_config, parse_config
+from mpt.config.compare import differences, portable
+from mpt.config.secrets import secret_keys, with_secrets_of, without_secrets
+from mpt.errors import InputError
+
+SECRET = "s3cr3t-Zq81xLmw0Pa"
+
+
+@pytest.fixture(autouse=True)
+def nothing_seen(monkeypatch):
+    monkeypatch.setattr(redaction, "_seen", set())
+
+
+def config(folder, args):
+    return parse_config({"model": {"target": "net.py:Net", "args": args}, "data": {"train": "a.npz"}}, folder)
+
+
+@pytest.mark.parametrize(
+    "args",
+    [
+        *(
+            {name: SECRET}
+            for name in ("token", "use_auth_token", "apiKey", "key", "service_token", "PASSWORD")
+        ),
+        {"storage_options": {"aws_secret_access_key": SECRET, "region": "eu"}},
+        {"headers": [{"Authorization": f"Bearer {SECRET}"}, {"X-API-Key": SECRET}]},
+        {"auth": ["me", SECRET]},
+        {"url": f"postgresql://me:{SECRET}@db/rows"},
+        {"url": f"https://store/rows?part=1&sig={SECRET}"},
+        {"dsn": f"host=db password={SECRET}"},
+        {"anything": [f"hf_{'a1' * 15}"], "secret": SECRET, "classes": {0: "cat"}},
+    ],
+)
+def test_a_credential_is_not_saved_compared_or_shown_and_can_be_put_back(tmp_path, args):
+    given = config(tmp_path, args)
+    for text in (dump_config(given), str(portable(given)), redaction.redact(repr(given))):
+        assert SECRET not in text and "hf_a1" not in text
+    assert not differences(args, without_secrets(args))
+    if "anything" not in args:
+        assert with_secrets_of(given, without_secrets(given), secret_keys(given)) == given
+
+
+def test_ordinary_keys_are_no_secrets(tmp_path):
+    args = {
+        "pad_token": "PADDING_TOKEN_0001",
+        "eos_token": "</s>",
+        "image_token": "<|image_placeholder_1|>",
+        "token": True,
+        "new_tokens": ["<tool>"],
+        "max_tokens": 4096,
+        "metric_key": "eval_validation_accuracy_top5",
+        "feature_key": "encoder.layers.11.hidden_state",
+        "key": "input_ids",
+        "label2id": {"password": 0, "secret": 1},
+        "credentials": "service-account.json",
+        "repository": "ssh://git@host/sk-learn-experiments-of-the-year?key=main",
+    }
+    assert without_secrets(config(tmp_path, args)).model.args == args
+
+
+@pytest.mark.parametrize(
+    ("line", "override"),
+    [
+        ("", f"model.token={SECRET}"),
+        ("", f"model.args={{token: {SECRET}, a: [}}"),
+        ("", f"train.epochs=https://me:{SECRET}@host"),
+        (f"seed: {{notes: {'x' * 45}, password: {SECRET}}}", "name=a"),
+        (f"log: {{wandb: {{api_key: {SECRET}: 1}}}}", "name=a"),
+    ],
+)
+def test_an_error_in_the_config_shows_no_credential(tmp_path, line, override):
+    (tmp_path / "train.yaml").write_text(f"model: mlp\ndata: {{train: a.npz}}\n{line}\n")
+    with pytest.raises(InputError) as refused:
+        load_config(tmp_path / "train.yaml", [override])
+    assert SECRET[:6] not in str(refused.value)
+
+
+def test_a_credential_is_hidden_wherever_a_stream_is_cut_and_numbers_are_spared():
+    redaction.remember([SECRET, "1234"])
+    text = f"with {SECRET} and 1234, loss 0.1234\n"
+    for cut in range(text.index(" and")):
+        shown, held = redaction.redact_stream(text[:cut])
+        assert shown + redaction.redact_stream(held + text[cut:])[0] == "with *** and ***, loss 0.1234\n"
