@@ -68,12 +68,15 @@ class Group:
         if self.size == 1:
             return [value]
         own = serialize(value)
-        sizes = self.gather_integers(len(own))
-        padded = torch.frombuffer(own.ljust(max(sizes)), dtype=torch.uint8)
-        messages = [torch.empty_like(padded) for _ in sizes]
-        with as_peer_lost():
-            dist.all_gather(messages, padded, group=self.handle)
+        sizes = [int(size) for size in self._all_gather(torch.tensor([len(own)], device="cpu"))]
+        messages = self._all_gather(torch.frombuffer(own.ljust(max(sizes)), dtype=torch.uint8))
         return [deserialize(each[:size].numpy().data) for each, size in zip(messages, sizes, strict=True)]
+
+    def _all_gather(self, own: Tensor) -> list[Tensor]:
+        tensors = [torch.empty_like(own) for _ in range(self.size)]
+        with as_peer_lost():
+            dist.all_gather(tensors, own, group=self.handle)
+        return tensors
 
     def gather_integers(self, value: int) -> list[int]:
         """Like `gather`, in one collective."""
