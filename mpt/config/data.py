@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal
 from pydantic import Field, PlainValidator, SerializeAsAny
 
 from mpt.config.section import Conflict, Section
-from mpt.config.sources import FileSource
+from mpt.config.sources import FileSource, Reading
 from mpt.config.targets import Target, is_target
 from mpt.config.values import AutoNatural, BelowOne, Count, Folded, Text, fold_name
 
@@ -77,7 +77,9 @@ class DataConfig(Section):
     image_size: Count | None = Field(
         None, description="Images: the side in pixels. By default the model's own, or 64 if it names none."
     )
-    augment: bool = Field(True, description="Images: crop and mirror training images at random.")
+    augment: bool = Field(True, description="Images: crop training images at random.")
+    mirror: bool = Field(False, description="Images: whether `augment` also mirrors half of them.")
+    reading: Reading = Field(default_factory=Reading, description="The rules by which files become samples.")
 
     def _conflicts(self) -> Iterator[Conflict]:
         if self.val is not None and self.val_fraction:

@@ -1,12 +1,17 @@
 """Data that mpt reads from files itself, with no Python from the user."""
 
+import io
+import re
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 
-from mpt.config.values import expecting
+from mpt.config.section import Section
+from mpt.config.values import Positive, expecting
 
-SourceFormat = Literal["auto", "idx", "npz", "text", "json", "csv", "parquet", "arrow", "datasets", "images"]
+SourceFormat = Literal[
+    "auto", "idx", "npz", "text", "json", "csv", "xlsx", "parquet", "arrow", "datasets", "images"
+]
 
 
 def _other_name(meaning: str) -> Any:
@@ -48,6 +53,54 @@ Delimiter = Annotated[
 ]
 
 
+def _known_encoding(name: str) -> str:
+    try:
+        io.TextIOWrapper(io.BytesIO(), name)
+    except (LookupError, ValueError):
+        raise ValueError(
+            f"expected a text encoding that Python knows, such as cp1252, got {name!r}"
+        ) from None
+    return name
+
+
+def _metric_word(name: str) -> str:
+    if not re.fullmatch(r"[A-Za-z0-9][\w-]*", name, re.ASCII) or re.match("ema(_|$)", name):
+        raise ValueError(f"expected letters, digits, - and _, and another word than ema, got {name!r}")
+    return name
+
+
+Weight = Annotated[
+    Positive | None, Field(description="In a list under `data.train`: this source's share of the samples.")
+]
+SourceName = Annotated[
+    Annotated[str, AfterValidator(_metric_word)] | None,
+    Field(description="What to call this source. Under `data.val`, it is also scored as `val_NAME_loss`."),
+]
+
+
+class Reading(Section):
+    """The rules by which files become samples."""
+
+    splits: Literal["pick", "join"] = Field(
+        "pick", description="`join` reads files, folders and rows that are named train and test as one."
+    )
+    copies: Literal["together", "apart"] = Field(
+        "together", description="`apart` lets `val_fraction` hold out copies of training samples."
+    )
+    labels: Literal["written", "loose"] = Field(
+        "written", description="`loose` reads the label 007 as 7, and takes n/a or a;b for a class."
+    )
+    turns: Literal["marked", "all"] = Field(
+        "marked", description="`all` also learns answers that are empty, or marked as in `loss: false`."
+    )
+    fields: Literal["all", "basic"] = Field(
+        "all", description="`basic` leaves out a layout's further fields, such as Alpaca's `history`."
+    )
+    dropped: Literal["refuse", "warn"] = Field(
+        "refuse", description="What to do where a part of a record would not reach the model."
+    )
+
+
 class FileSource(BaseModel):
     """Files of records, text, images or arrays, or a data set on the Hugging Face Hub."""
 
@@ -55,11 +108,15 @@ class FileSource(BaseModel):
 
     path: str = Field("", description="A file, a folder or a glob. Either this or `hf` is required.")
     hf: str | None = Field(None, min_length=1, description="A data set on the hub, or a local copy of one.")
-    subset: str | None = Field(None, description="With `hf`: the data set's configuration, such as `sst2`.")
+    subset: str | None = Field(
+        None,
+        description="A hub data set's configuration, such as `sst2`; a workbook's sheet; "
+        "or the key of a JSON object that holds the records.",
+    )
     revision: str | None = Field(None, description="With `hf`: a branch, a tag or a commit.")
     split: str | None = Field(
         None,
-        description="Of a hub data set or a saved one. By default train; for data.val, validation or test.",
+        description="Where the source has several. By default train; for data.val, validation or test.",
     )
     labels: str | None = Field(
         None, description="The labels file of IDX images. By default it is found by the usual naming."
@@ -83,9 +140,17 @@ class FileSource(BaseModel):
         None, description="Between a table's columns: one character, or `tab`. By default the header's."
     )
     quoted: bool | None = Field(None, description="`false` for a table in which quotes are plain text.")
+    encoding: Annotated[str, AfterValidator(_known_encoding)] | None = Field(
+        None, description="Of a text file, such as `cp1252` for Excel's CSV. By default UTF-8 or UTF-16."
+    )
+    label_separator: str | None = Field(
+        None, min_length=1, description="What stands between several labels in one cell, such as `;`."
+    )
+    weight: Weight = None
+    name: SourceName = None
 
     @property
-    def name(self) -> str:
+    def origin(self) -> str:
         return self.hf or self.path
 
     @model_validator(mode="after")

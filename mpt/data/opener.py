@@ -24,6 +24,7 @@ from mpt.data.records.labels import LabelIndex
 from mpt.data.seeding import seed_like_a_script
 from mpt.data.source import Source, Subset
 from mpt.errors import InputError, MptError
+from mpt.runs.events import Note
 
 
 @dataclass(frozen=True)
@@ -46,7 +47,8 @@ class SourceOpener:
             return train.for_training(), None
         same = val_collate == settings.collate
         whole = train if same else self.open(settings.train, val_collate, "data.train")
-        kept, held = _hold_out(train.size, settings.val_fraction)
+        marks = train.marks() if settings.reading.copies == "together" else None
+        kept, held = _hold_out(train.size, settings.val_fraction, marks)
         return Subset(train.for_training(), kept), Subset(whole, held)
 
     def sample_weights(self, train: Source) -> np.ndarray | None:
@@ -54,9 +56,8 @@ class SourceOpener:
         dataset, fraction = self.datasets["data.train"], self.config.data.val_fraction
         if self.config.data.sample_weights is None:
             return None
-        return weigh_samples(
-            self.config, train, dataset, _hold_out(len(dataset), fraction)[0] if fraction else None
-        )
+        kept = train.indices if fraction and isinstance(train, Subset) else None
+        return weigh_samples(self.config, train, dataset, kept)
 
     def open(self, given: Target | FileSource, collate: Target | None, key: str) -> Source:
         config, pretrained = self.config, self.pretrained
@@ -70,7 +71,9 @@ class SourceOpener:
             dataset = FileSource.model_validate({"path": str(config.workdir / dataset)})
         source: Source
         if isinstance(dataset, FileSource):
-            source = opened = self._open_files(RecordSet.find(dataset, key, pretrained, self.kinds))
+            source = opened = self._open_files(
+                RecordSet.find(dataset, key, pretrained, self.kinds, reading=config.data.reading)
+            )
             dataset = Rows(opened)
             if function is not None:
                 source = DatasetSource(dataset, function, config.seed)
@@ -105,7 +108,8 @@ def fingerprint(train: Source, val: Source | None) -> dict[str, Any]:
     }
 
 
-def _hold_out(size: int | None, fraction: float) -> tuple[np.ndarray, np.ndarray]:
+def _hold_out(size: int | None, fraction: float, marks: np.ndarray | None) -> tuple[np.ndarray, np.ndarray]:
+    """Return the samples to train on and those to hold out. Samples with one mark stay on one side."""
     if size is None:
         raise InputError("data.val_fraction cannot split a stream. Give data.val.")
     count = max(1, round(size * fraction))
@@ -114,7 +118,28 @@ def _hold_out(size: int | None, fraction: float) -> tuple[np.ndarray, np.ndarray
     # Not the run's seed, so that runs with different seeds are scored on the same samples. RandomState,
     # unlike Generator, promises the same numbers in every NumPy version.
     order = np.random.RandomState(0).permutation(size)
-    return np.sort(order[count:]), np.sort(order[:count])
+    if marks is None or (marks == marks[0]).all():
+        return np.sort(order[count:]), np.sort(order[:count])
+    _, firsts, groups, sizes = np.unique(marks, return_index=True, return_inverse=True, return_counts=True)
+    # A group of copies comes where its first sample does, so that its size does not make it likelier.
+    queue = groups[order[firsts[groups[order]] == order]]
+    queue = queue[sizes[queue] <= max(count, sizes.min())][: len(sizes) - 1]
+    held = np.isin(groups, queue[: 1 + np.abs(np.cumsum(sizes[queue]) - count).argmin()])
+    return np.flatnonzero(~held), np.flatnonzero(held)
+
+
+def overlap_notes(train: Source, val: Source | None) -> list[Note]:
+    """Say how many validation samples are copies of training samples, if any are."""
+    if val is None or (held := val.marks()) is None or (trained := train.marks()) is None:
+        return []
+    if not len(copies := np.flatnonzero(np.isin(held, trained))):
+        return []
+    message = (
+        f"{len(copies):,} of {len(held):,} validation samples are copies of training samples, so the "
+        f"validation metrics are too good. The first is sample {copies[0]}. Remove them from one side."
+    )
+    severity: Any = "warning" if len(copies) > 0.01 * len(held) else "info"
+    return [Note(severity=severity, code="validation-copies", message=message)]
 
 
 def _digest(source: Source, key: str) -> str | None:

@@ -9,14 +9,17 @@ from typing import Any
 
 from mpt import cache
 from mpt.config import FileSource
+from mpt.config.sources import Reading
+from mpt.data.batches import leaves
 from mpt.data.pretrained import Pretrained
 from mpt.data.readers import ArrayReader, OnRead, Reader, Record, TextReader, find_reader
+from mpt.data.readers.base import split_named
 from mpt.data.records.fields import folded
 from mpt.data.records.kinds import BadRecord, Kind
 from mpt.data.records.labels import label_warnings
 from mpt.data.records.layouts import TEXTS
 from mpt.data.records.shapes import Shape
-from mpt.data.records.survey import Survey
+from mpt.data.records.survey import INPUT_NAMES, Survey
 from mpt.errors import InputError
 from mpt.runs.events import Note
 from mpt.runs.units import listed, plural
@@ -52,22 +55,55 @@ class RecordSet:
         pretrained: Pretrained | None = None,
         kinds: Sequence[Kind] = (),
         answers: bool = True,
+        reading: Reading | None = None,
     ) -> "RecordSet":
-        return cls(source, key, *find_reader(source, key), pretrained, kinds, answers)
+        return cls(source, key, *find_reader(source, key, reading), pretrained, kinds, answers)
+
+    @property
+    def reading(self) -> Reading:
+        return self.reader.reading
+
+    def records(self, on_read: OnRead = lambda _: None) -> Iterator[Record]:
+        """Return the records as the files have them. Where a `split` field names several, those of one."""
+        records = self.reader.records(self.files, on_read)
+        if (chosen := self._rows_of_split) is None:
+            return records
+        column, split = chosen
+        return (record for record in records if _split_of(record, column) == split)
+
+    @cached_property
+    def _rows_of_split(self) -> tuple[str, str] | None:
+        """The field that names each record's split, and the split to read."""
+        reader, splits = self.reader, list[str]()
+        first = None if isinstance(reader, TextReader) else next(reader.records(self.files), None)
+        if reader.split is not None:
+            return None
+        column = next((key for key in first.fields if folded(key) == "split"), None) if first else None
+        if column and reader.picks_split and "split" not in map(folded, self.source.ignore or ()):
+            key = [cache.stamps(self.files), self.source.model_dump()]
+            if not (splits := cache.recall("splits", key)):
+                splits = sorted({_split_of(record, column) for record in reader.records(self.files)})
+                cache.remember("splits", key, splits)
+        if column and splits and (self.source.split or (len(splits) > 1 and any(map(split_named, splits)))):
+            return column, reader.choose_split(splits)
+        if self.source.split is not None:
+            raise InputError(f"{self.key}.split does nothing for {self.source.origin}, which has no splits.")
+        return None
 
     @cached_property
     def shape(self) -> Shape:
         """The first record's shape, which all the others must have."""
-        names, ignore = self.source.fields, self.source.ignore or ()
-        first = None if isinstance(self.reader, TextReader) else next(self.reader.records(self.files), None)
-        if first is None:
-            return Shape(TEXTS, names)
+        records = self.records()
+        if isinstance(self.reader, TextReader) or (first := next(records, None)) is None:
+            return Shape(TEXTS, self.source, self.reading)
         with errors_at(first.place):
             if self.answers and list(first.fields) == ["image"]:
                 raise BadRecord(LOOSE_IMAGE)
-            shape = Shape.of(first.fields, names, ignore, answers=self.answers, kinds=self.kinds)
-        if shape.needs_no_template and not (self.pretrained and self.pretrained.tokenizer.chat_template):
-            return shape.without_template()
+            shape = Shape.of(first.fields, self.source, self.reading, answers=self.answers, kinds=self.kinds)
+        if self.source.label_separator and "label" not in shape.layout.checks and self.answers:
+            raise InputError(f"{self.key}.label_separator does nothing: the records have no label.")
+        if shape.layout.plain and not (self.pretrained and self.pretrained.tokenizer.chat_template):
+            return shape.with_layout(shape.layout.plain)
         return shape
 
     @property
@@ -88,7 +124,8 @@ class RecordSet:
 
     def identity(self) -> object:
         """All that the records depend on, besides the files' content."""
-        return [self.source.model_dump(), self.reader.split, self.shape.layout.title, self.answers]
+        title, keys = self.shape.layout.title, self.source.model_dump(exclude={"weight", "name"})
+        return [keys, self.reading.model_dump(), self.reader.split, title, self.answers]
 
     def read(self, kind: Kind, on_read: OnRead = lambda _: None) -> Iterator[tuple[dict[str, Any], Record]]:
         """Each record's checked fields under their standard names, with the record as the file has it.
@@ -97,13 +134,16 @@ class RecordSet:
         """
         shape, survey = self._shape_for(kind), Survey()
         judged = self.answers and kind in ("completion", "messages")
-        for record in self.reader.records(self.files, on_read):
+        for record in self.records(on_read):
             try:  # not `errors_at`, which would cost as much as all the rest
                 if kind == "image" and self.answers and list(record.fields) == ["image"]:
                     raise BadRecord(LOOSE_IMAGE)
                 fields, columns = shape.read(record.fields, record.folder), shape.columns(record.fields)
-                if judged and len(record.fields) > len(columns):
-                    self._refuse_rejected_answer(record.fields)
+                if len(record.fields) > len(columns):
+                    if judged:
+                        self._refuse_rejected_answer(record.fields)
+                    if self.answers and self.reading.dropped == "refuse":
+                        self._refuse_unread_input(record.fields, columns, fields)
             except BadRecord as fault:
                 raise InputError(f"{record.place}: {fault}.") from None
             survey.add(record.fields, columns, fields.get("label"), record.place)
@@ -132,7 +172,7 @@ class RecordSet:
             remarks = list(reader.remarks.values())
         else:
             kind = self.kind if self.kind in kinds else "text"
-            survey = self._surveyed(kind)
+            survey = self.survey(kind)
             used = [own if folded(own) == name else f"{own} (as {name})" for own, name in survey.used.items()]
             remarks = [
                 f"{plural(survey.records, 'record')}: {self._shape_for(kind).layout.title}.",
@@ -140,24 +180,25 @@ class RecordSet:
                 *survey.remarks,
             ]
             warnings += survey.field_warnings(key, kind, self.source.ignore or (), guessed)
-            warnings += label_warnings(survey.labels) if key == "data.train" else ()
+            warnings += label_warnings(survey.labels) if reader.trains else ()
             if absent := [
                 n for n in self.source.ignore or () if folded(n) not in map(folded, survey.ignored)
             ]:
                 message = f'{key}.ignore names "{absent[0]}", which no record has.'
                 warnings.append(Note(severity="warning", code="idle-ignore", message=message))
-        if classes and key == "data.train":
+        if classes and reader.trains:
             numbered = list(classes) == [str(index) for index in range(len(classes))]
             remarks.append(f"Classes, in order: {f'0 to {classes[-1]}' if numbered else listed(classes)}.")
         said = Note(severity="info", code="data-read", message=" ".join([words, *remarks]))
         return said, [*reader.notes, *warnings]
 
     def _shape_for(self, kind: Kind) -> Shape:
-        return self.shape.with_layout(TEXTS) if kind == "text" else self.shape
+        return self.shape.with_layout(TEXTS) if kind == "text" != self.kind else self.shape
 
     def _refuse_rejected_answer(self, fields: dict[str, Any]) -> None:
         ignored = map(folded, self.source.ignore or ())
-        for name in set(map(folded, fields)) & {"label", "labels"} - set(ignored):
+        marks = {"label", "labels", *(["kto_tag"] if self.reading.turns == "marked" else ())}
+        for name in set(map(folded, fields)) & marks - set(ignored):
             if any(folded(own) == name and folded(str(value)) == "false" for own, value in fields.items()):
                 raise BadRecord(
                     f'"{name}" is false, which marks an answer to avoid, and mpt would learn it. Remove such '
@@ -165,10 +206,32 @@ class RecordSet:
                     f"To learn every answer, set {self.key}.ignore: [{name}]"
                 )
 
+    def _refuse_unread_input(
+        self, record: dict[str, Any], columns: dict[str, str], read: dict[str, Any]
+    ) -> None:
+        """Raise if a field that the model is meant to see is neither read nor repeated in one that is."""
+        for key, value in record.items():
+            if key in columns.values() or not INPUT_NAMES.fullmatch(folded(key)):
+                continue
+            if folded(key) in map(folded, self.source.ignore or ()):
+                continue
+            seen = [text for text in leaves(read) if isinstance(text, str)]
+            for part in leaves(value):
+                if isinstance(part, bytes) or (
+                    isinstance(part, str)
+                    and part.strip() not in ("", "[]")
+                    and not any(part.strip() in text for text in seen)
+                ):
+                    raise BadRecord(
+                        f'the field "{key}" would not reach the model, which sees only '
+                        f"{' and '.join(columns.values())}. Join it to that, or map it with `fields`. "
+                        f"If it is not needed, set {self.key}.ignore: [{key}]"
+                    )
+
     def _survey_key(self, kind: Kind) -> object:
         return [cache.stamps(self.files), self.identity(), kind]
 
-    def _surveyed(self, kind: Kind) -> Survey:
+    def survey(self, kind: Kind) -> Survey:
         """The survey of this run's pass over the records, or of the earlier one that filled the cache."""
         if self._survey is None and (saved := cache.recall("surveys", self._survey_key(kind))):
             with contextlib.suppress(KeyError, TypeError):
@@ -178,3 +241,7 @@ class RecordSet:
                 pass
         assert self._survey is not None
         return self._survey
+
+
+def _split_of(record: Record, column: str) -> str:
+    return folded(str(record.fields.get(column) or ""))

@@ -30,6 +30,14 @@ class Source(ABC):
     def digest(self) -> str | None:
         """A cheap mark of the content, or None where the content cannot be had twice."""
 
+    def marks(self) -> np.ndarray | None:
+        """Return a 64-bit hash of each sample's input, by which its copies are known, if that is cheap."""
+        return None
+
+    def counted_tokens(self) -> int | None:
+        """Return how many tokens of all samples count in the loss, if that is known."""
+        return None
+
     def preserved(self, model: torch.nn.Module | None = None) -> AbstractContextManager[ObjectState]:
         """Undo what the fetches inside do to a user's data set. Any `model` that it holds is left alone."""
         return restored({})
@@ -98,6 +106,9 @@ class Subset(Source):
 
     def digest(self) -> str | None:
         return self.whole.digest()
+
+    def marks(self) -> np.ndarray | None:
+        return None if (marks := self.whole.marks()) is None else marks[self.indices]
 
     def preserved(self, model: torch.nn.Module | None = None) -> AbstractContextManager[ObjectState]:
         return self.whole.preserved(model)

@@ -13,7 +13,7 @@ from mpt.config.overrides import read_override_value
 from mpt.config.sources import FieldNames
 from mpt.errors import InputError
 
-OF_RECORDS = ("pack", "ignore")  # taken from the run's data for any file
+OF_RECORDS = ("pack", "ignore", "label_separator")  # taken from the run's data for any file
 OF_FORMAT = ("format", "delimiter", "quoted")  # for a file with the same suffix
 MAPPING = "'{path: a.tsv, quoted: false}'"
 
@@ -74,10 +74,11 @@ def explaining_keys(key: str, field: str | None = None) -> Iterator[None]:
 def _inherited(config: Config, path: str) -> dict[str, Any]:
     own = [source for source in (config.data.val, config.data.train) if isinstance(source, FileSource)]
     if same := [source for source in own if path and source.path == path]:
-        return same[0].model_dump()
+        return same[0].model_dump(exclude={"weight", "name"})
     if not own:
         return {}
     alike = Path(path).suffix and Path(path).suffix.lower() == Path(own[0].path).suffix.lower()
+    # Not `encoding`: almost any file can be read as cp1252, so one in UTF-8 would be garbled unnoticed.
     return own[0].model_dump(include={"fields", *OF_RECORDS, *(OF_FORMAT if alike else ())})
 
 

@@ -107,7 +107,7 @@ def readable(source: FileSource, config: Config, key: str, answers: bool) -> Fil
     candidates, opened = plainer_sources(source, config), []
     for candidate in candidates:
         with contextlib.suppress(InputError):
-            records = RecordSet.find(candidate, key, answers=answers)
+            records = RecordSet.find(candidate, key, answers=answers, reading=config.data.reading)
             opened.append(candidate)
             if isinstance(records.reader, ArrayReader) or records.kind:
                 return candidate

@@ -50,7 +50,11 @@ class PredictJob:
         if isinstance(self.source, Target):
             return []
         with explaining_keys(KEY, self.input_field()):
-            return find_reader(readable(self.source, self.model.config, KEY, answers=False), KEY)[1]
+            return find_reader(
+                readable(self.source, self.model.config, KEY, answers=False),
+                KEY,
+                self.model.config.data.reading,
+            )[1]
 
 
 def predict_rows(job: PredictJob, workers: list[WorkerSpec]) -> Generator[Row, None, None]:
@@ -71,10 +75,10 @@ def _predicted_rows(job: PredictJob, workers: list[WorkerSpec]) -> Iterator[Row]
             total = pool.call(Predictor.size, None)
             answered = _samples(pool, total, batch_size)
         else:
-            reader, files = find_reader(job.source, KEY)
+            reader, files = find_reader(job.source, KEY, job.model.config.data.reading)
             # Reading is quick beside the model, and a broken line is better found now than in an hour.
             if not (total := sum(1 for _ in reader.records(files))):
-                raise InputError(f"{job.source.name} holds no records.")
+                raise InputError(f"{job.source.origin} holds no records.")
             read = f"Read {reader.describe(files)}."
             say(
                 " ".join([f"info: {read}", *pool.call(Predictor.fields_used, None), *reader.remarks.values()])
@@ -139,14 +143,16 @@ class Predictor:
                 record.fields
                 | ({"input": record.fields[names.input]} if names.input in record.fields else {})
             )
-        records = RecordSet.find(source, KEY, task.pretrained, task.kinds, answers=False)
+        records = RecordSet.find(source, KEY, task.pretrained, task.kinds, False, task.config.data.reading)
         first = next(records.reader.records(records.files), Record({}, KEY)).fields
         # Alpaca and ShareGPT files often have a `prompt` as well, which may spell out the answer.
         present = set(map(folded, first))
         spare = present & {"instruction", "conversations"} and not present & {"completion", "chosen"}
         if spare and source.fields.prompt == "prompt" and task.trained_on in ("messages", "instructions"):
             source = source.model_copy(update={"ignore": [*(source.ignore or ()), "prompt"]})
-            records = RecordSet.find(source, KEY, task.pretrained, task.kinds, answers=False)
+            records = RecordSet.find(
+                source, KEY, task.pretrained, task.kinds, False, task.config.data.reading
+            )
         shape = records.shape
         self._used = [own for name, own in shape.columns(first).items() if name not in shape.layout.answers]
         return lambda record: shape.read(record.fields, record.folder)

@@ -10,6 +10,13 @@ from mpt.config import Config, load_config
 # Keys whose default is not what earlier releases did, each with the value that gives their behaviour.
 EARLIER_DEFAULTS: dict[str, Any] = {
     "train.batch_size": 64,
+    "data.mirror": True,
+    "data.reading.splits": "join",
+    "data.reading.copies": "apart",
+    "data.reading.labels": "loose",
+    "data.reading.turns": "all",
+    "data.reading.fields": "basic",
+    "data.reading.dropped": "warn",
     "train.early_stopping.restore_best": False,
     "train.own_loss_terms": False,
     "train.mask_duplicates": False,

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from mpt.config import Config
-from mpt.data.opener import SourceOpener, fingerprint
+from mpt.data.opener import SourceOpener, fingerprint, overlap_notes
 from mpt.data.pretrained import Pretrained, find_pretrained
 from mpt.data.record_set import RecordSet
 from mpt.data.records.kinds import Kind
@@ -76,7 +76,7 @@ def build_data(config: Config) -> Data:
         for records in opener.opened.values()
     ]
     notes = [note for _, warnings in accounts for note in warnings]
-    notes += [*task.notes, *labels.notes, *_idle_keys(config, task, val, kinds)]
+    notes += [*task.notes, *labels.notes, *_idle_keys(config, task, val, kinds), *overlap_notes(train, val)]
     if config.data.val_fraction and val and val.size and val.size < FEWEST_HELD_OUT:
         message = (
             f"data.val_fraction holds out only {plural(val.size, 'sample')}, so the metrics mean little."

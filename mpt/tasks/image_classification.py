@@ -49,7 +49,7 @@ class ImageClassification(Classification):
         store = store_images(records)
         classes = self.labels.indices(store.label_places, len(store))
         seed = self.config.seed if self.config.data.augment else None
-        return ImageSource(store, classes, self.preprocessing, seed)
+        return ImageSource(store, classes, self.preprocessing, seed, self.config.data.mirror)
 
     def head_args(self, train: Source) -> dict[str, Any]:
         return {"ignore_mismatched_sizes": True} | self.class_args(train)

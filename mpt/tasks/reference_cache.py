@@ -1,7 +1,9 @@
 """Values that the starting model gives for every sample, computed once and kept in the cache."""
 
 import contextlib
+import io
 import math
+import zipfile
 from collections.abc import Callable
 from pathlib import Path
 
@@ -34,7 +36,7 @@ def cached_rows(
 ) -> np.ndarray:
     """`compute(indices)` for all `size` samples. The workers of a host each take the next free chunk."""
     folder = cache.cache_dir("references") / cache.digest(key)
-    files = [folder / f"{number}.npy" for number in range(math.ceil(size / CHUNK))]
+    files = [folder / f"{number}.npz" for number in range(math.ceil(size / CHUNK))]
     bar, passed = ProgressBar(title, len(files)), 0
     try:
         folder.mkdir(parents=True, exist_ok=True)
@@ -46,7 +48,7 @@ def cached_rows(
                         bar.advance(max(0, number + 1 - passed))
                         passed = max(passed, number + 1)
         bar.finish()
-        return np.concatenate([np.load(file) for file in files])
+        return np.concatenate([_load(file) for file in files])
     except OSError as error:
         raise MptError(
             f"cannot write to {folder}: {error.strerror or error}. "
@@ -54,10 +56,16 @@ def cached_rows(
         ) from None
 
 
+def _load(file: Path) -> np.ndarray:
+    """Return a chunk's rows. The archive has a CRC-32 of them, which is checked as they are read."""
+    with zipfile.ZipFile(file) as archive:
+        return np.load(io.BytesIO(archive.read("rows.npy")))
+
+
 def _is_whole(file: Path) -> bool:
     try:
-        np.load(file)
-    except (OSError, ValueError, EOFError):
+        _load(file)
+    except (OSError, ValueError, EOFError, KeyError, RuntimeError, zipfile.BadZipFile):
         return False
     return True
 
@@ -66,4 +74,4 @@ def _fill(file: Path, indices: np.ndarray, compute: Callable[[np.ndarray], np.nd
     if not _is_whole(file):
         rows = compute(indices)
         with replacing(file) as draft, draft.open("wb") as stream:
-            np.save(stream, rows)
+            np.savez(stream, rows=rows)

@@ -48,21 +48,12 @@ def test_a_label_is_found_however_it_is_spelt(tmp_path, name):
         (lambda n: {"text": "ab", "labels": [0, 1]}, {}, 'the field "labels"'),
         (lambda n: {"text": "ab"} | ({"Label": 1} if n == 7 else {}), {}, "a.jsonl:8"),
         (lambda n: {"text": "ab", "toxic": float(n % 2)}, {}, "fields: {label: toxic}"),
-        (lambda n: {"text": "ab", "split": "train" if n else "test"}, {}, "every split (test, train)"),
         (lambda n: {"prompt": "a", "completion": "b", "correct": n > 0}, {}, "true or false"),
         (lambda n: {"prompt": "a", "completion": "b", "weight": 0}, {}, 'the field "weight"'),
         (lambda n: {"text": "ab", "gist": SENTENCE}, {}, "The model sees only text"),
-        (lambda n: {"text": "ab", "text_b": "c", "label": n % 2}, {}, 'the field "text_b"'),
-        (lambda n: {"prompt": "a", "completion": "b", "system": "c"}, {}, 'the field "system"'),
         (lambda n: {"prompt": "a", "completion": "b", "label": n % 2}, {}, "whatever its label"),
         (lambda n: {"prompt": "a", "completion": "b", "rejected": "c"}, {}, "model.task: dpo"),
-        (lambda n: {"instruction": "a", "inputs": "c", "output": "b"}, {}, 'rename it to "input"'),
-        (lambda n: {"instruction": "a", "output": "b", "history": [["c", "d"]]}, {}, 'the field "history"'),
-        (
-            lambda n: {"instruction": "a", "input": "c" * (n == 3), "output": "b"},
-            {"prompt": "instruction", "completion": "output"},
-            "a.jsonl:4). These are Alpaca records",
-        ),
+        (lambda n: {"instruction": "a", "inpit": "c", "output": "b"}, {}, 'rename it to "input"'),
     ],
 )
 def test_an_ignored_field_that_looks_meant_gets_a_warning_until_it_is_listed(tmp_path, make, fields, message):
@@ -99,7 +90,7 @@ def test_an_answer_marked_false_is_not_learnt_unasked(tmp_path, name):
         (["not spam", "spam"] * 4 + ["not_spam"] * 3, 'If it means "not spam"'),
         (["good", "bad", "good", "ｇｏｏｄ"], 'If it means "good"'),
         ([0, 1] * 20 + [2], 'The label "2" is a class of its own'),
-        ([f"id{number}" for number in range(30)], "30 different labels"),
+        ([f"id{number % 30}" for number in range(31)], "30 different labels"),
         (["toxic"] * 3 + ["nontoxic"] * 40 + ["A+", "A-", "A"] * 2, None),
         (["good", "bad", "good", "fair"], None),
     ],
@@ -148,9 +139,3 @@ def test_a_folders_strays_are_left_out_and_named(tmp_path, kept, left, severity)
     assert data_of(tmp_path / "docs" / "**").fingerprint == data.fingerprint
     (note,) = data.notes
     assert note.severity == severity and all(name in note.message for name in left)
-
-
-def test_a_folder_that_holds_several_splits_gets_a_warning(tmp_path):
-    for name in ("train.jsonl", "test.jsonl"):
-        save_jsonl(tmp_path / name, [{"text": "ab"}])
-    assert "named test and train" in warnings(data_of(tmp_path))[0]

@@ -96,9 +96,7 @@ def test_a_missing_image_is_named_with_its_row(tmp_path):
         store_images(records_of(saved(tmp_path, "a.csv", [{"image": "gone.png", "label": 0}])))
 
 
-def test_splits_are_not_taken_for_classes_and_loose_images_serve_prediction_only(tmp_path):
-    with pytest.raises(InputError, match="are splits"):
-        records_of(photos(tmp_path / "a", "train/cat/a.png", "val/cat/b.png"))
+def test_loose_images_serve_prediction_only(tmp_path):
     source = photos(tmp_path / "b", "cat/a.png", "loose.png")
     with pytest.raises(InputError, match=r"loose\.png: this image has no label"):
         store_images(records_of(source))

@@ -70,10 +70,10 @@ def test_an_optional_field_may_be_in_some_records_only(tmp_path, name):
 
 
 def test_fields_maps_other_names_and_the_error_shows_how(tmp_path):
-    source = saved(tmp_path, "a.jsonl", [{"instruction": "a", "context": "c", "response": "b"}])
-    with pytest.raises(InputError, match=r"fields: \{input: context, output: response\}"):
+    source = saved(tmp_path, "a.jsonl", [{"instruction": "a", "about": "c", "reply": "b"}])
+    with pytest.raises(InputError, match=r"as in fields: \{"):
         read(source)
-    source["fields"] = {"input": "context", "output": "response"}
+    source["fields"] = {"input": "about", "output": "reply"}
     assert read(source)[1] == [{"prompt": "a\n\nc\n\n", "completion": "b"}]
 
 

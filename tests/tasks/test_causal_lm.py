@@ -71,8 +71,11 @@ def test_what_the_template_drops_is_counted_and_placed_from_the_cache_too(tmp_pa
     model = {"hf": save_llama(tmp_path / "base", TEMPLATES["phi"])}
     thinking = [QUESTION, CHAT[1] | {"reasoning_content": "Add."}]
     source = write_records(tmp_path / "a.jsonl", [{"messages": m} for m in (CHAT, thinking, thinking)])
+    with pytest.raises(InputError, match=r"a\.jsonl:2: this record has reasoning that the chat template"):
+        data_of(source, model=model)
+    keys = {"model": model, "data": {"reading": {"dropped": "warn"}}}
     for _ in range(2):
-        [note] = [note for note in data_of(source, model=model).notes if note.severity == "warning"]
+        [note] = [note for note in data_of(source, **keys).notes if note.severity == "warning"]
         assert "2 of 3 records have reasoning that the chat template leaves out" in note.message
         assert note.message.endswith("a.jsonl:2.")
 

@@ -137,8 +137,8 @@ def test_pairs_that_teach_nothing_are_reported_and_idle_keys_refused(tmp_path, g
 def test_tools_reach_the_template_and_what_it_drops_is_reported(tmp_path, gpt):
     tools = [{"type": "function", "function": {"name": "look_up"}}]
     source = write_records(tmp_path / "a.jsonl", [CHATS[0] | {"tools": tools}])
-    said = [note.message for note in data_of(source, model={"hf": gpt}).notes]
-    assert ['"tools" that the chat template leaves out' in message for message in said] == [True]
+    with pytest.raises(InputError, match='"tools" that the chat template leaves out'):
+        data_of(source, model={"hf": gpt})
 
     tokenizer = transformers.AutoTokenizer.from_pretrained(gpt)
     tokenizer.chat_template = "{{ tools | tojson }}" + tiny_hf.TEMPLATE

@@ -1,5 +1,6 @@
 """Samples that lie in memory as whole tensors. A batch is one indexing operation on each."""
 
+import hashlib
 from collections.abc import Sequence
 
 import numpy as np
@@ -27,6 +28,17 @@ class ArraySource(Source):
 
     def digest(self) -> str:
         return rough_digest([self.fetch(rows[None], 0) for rows in spread(len(self.tensors[0]), 32)])
+
+    def marks(self) -> np.ndarray | None:
+        inputs = self.tensors[:-1] or self.tensors
+        if not all(each.is_cpu and each.layout == torch.strided and each.numel() for each in inputs):
+            return None
+        marks = bytearray()
+        for parts in zip(*(each.detach().split(1024) for each in inputs), strict=True):
+            flat = [part.reshape(-1).clone().view(torch.uint8).view(len(part), -1) for part in parts]
+            for row in torch.cat(flat, 1).numpy():
+                marks += hashlib.blake2b(row.data, digest_size=8).digest()
+        return np.frombuffer(marks, np.uint64)
 
 
 def source_from_arrays(inputs: np.ndarray, targets: np.ndarray | None) -> ArraySource:

@@ -43,6 +43,9 @@ class DatasetSource(Source):
             first, second = (rough_digest(self._samples(wanted, 0)) for _ in range(2))
         return first if first == second else None
 
+    def marks(self) -> np.ndarray | None:
+        return self.dataset.source.marks() if isinstance(self.dataset, Rows) else None
+
     def preserved(self, model: nn.Module | None = None) -> contextlib.AbstractContextManager[ObjectState]:
         first, later = self._marks
         return restored(self._objects if first or later else {}, apart_from=model)

@@ -1,11 +1,13 @@
 """Decoding photos as a viewer shows them, whatever their mode and orientation."""
 
 import io
+import warnings
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 import numpy as np
 
+from mpt.data.records.limits import MAX_ASPECT, MAX_PIXELS
 from mpt.errors import InputError
 from mpt.extras import require
 
@@ -22,8 +24,12 @@ def open_image(image: Path | bytes, place: str, draft: bool = False) -> "Image":
     from PIL import Image, ImageOps, UnidentifiedImageError
 
     named = place if isinstance(image, bytes) or place == str(image) else f"{place}: {image}"
+    warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)  # MAX_PIXELS is the limit
     try:
         with Image.open(io.BytesIO(image) if isinstance(image, bytes) else image) as opened:
+            short, long = sorted(opened.size)
+            if short * long > MAX_PIXELS or long > MAX_ASPECT * short:
+                raise Image.DecompressionBombError(f"it is {opened.width:,} by {opened.height:,} pixels")
             if draft:
                 opened.draft(None, (1, 1))
             return _as_rgb(ImageOps.exif_transpose(opened))
@@ -33,7 +39,12 @@ def open_image(image: Path | bytes, place: str, draft: bool = False) -> "Image":
         ) from None
     except UnidentifiedImageError:
         raise InputError(f"{named}: this is not an image that Pillow reads. Replace or remove it.") from None
-    except (OSError, SyntaxError, ValueError, EOFError, Image.DecompressionBombError) as error:
+    except Image.DecompressionBombError as error:
+        raise InputError(
+            f"{named}: the image is too large ({error}). The limit is {MAX_PIXELS // 10**6} megapixels, and "
+            f"one side of {MAX_ASPECT} times the other. Scale it down, or crop it."
+        ) from None
+    except (OSError, SyntaxError, ValueError, EOFError) as error:
         raise InputError(f"{named}: the image cannot be decoded ({error}). Replace or remove it.") from None
 
 

@@ -40,9 +40,15 @@ class ImageSource(Source):
     """A batch is a Hugging Face model's `pixel_values` and `labels`, or else (input, target)."""
 
     def __init__(
-        self, store: ImageStore, classes: np.ndarray, preprocessing: Preprocessing, seed: int | None
+        self,
+        store: ImageStore,
+        classes: np.ndarray,
+        preprocessing: Preprocessing,
+        seed: int | None,
+        mirror: bool = False,
     ) -> None:
         """`classes` numbers the store's labels. With a `seed`, training samples are augmented."""
+        self._mirror = mirror
         self._store, self._preprocessing, self._seed = store, preprocessing, seed
         self._labels = classes[store.labels]
         self.class_indices = self._labels
@@ -63,15 +69,18 @@ class ImageSource(Source):
     def digest(self) -> str:
         return self._store.digest()
 
+    def marks(self) -> np.ndarray:
+        return self._store.marks
+
     def _image(self, index: int, epoch: int) -> "Image":
         image = self._store.image(index)
         if not self._training or self._seed is None:
             return image
-        return crop_and_flip(image, np.random.default_rng([self._seed, epoch, index]))
+        return crop_and_flip(image, np.random.default_rng([self._seed, epoch, index]), self._mirror)
 
 
-def crop_and_flip(image: "Image", draw: np.random.Generator) -> "Image":
-    """A random crop, stretched to the image's own size, and mirrored half of the time."""
+def crop_and_flip(image: "Image", draw: np.random.Generator, mirror: bool) -> "Image":
+    """Return a random crop at the image's own size. With `mirror`, half of them are mirrored."""
     from PIL import Image
 
     area, stretch = draw.uniform(LEAST_AREA, 1), MOST_STRETCH ** draw.uniform(-1, 1)
@@ -80,4 +89,4 @@ def crop_and_flip(image: "Image", draw: np.random.Generator) -> "Image":
     left, top = draw.uniform(0, image.width - width), draw.uniform(0, image.height - height)
     box = (left, top, min(left + width, image.width), min(top + height, image.height))
     cropped = image.resize(image.size, Image.Resampling.BICUBIC, box)
-    return cropped.transpose(Image.Transpose.FLIP_LEFT_RIGHT) if draw.random() < 0.5 else cropped
+    return cropped.transpose(Image.Transpose.FLIP_LEFT_RIGHT) if mirror and draw.random() < 0.5 else cropped

@@ -48,6 +48,11 @@ class ImageStore:
         """For each image, its label's position in `label_places`."""
         return self._entry.labels
 
+    @property
+    def marks(self) -> np.ndarray:
+        """A hash of each image's file."""
+        return self._entry.marks
+
     def image(self, index: int) -> "Image":
         return open_image(*self._sample(index))
 
@@ -76,9 +81,12 @@ def store_images(records: RecordSet) -> ImageStore:
         with ThreadPoolExecutor(min(os.cpu_count() or 1, 8)) as threads:
             while group := [(fields, row.place) for fields, row in itertools.islice(rows, GROUP_IMAGES)]:
                 faults += filter(None, threads.map(lambda row: _fault(row[0]["image"], row[1]), group))
-                for fields, place in group:
-                    writer.extend(np.frombuffer(_sample(fields["image"], place), np.uint8))
-                    writer.end_sample(fields.get("label"), place)
+                for fields, place in [] if faults else group:
+                    image = fields["image"]
+                    writer.extend(np.frombuffer(_sample(image, place), np.uint8))
+                    writer.end_sample(
+                        fields.get("label"), place, image if isinstance(image, bytes) else image.read_bytes()
+                    )
         bar.finish()
         if faults:
             shown = faults[:LISTED_FAULTS]
@@ -89,7 +97,7 @@ def store_images(records: RecordSet) -> ImageStore:
 
     store = ImageStore(cached_tokens(records.files, ["images", records.identity()], 256, write))
     if not len(store):
-        raise InputError(f"{records.key}: {records.source.name} holds no samples.")
+        raise InputError(f"{records.key}: {records.source.origin} holds no samples.")
     return store
 
 

@@ -8,17 +8,27 @@ from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 
-from mpt.config.sources import FieldNames, FileSource
+from mpt.config.sources import FieldNames, FileSource, Reading
 from mpt.errors import InputError
 from mpt.runs.events import Note
 
 OnRead = Callable[[int], None]  # told how many more bytes of the files on disk have been read
 Arrays = tuple[np.ndarray, np.ndarray | None]  # inputs and targets
-RECORD_KEYS = frozenset({"pack", "ignore", *(f"fields.{name}" for name in FieldNames.model_fields)}) - {
-    "fields.target"
-}
+RECORD_KEYS = frozenset(
+    {"pack", "ignore", "split", "label_separator"}
+    | {f"fields.{name}" for name in FieldNames.model_fields if name != "target"}
+)
 PREDICTION_KEY = "INPUT"  # names the source of `mpt predict`, which needs no labels
-VALIDATION_SPLITS = ("validation", "val", "valid", "dev", "test")
+VALIDATION_SPLITS = ("validation", "val", "valid", "dev", "test", "eval")
+SPLIT = re.compile(
+    r"(?<![a-z])(train|validation|valid|val|dev|test|eval)(?:ing|uation)?(?:set|data|images)?(?![a-z])"
+)
+
+
+def split_named(name: str) -> str | None:
+    """Return the split that a name speaks of, such as `test` for `Testing` or `seg_test`."""
+    found = SPLIT.findall(name.lower())
+    return found[-1] if found else None
 
 
 class Record(NamedTuple):
@@ -34,13 +44,24 @@ class Reader(ABC):
     is_text: ClassVar[bool] = False
     keys = RECORD_KEYS  # of a source, those that this format reads
 
-    def __init__(self, source: FileSource, key: str) -> None:
+    def __init__(self, source: FileSource, key: str, reading: Reading | None = None) -> None:
         self.source = source
+        self.reading = reading or Reading()
+        self.split_folders = False  # whether some of its folders name splits, and so no classes
         self.key = key
         self.split: str | None = None  # where the source has several
         self.notes: list[Note] = []  # on the choice of files
         self.remarks: dict[str, str] = {}  # one sentence for each kind of thing passed over while reading
         self.class_names: dict[str, list[str]] = {}  # by field, where the file declares them
+
+    @property
+    def trains(self) -> bool:
+        return self.key.startswith("data.train")
+
+    @property
+    def picks_split(self) -> bool:
+        """Whether files and rows of several splits give one of them. A prediction is made for all."""
+        return self.source.split is not None or (self.reading.splits == "pick" and self.key != PREDICTION_KEY)
 
     def select(self, found: Sequence[Path]) -> list[Path]:
         """The files to read, given those found at the source's path. It is called once, first of all."""
@@ -54,15 +75,38 @@ class Reader(ABC):
 
     def choose_split(self, splits: Sequence[str]) -> str:
         """The source's `split`, or else the one that its key suggests."""
-        usual = ("train",) if self.key == "data.train" else VALIDATION_SPLITS
+        usual = ("train",) if self.trains else VALIDATION_SPLITS
         wanted = usual if self.source.split is None else (self.source.split,)
-        self.split = next((name for name in wanted if name in splits), None)
+        alike = [
+            name
+            for each in wanted
+            for name in splits
+            if name.lower() == each.lower()
+            or (
+                SPLIT.fullmatch(name.lower())
+                and SPLIT.fullmatch(each.lower())
+                and split_named(name) == split_named(each)
+            )
+        ]
+        self.split = next(iter([name for name in wanted if name in splits] + alike), None)
         if self.split is None:
             raise InputError(
-                f'{self.key}: {self.source.name} has no split "{wanted[0]}". '
+                f'{self.key}: {self.source.origin} has no split "{wanted[0]}". '
                 f"Set {self.key}.split to one of {', '.join(splits)}."
             )
         return self.split
+
+    def choose_table(self, file: Path, names: Sequence[str], noun: str) -> str:
+        """Return the sheet, or the list in a JSON object, that holds the records, of those called `names`."""
+        if (subset := self.source.subset) in names:
+            return str(subset)
+        if subset is None and len(names) == 1:
+            return names[0]
+        if subset is None and (self.source.split or any(SPLIT.fullmatch(name.lower()) for name in names)):
+            return self.choose_split(names)
+        raise InputError(
+            f"{file}: it has the {noun} {', '.join(names)}. Set {self.key}.subset to one of them."
+        )
 
     def records(self, files: Sequence[Path], on_read: OnRead = lambda _: None) -> Iterator[Record]:
         """The records of all files in order, in memory that does not grow with their number."""
@@ -76,10 +120,12 @@ class Reader(ABC):
     def refuse_idle_keys(self) -> None:
         """Raise if the source sets a key that is not among this format's `keys`."""
         given = [f"fields.{name}" for name in sorted(self.source.fields.model_dump(exclude_defaults=True))]
-        given += self.source.model_dump(exclude_none=True, exclude={"path", "hf", "format", "fields"})
+        given += self.source.model_dump(
+            exclude_none=True, exclude={"path", "hf", "format", "fields", "weight", "name"}
+        )
         if idle := [name for name in given if name not in self.keys]:
             raise InputError(
-                f"{self.key}.{idle[0]} does nothing for {self.source.name}, whose format is {self.name}."
+                f"{self.key}.{idle[0]} does nothing for {self.source.origin}, whose format is {self.name}."
             )
 
 

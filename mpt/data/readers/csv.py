@@ -8,8 +8,9 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from mpt.data.readers.base import OnRead, Reader, Record
-from mpt.data.readers.files import MAX_RECORD_CHARACTERS, read_lines
+from mpt.data.readers.files import read_lines
 from mpt.data.records.fields import field_names, folded, shown
+from mpt.data.records.limits import MAX_COLUMNS, MAX_RECORD_CHARACTERS
 from mpt.errors import InputError
 from mpt.runs.units import plural
 
@@ -24,14 +25,16 @@ class CsvReader(Reader):
     title = "a table"
     is_text = True
     pattern = re.compile(r"\.(csv|tsv)$")
-    keys = Reader.keys | {"delimiter", "quoted"}
+    keys = Reader.keys | {"delimiter", "quoted", "encoding"}
 
     def read(self, file: Path, on_read: OnRead) -> Iterator[Record]:
         csv.field_size_limit(max(csv.field_size_limit(), MAX_RECORD_CHARACTERS))
-        lines = read_lines(file, on_read, "Split it")
+        lines = read_lines(self, file, on_read, "Split it")
         head = list(itertools.islice(lines, HEAD_LINES))
         if head and head[0].startswith("```"):
             raise InputError(f"{file}:1: remove the Markdown fences around the table.")
+        if head and max(map(head[0].count, DELIMITERS)) >= MAX_COLUMNS:
+            raise InputError(f"{file}:1: the table is too wide: it may have {MAX_COLUMNS:,} columns.")
         start = self._header_index(file, head)
         if start is None:
             return
@@ -40,7 +43,7 @@ class CsvReader(Reader):
         place, header = next(rows, ("", []))
         if not header:
             return
-        names, folder = _column_names(header, place), file.parent
+        names, folder = column_names(header, place), file.parent
         for place, cells in rows:
             if (
                 cells[0].lstrip("\ufeff") == header[0] and cells[1:] == header[1:] and len(names) > 1
@@ -98,20 +101,30 @@ class CsvReader(Reader):
     ) -> Iterator[tuple[str, list[str]]]:
         """The rows that are not empty, each with the place where it starts."""
         lines = iter(lines)
-        header = next(lines)
+        header, line, length = next(lines), first, 0
+
+        def measured() -> Iterator[str]:
+            nonlocal length
+            for text in itertools.chain([header], lines):
+                if (length := length + len(text)) > MAX_RECORD_CHARACTERS:
+                    raise InputError(
+                        f"{file}:{line}: a row may have {MAX_RECORD_CHARACTERS:,} characters at most. "
+                        "Split it, or close the quote that is left open in it."
+                    )
+                yield text
+
         table = csv.reader(
-            itertools.chain([header], lines),
+            measured(),
             delimiter=delimiter,
             quoting=csv.QUOTE_NONE if self.source.quoted is False else csv.QUOTE_MINIMAL,
             skipinitialspace=f"{delimiter} " in header,
             strict=True,
         )
-        line = first
         try:
             for cells in table:
                 if "".join(cells).strip():
                     yield f"{file}:{line}", cells
-                line = first + table.line_num
+                line, length = first + table.line_num, 0
         except csv.Error as error:
             raise InputError(
                 f"{file}:{line}: a quoted cell in this row does not end properly ({error}). Write a quote "
@@ -123,7 +136,7 @@ def _without_quoted_delimiters(line: str) -> str:
     return re.sub('"[^"]*"', lambda cell: re.sub(f"[{DELIMITERS}]", " ", cell[0]), line)
 
 
-def _column_names(header: list[str], place: str) -> list[str]:
+def column_names(header: list[str], place: str) -> list[str]:
     names = [cell.strip() for cell in header]
     while not names[-1]:
         names.pop()

@@ -11,11 +11,11 @@ from collections.abc import Generator, Iterator
 from pathlib import Path
 from typing import BinaryIO, cast
 
-from mpt.data.readers.base import OnRead
+from mpt.data.readers.base import OnRead, Reader
+from mpt.data.records.limits import MAX_RECORD_CHARACTERS, check_expansion
 from mpt.errors import InputError
 
 CHUNK_CHARACTERS = 1 << 16
-MAX_RECORD_CHARACTERS = 1 << 24
 NOT_TEXT = re.compile("[\0\ud800-\udfff]")  # undecodable bytes are read as lone surrogates
 
 
@@ -51,34 +51,42 @@ def open_bytes(file: Path) -> Iterator[tuple[BinaryIO, BinaryIO]]:
         raise InputError(f"{file}: cannot be read: {error.strerror or error}") from None
 
 
-def read_chunks(file: Path, on_read: OnRead) -> Generator[str, None, None]:
+def read_chunks(reader: Reader, file: Path, on_read: OnRead) -> Generator[str, None, None]:
     """The file's text in pieces of bounded size, with every line ending as "\\n"."""
-    line, done = 1, 0
+    line, done, characters = 1, 0, 0
     with open_bytes(file) as (stream, raw):
-        encoding = json.detect_encoding(stream.read(4))
+        encoding = reader.source.encoding or json.detect_encoding(stream.read(4))
         stream.seek(0)
-        text = io.TextIOWrapper(stream, encoding, "surrogateescape" if "8" in encoding else "surrogatepass")
+        wide = re.search("utf.?(16|32)", encoding.lower())
+        text = io.TextIOWrapper(stream, encoding, "surrogatepass" if wide else "surrogateescape")
         while True:
             try:
                 chunk = text.read(CHUNK_CHARACTERS)
-            except UnicodeDecodeError as error:
-                raise InputError(f"{file}: not valid {encoding} text: {error.reason}.") from None
+            except UnicodeError as error:
+                raise InputError(
+                    f"{file}: not valid {encoding} text: {getattr(error, 'reason', error)}."
+                ) from None
             if not chunk:
                 return
             if ("\0" in chunk or not chunk.isascii()) and (bad := NOT_TEXT.search(chunk)):
                 line += chunk.count("\n", 0, bad.start())
                 cause = "holds a NUL byte, as binary files do" if bad[0] == "\0" else "is in another encoding"
-                raise InputError(f"{file}:{line}: this line {cause}. Save the file as UTF-8 text.")
+                raise InputError(
+                    f"{file}:{line}: this line {cause}. Save the file as UTF-8 text, "
+                    f"or set {reader.key}.encoding, such as cp1252 for Excel's CSV in western Europe."
+                )
             line += chunk.count("\n")
             on_read(raw.tell() - done)
             done = raw.tell()
+            chunk = chunk if characters else chunk.removeprefix("\ufeff")
+            check_expansion(file, done, characters := characters + len(chunk))
             yield chunk
 
 
-def read_lines(file: Path, on_read: OnRead, advice: str) -> Iterator[str]:
+def read_lines(reader: Reader, file: Path, on_read: OnRead, advice: str) -> Iterator[str]:
     """Every line, ending in "\\n". U+2028 ends no line. `advice` says what to do if one is too long."""
     number, held = 1, ""
-    for chunk in read_chunks(file, on_read):
+    for chunk in read_chunks(reader, file, on_read):
         *lines, held = (held + chunk).split("\n")
         number += len(lines)
         yield from (f"{line}\n" for line in lines)

@@ -1,10 +1,10 @@
 """Telling a folder's data from the other files that lie in it."""
 
 import re
-from collections import Counter
 from collections.abc import Mapping
 from pathlib import Path
 
+from mpt.data.readers.base import SPLIT, split_named
 from mpt.errors import InputError
 from mpt.runs.events import Note
 from mpt.runs.units import listed, plural
@@ -17,7 +17,7 @@ LITTER = re.compile(
 ABOUT = re.compile(r"(readme|license|licence|copying|citation)(\.\w+)?|dataset_infos?\.json")
 ASSETS = re.compile(r"\.(svg|ico|pdf|docx?|pptx?|woff2?|ttf|mp[34]|mov|wav|heic|heif|pyc|so)$")
 PROSE = {".txt", ".text", ".md", ".markdown", ".mdx", ".rst", ".tex", ".adoc"}
-SPLIT = re.compile(r"(?<![a-z])(train|val|valid|validation|dev|test)(?![a-z])")
+NUMBERING = re.compile(r"[-_ ]*\d+(-of-\d+)?$")
 
 
 def is_litter(file: Path, folder: Path) -> bool:
@@ -50,7 +50,7 @@ def data_among(formats: Mapping[Path, str | None], wanted: str) -> list[Path]:
 
 
 def folder_notes(folder: Path, found: list[Path], kept: list[Path], key: str) -> list[Note]:
-    """Say which of a folder's files are left out, and warn if the rest do not look like one data set."""
+    """Say which of a folder's files are left out."""
     left = sorted(set(found) - set(kept))
     doubtful = [file for file in left if not is_litter(file, folder) and not is_about_data(file)]
     names = listed([_name(file, folder) for file in dict.fromkeys([*doubtful, *left])])
@@ -61,14 +61,39 @@ def folder_notes(folder: Path, found: list[Path], kept: list[Path], key: str) ->
         message = f"{key}: left out {plural(len(left), 'file')} of {folder.name}: {names}."
         message += " To choose the files yourself, give a glob such as **/*.* as the path." * bool(doubtful)
         notes.append(Note(severity="warning" if doubtful else "info", code="files-left-out", message=message))
-    splits = Counter(split[1] for file in kept if (split := SPLIT.search(_name(file, folder).lower())))
-    if "train" in splits and len(splits) > 1 and splits.total() > 0.9 * len(kept):
-        message = (
-            f"{key}: {folder.name} has files named {' and '.join(sorted(splits))}, and all are read as one "
-            "data set. To keep them apart, name each split's files with a glob."
-        )
-        notes.append(Note(severity="warning", code="splits-joined", message=message))
     return notes
+
+
+def splits_among(files: list[Path], folder: Path, form: str) -> dict[str, list[Path]]:
+    """Return the files of each split that the names of files or folders show, or nothing if they show none.
+
+    `form` is the files' format. A class may be called `train`, and a document `test.py`, so pictures
+    and plain text need more signs than records do.
+    """
+    splits: dict[str | None, list[Path]] = {}
+    exact: set[str | None] = set()  # the splits that have a file or top folder with no other word in its name
+    nested = False  # whether a folder of the training split holds folders, as of classes
+    for file in files:
+        parts = file.parts[len(folder.parts) :]
+        at, split = next(((at, s) for at, part in enumerate(parts) if (s := split_named(part))), (0, None))
+        splits.setdefault(split, []).append(file)
+        if split and at == 0 and SPLIT.fullmatch(NUMBERING.sub("", parts[0].lower().partition(".")[0])):
+            exact.add(split if form != "text" or _suffix(file) in PROSE else None)
+        nested |= split == "train" and len(parts) - at > 2
+    rest = splits.pop(None, [])
+    most = len(rest) < 0.1 * len(files)
+    if form == "images":
+        shown = (nested and not rest) or (len(splits) > 1 and (most or nested))
+    elif "train" in splits:
+        shown = len(splits) > 1 and (form != "text" or most or len(exact - {None}) > 1)
+    else:  # such as data.jsonl beside test.jsonl
+        shown = len(splits) + bool(rest) > 1 and set(splits) <= exact
+    if not shown:
+        return {}
+    found = {name: own for name, own in splits.items() if name}
+    if rest and form != "images":  # a folder of pictures outside the splits would become a class
+        found["train"] = sorted([*found.get("train", ()), *rest], key=str)
+    return found
 
 
 def _name(file: Path, folder: Path) -> str:

@@ -7,6 +7,7 @@ from typing import Any
 
 from mpt.data.readers.arrow import BATCH_ROWS, ArrowReader
 from mpt.data.readers.base import OnRead, Record
+from mpt.data.records.kinds import BadRecord
 from mpt.errors import InputError
 from mpt.extras import require
 
@@ -15,7 +16,7 @@ class HubReader(ArrowReader):
     name = "hub"
     title = "a hub data set"
     pattern = re.compile("(?!)")  # chosen by the key `hf`
-    keys = ArrowReader.keys | {"split", "subset", "revision"}
+    keys = ArrowReader.keys | {"subset", "revision"}
     _dataset: Any
 
     def select(self, found: Sequence[Path]) -> list[Path]:
@@ -36,10 +37,13 @@ class HubReader(ArrowReader):
 
     def records(self, files: Sequence[Path], on_read: OnRead = lambda _: None) -> Iterator[Record]:
         """Through the data set and not its files, since a split such as `train[:1000]` is a part of them."""
-        folder = Path(self.source.name)
+        folder = Path(self.source.origin)
         number, size = 0, sum(file.stat().st_size for file in files)
         for batch in self._dataset.with_format("arrow").iter(BATCH_ROWS):
-            for fields in self.rows(batch):
-                number += 1
-                yield Record(fields, f"{self.source.name}, row {number}", folder)
+            try:
+                for fields in self.rows(batch):
+                    number += 1
+                    yield Record(fields, f"{self.source.origin}, row {number}", folder)
+            except BadRecord as fault:
+                raise InputError(f"{self.source.origin}, row {number + 1}: this record {fault}.") from None
             on_read(size * batch.num_rows // len(self._dataset))

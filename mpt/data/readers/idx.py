@@ -1,5 +1,6 @@
 """IDX files, as MNIST has them: one for the images and one for the labels."""
 
+import gzip
 import math
 import re
 import struct
@@ -9,6 +10,7 @@ import numpy as np
 
 from mpt.data.readers.base import PREDICTION_KEY, ArrayReader, Arrays
 from mpt.data.readers.files import open_bytes
+from mpt.data.records.limits import check_arrays
 from mpt.errors import InputError
 
 IDX_TYPES = {0x08: "u1", 0x09: "i1", 0x0B: ">i2", 0x0C: ">i4", 0x0D: ">f4", 0x0E: ">f8"}
@@ -30,22 +32,25 @@ class IdxReader(ArrayReader):
 
 def read_idx(file: Path) -> np.ndarray:
     with open_bytes(file) as (stream, _):
-        content = bytearray()
-        while block := stream.read(1 << 20):
+        start = stream.read(4)
+        if len(start) < 4 or start[:2] != b"\0\0" or start[2] not in IDX_TYPES or start[3] == 0:
+            raise InputError(f"{file}: not an IDX file: it starts with {start!r}.")
+        dtype, sizes = np.dtype(IDX_TYPES[start[2]]), stream.read(4 * start[3])
+        if len(sizes) < 4 * start[3]:
+            raise InputError(f"{file}: truncated inside its header. Copy it again.")
+        shape = struct.unpack(f">{start[3]}I", sizes)
+        expected, content, stored = math.prod(shape) * dtype.itemsize, bytearray(), file.stat().st_size
+        if stored > expected or isinstance(stream, gzip.GzipFile):
+            check_arrays(file, expected)
+        while len(content) <= expected and (block := stream.read(1 << 20)):
             content += block
-    if len(content) < 4 or content[:2] != b"\0\0" or content[2] not in IDX_TYPES or content[3] == 0:
-        raise InputError(f"{file}: not an IDX file: it starts with {bytes(content[:4])!r}.")
-    dtype, start = np.dtype(IDX_TYPES[content[2]]), 4 + 4 * content[3]
-    if len(content) < start:
-        raise InputError(f"{file}: truncated inside its header. Copy it again.")
-    shape = struct.unpack(f">{content[3]}I", content[4:start])
-    expected, found = math.prod(shape) * dtype.itemsize, len(content) - start
-    if found != expected:
+    if (found := len(content)) != expected:
         raise InputError(
-            f"{file}: {'truncated' if found < expected else 'damaged'}: its header promises "
-            f"{expected:,} bytes for shape {shape}, and it holds {found:,}. Copy it again."
+            f"{file}: {'truncated' if found < expected else 'damaged'}: its header promises {expected:,} "
+            f"bytes for shape {shape}, and it holds {f'{found:,}' if found < expected else 'more'}. "
+            "Copy it again."
         )
-    return np.frombuffer(content, dtype, offset=start).reshape(shape)
+    return np.frombuffer(content, dtype).reshape(shape)
 
 
 def _labels_beside(images: Path, key: str) -> Path | None:

@@ -9,6 +9,7 @@ from pathlib import Path
 import numpy as np
 
 from mpt.data.readers.base import ArrayReader, Arrays
+from mpt.data.records.limits import check_arrays
 from mpt.errors import InputError
 
 INPUT_NAMES = ("x", "input", "inputs", "image", "images", "features", "data", "arr_0")
@@ -25,7 +26,12 @@ class NpzReader(ArrayReader):
         try:
             with file.open("rb") as stream, np.lib.npyio.NpzFile(stream) as archive:
                 inputs, targets = self._choose(archive.files, file)
+                assert archive.zip is not None
+                members = [each for each in archive.zip.infolist() if each.filename[:-4] in (inputs, targets)]
+                check_arrays(file, sum(each.file_size for each in members))
                 return np.asarray(archive[inputs]), None if targets is None else np.asarray(archive[targets])
+        except MemoryError:
+            raise InputError(f"{file}: its header promises an array that is too large for memory.") from None
         except (zipfile.BadZipFile, zlib.error, tokenize.TokenError, EOFError, OSError, ValueError) as error:
             if "allow_pickle" in str(error):
                 raise InputError(
@@ -34,7 +40,7 @@ class NpzReader(ArrayReader):
             raise InputError(f"{file}: truncated, or not an .npz file ({error}). Save it again.") from None
 
     def _choose(self, names: list[str], file: Path) -> tuple[str, str | None]:
-        splits = ("train",) if self.key == "data.train" else ("val", "valid", "test")
+        splits = ("train",) if self.trains else ("val", "valid", "test")
         by_lower = {name.lower(): name for name in names}
 
         def usual(stems: tuple[str, ...]) -> str | None:

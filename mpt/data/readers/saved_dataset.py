@@ -16,7 +16,6 @@ class SavedDatasetReader(ArrowReader):
     name = "datasets"
     title = "a saved data set"
     pattern = re.compile("(?!)")  # known by its folder, not by a file's name
-    keys = ArrowReader.keys | {"split"}
 
     @staticmethod
     def claims_folder(folder: Path) -> bool:

@@ -19,7 +19,7 @@ class TextReader(Reader):
     title = "plain text"
     is_text = True
     pattern = re.compile("")
-    keys = frozenset({"pack"})
+    keys = frozenset({"pack", "split", "encoding"})
 
     def select(self, found: Sequence[Path]) -> list[Path]:
         """Refuse records under a name that does not show it: their braces and keys would be learnt."""
@@ -32,7 +32,7 @@ class TextReader(Reader):
         return list(found)
 
     def _format_within(self, file: Path) -> str | None:
-        with contextlib.closing(read_chunks(file, lambda _: None)) as chunks:
+        with contextlib.closing(read_chunks(self, file, lambda _: None)) as chunks:
             head = next(chunks, "").lstrip()
         if JSON_START.match(head):
             return "json"
@@ -42,14 +42,14 @@ class TextReader(Reader):
 
     def read(self, file: Path, on_read: OnRead) -> Iterator[Record]:
         """The lines that are not blank."""
-        for number, line in enumerate(read_lines(file, on_read, "Split it, or set pack: true"), 1):
+        for number, line in enumerate(read_lines(self, file, on_read, "Split it, or set pack: true"), 1):
             if line.strip():
                 yield Record({"text": line[:-1]}, f"{file}:{number}")
 
     def passages(self, file: Path, on_read: OnRead) -> Iterator[str]:
         """The whole text, ending in a newline, cut where tokenizers split anyway: before white space."""
         held = ""
-        for chunk in read_chunks(file, on_read):
+        for chunk in read_chunks(self, file, on_read):
             if len(held) >= CHUNK_CHARACTERS:
                 newline = held.rfind("\n", len(held) // 2)
                 cut = len(held[: newline if newline > 0 else held.rfind(" ") + 1].rstrip())

@@ -12,6 +12,10 @@ from mpt.data.records.kinds import BadRecord, Message
 ROLES = ("system", "developer", "user", "assistant", "tool", "ipython", "function", "observation")
 REASONING_FIELDS = ("reasoning_content", "thinking", "reasoning")
 
+# How other tools mark a turn, each with the value that means "learn it".
+TURN_MARKS = dict.fromkeys(("loss", "loss_scale", "loss_mask", "train", "training"), True) | {"masked": False}
+
+_TRUTHS = {"true": True, "1": True, "1.0": True, "false": False, "0": False, "0.0": False}
 _OTHER_NAMES = {"human": "user"} | dict.fromkeys(("gpt", "chatgpt", "bot", "ai", "model"), "assistant")
 
 
@@ -50,6 +54,55 @@ def read_conversation(messages: Any, record: Mapping[str, Any]) -> Conversation:
     if any(isinstance(message, dict) and message.get("role") == "function_call" for message in messages):
         messages = list(map(_from_sharegpt_tools, messages))
     return Conversation([_message(given, f"message {n}") for n, given in enumerate(messages, 1)], options)
+
+
+def with_weights(messages: list[Any]) -> list[Any]:
+    """Return the turns with weight 0 on each answer that is empty, or that is marked as not to be learnt."""
+    weighed = []
+    for number, message in enumerate(messages, 1):
+        if isinstance(message, dict):
+            marks = {name: message[name] for name in TURN_MARKS if message.get(name) is not None}
+            message = {key: value for key, value in message.items() if key not in TURN_MARKS}
+            for name, value in marks.items():
+                if str(value).lower() not in _TRUTHS:
+                    raise BadRecord(
+                        f'the "{name}" of message {number} is {shown(value)}. Write true or false'
+                    )
+            if str(message.get("role")).strip().lower() in ("assistant", "function_call", "tool_call") and (
+                is_blank([message]) or any(_TRUTHS[str(v).lower()] != TURN_MARKS[n] for n, v in marks.items())
+            ):
+                message["weight"] = 0
+        weighed.append(message)
+    return weighed
+
+
+def is_blank(answer: Any) -> bool:
+    """Return whether a text, or a list of turns or of their parts, says nothing and calls no tool."""
+    if isinstance(answer, list):
+        return all(map(is_blank, answer))
+    if not isinstance(answer, dict):
+        return answer is None or (isinstance(answer, str) and not answer.strip())
+    if "role" not in answer:
+        return answer.get("type") == "text" and is_blank(answer.get("text"))
+    others = ("tool_calls", "function_call", *REASONING_FIELDS)
+    return is_blank(answer.get("content")) and not any(answer.get(name) for name in others)
+
+
+def with_tool_turns(messages: list[Any]) -> list[Any]:
+    """Return the turns with ms-swift's `tool_call` and `tool_response` in OpenAI's form."""
+    turns: list[Any] = []
+    for message in messages:
+        role = message.get("role") if isinstance(message, dict) else None
+        if role != "tool_call":
+            turns.append(message | {"role": "tool"} if role == "tool_response" else message)
+            continue
+        call = _from_sharegpt_tools(message | {"role": "function_call"})
+        if turns and isinstance(turns[-1], dict) and turns[-1].get("role") == "assistant":
+            before = turns.pop()
+            earlier = _parsed(before.get("tool_calls"), list, '"tool_calls"')
+            call = call | before | {"tool_calls": earlier + call["tool_calls"]}
+        turns.append(call)
+    return turns
 
 
 def _from_sharegpt_tools(message: Any) -> Any:
@@ -127,7 +180,7 @@ def _parsed(value: Any, kind: type, name: str) -> Any:
     if isinstance(value, str):
         try:
             value = json.loads(value)
-        except ValueError as error:
+        except (ValueError, RecursionError) as error:
             raise BadRecord(f"the {name} must be valid JSON ({error}): {shown(value)}") from None
     if not isinstance(value, kind):
         wanted = "a list" if kind is list else "an object"

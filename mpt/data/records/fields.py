@@ -5,6 +5,7 @@ import contextlib
 import functools
 import json
 import math
+import re
 import warnings
 from pathlib import Path
 from typing import Any
@@ -12,8 +13,10 @@ from typing import Any
 from mpt.config.sources import FieldNames
 from mpt.data.records.kinds import BadRecord, Message
 from mpt.data.records.labels import label_name
+from mpt.data.records.limits import MAX_DEPTH, MAX_LITERAL_CHARACTERS, TOO_DEEP, check_nesting
 
 SHAREGPT_ROLES = {"human": "user", "gpt": "assistant"}
+QUOTED = re.compile(r"""(["'])(?:(?!\1)[^\\][^"'\\]*+|\\.)*+\1?""", re.DOTALL)
 _label_name = functools.lru_cache(4096, typed=True)(label_name)  # it is asked for every record
 
 
@@ -28,7 +31,7 @@ def field_names(names: FieldNames) -> set[str]:
 
 
 def shown(value: Any) -> str:
-    text = "null" if value is None else repr(value)
+    text = "null" if value is None else repr(value[:60] if isinstance(value, str | list | bytes) else value)
     return text if len(text) <= 60 else f"{text[:57]}..."
 
 
@@ -62,7 +65,30 @@ def as_messages(value: Any) -> list[Message]:
     turns = from_cell(value)
     if not isinstance(turns, list):
         raise BadRecord(f"must be a list of messages, which a table holds as JSON, not {shown(value)}")
-    return [_message(from_cell(turn)) for turn in turns]
+    return [message for turn in turns for message in _messages(from_cell(turn))]
+
+
+def as_history(value: Any) -> list[Message]:
+    """Return the turns of earlier rounds, which LlamaFactory and ms-swift write as [question, answer]."""
+    rounds = from_cell(value)
+    if isinstance(rounds, list) and all(map(_is_turn, rounds)):
+        return as_messages(rounds)
+    if not isinstance(rounds, list) or not all(isinstance(r, list | tuple) and len(r) == 2 for r in rounds):
+        raise BadRecord(f"must be a list of [question, answer] pairs, not {shown(value)}")
+    return [
+        {"role": role, "content": as_string(text)}
+        for pair in rounds
+        for role, text in zip(("user", "assistant"), pair, strict=True)
+    ]
+
+
+def split_labels(value: Any, separator: str | None) -> Any:
+    """Return the labels that a cell holds between separators or as a list, or else the cell."""
+    if isinstance(value, str) and isinstance(spelled := from_cell(value), list):
+        return spelled
+    if separator is None or isinstance(value, list):
+        return value
+    return [part.strip() for part in str("" if value is None else value).split(separator) if part.strip()]
 
 
 def as_text_or_messages(value: Any) -> str | list[Message]:
@@ -70,6 +96,7 @@ def as_text_or_messages(value: Any) -> str | list[Message]:
     if isinstance(value, list | dict):
         return as_messages(value if isinstance(value, list) else [value])
     turns = from_cell(as_string(value))
+    turns = [turns] if isinstance(turns, dict) else turns
     if isinstance(turns, list) and turns and all(map(_is_turn, turns)):
         return as_messages(turns)
     return str(value)
@@ -77,17 +104,47 @@ def as_text_or_messages(value: Any) -> str | list[Message]:
 
 def from_cell(value: Any) -> Any:
     """The list or object that a string spells out, as JSON or as pandas writes it. Else the value itself."""
-    if isinstance(value, str) and value.lstrip().startswith(("[", "{")):
-        with contextlib.suppress(ValueError, RecursionError):
-            return json.loads(value)
-        errors = (ValueError, SyntaxError, TypeError, RecursionError, MemoryError)
-        with contextlib.suppress(*errors), warnings.catch_warnings(action="ignore"):
-            return ast.literal_eval(value.strip())
-    return value
+    if not isinstance(value, str) or not value.lstrip().startswith(("[", "{")):
+        return value
+    try:
+        parsed = json.loads(value)
+    except RecursionError:
+        raise BadRecord(TOO_DEEP) from None
+    except ValueError:
+        parsed = _from_python(value.strip(), value)
+    if len(value) > MAX_DEPTH:
+        check_nesting(parsed)
+    return parsed
+
+
+def _from_python(text: str, otherwise: str) -> Any:
+    if not text.endswith(("]", "}")):
+        return otherwise
+    if len(text) > MAX_LITERAL_CHARACTERS:
+        bare = QUOTED.sub('"', text)
+        if re.search(r'(?i)[ft]r?"', bare):  # Python would parse the inside of an f-string, too
+            return otherwise
+        if len(bare) > MAX_LITERAL_CHARACTERS:
+            raise BadRecord(
+                f"is too large: a list in Python's spelling may have {MAX_LITERAL_CHARACTERS:,} characters "
+                "outside its quotes. Write it as JSON"
+            )
+    errors = (ValueError, SyntaxError, TypeError, RecursionError, MemoryError)
+    with contextlib.suppress(*errors), warnings.catch_warnings(action="ignore"):
+        return ast.literal_eval(text)
+    return otherwise
 
 
 def _is_turn(value: Any) -> bool:
     return isinstance(value, dict) and ({"role", "content"} <= set(value) or {"from", "value"} <= set(value))
+
+
+def _messages(turn: Any) -> list[Any]:
+    """Return the messages of one entry. ms-swift writes a whole round as {human, assistant}."""
+    if isinstance(turn, dict) and "human" in turn and not {"role", "from"} & set(turn):
+        said = (("user", turn["human"]), ("assistant", turn.get("assistant")))
+        return [{"role": role, "content": text} for role, text in said if text is not None]
+    return [_message(turn)]
 
 
 def _message(turn: Any) -> Any:

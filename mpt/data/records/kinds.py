@@ -17,6 +17,10 @@ class BadRecord(Exception):
     """What is wrong with one record. Its reader adds the file and the line."""
 
 
+class Omission(str):
+    """A remark which says that a part of a record does not reach the model."""
+
+
 @dataclass(slots=True)
 class Example:
     text: str

@@ -4,6 +4,7 @@ import difflib
 import re
 import statistics
 import unicodedata
+from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
@@ -19,13 +20,44 @@ WHOLE_NUMBER = re.compile(r"[+-]?[0-9]{1,18}(\.0*)?")
 NUMBER = re.compile(r"[+-]?([0-9]+\.?[0-9]*|\.[0-9]+)(e[+-]?[0-9]+)?|nan|-?inf")
 
 
-def label_name(value: object) -> str:
-    """One spelling for each label, so that 3, 3.0 and "3" are one class."""
+CODE = re.compile(r"(\+|-?0)[0-9]+")  # digits whose spelling a number would lose, as in 007 and +1
+NO_CLASS = re.compile(r"nan|#?n/a|<na>|null|\\n|\?|unlabell?ed|#(value!|ref!|div/0!|name\?)|-?\d+,\d+", re.I)
+SEPARATORS = (";", ",", "|")
+LOOSE = "To take every label for a class as it stands, set data.reading.labels: loose."
+
+
+def label_name(value: object, loose: bool = False) -> str:
+    """Return a label's one spelling: 3, 3.0 and "3" are one class. "003" is another, unless `loose`."""
     if isinstance(value, bool | np.bool_):
         return str(value).lower()
     text = value.decode(errors="replace") if isinstance(value, bytes) else str(value)
     name = unicodedata.normalize("NFC", text.strip())
-    return str(int(name.partition(".")[0])) if WHOLE_NUMBER.fullmatch(name) else name
+    is_number = WHOLE_NUMBER.fullmatch(name) and (loose or not CODE.fullmatch(name))
+    return str(int(name.partition(".")[0])) if is_number else name
+
+
+def refuse_non_classes(places: Mapping[str, str], samples: int) -> None:
+    """Raise if a label stands for a missing one, or for several, given each label's first place."""
+    for mark in SEPARATORS:
+        parts = {name: {part.strip() for part in name.split(mark)} - {""} for name in places}
+        uses = Counter(part for each in parts.values() for part in each)
+        for name, each in parts.items():
+            if len(each) > 1 and (all(uses[part] > 1 for part in each) or each & places.keys()):
+                raise InputError(
+                    f'{places[name]}: the label "{name}" looks like several labels. If it is, give its '
+                    f'source label_separator: "{mark}". {LOOSE}'
+                )
+    for name, place in places.items():
+        if NO_CLASS.fullmatch(name):
+            raise InputError(
+                f'{place}: the label "{name}" is no class. Label that record or remove it, and write a '
+                f"fractional number with a point. {LOOSE}"
+            )
+    if len(places) == samples > 20:
+        raise InputError(
+            f"{next(iter(places.values()))}: each of the {samples:,} samples has a label of its own, so that "
+            f"field is no class. Name the right one, as in fields: {{label: topic}}. {LOOSE}"
+        )
 
 
 def given_names(id2label: object) -> list[str]:
@@ -51,7 +83,7 @@ class Classes:
         if len(places) == 1:
             ((name, place),) = places.items()
             raise InputError(f'{place}: every sample has the label "{name}". A classifier needs two classes.')
-        if not all(NUMBER.fullmatch(name) for name in places):
+        if not all(map(NUMBER.fullmatch, places)) or any(map(CODE.fullmatch, places)):
             order = {name.lower(): index for index, name in enumerate(known)}
             same = set(order) == {name.lower() for name in places}
             return cls(sorted(places, key=lambda name: (order[name.lower()] if same else 0, name)), [])
@@ -107,6 +139,9 @@ class LabelIndex:
         self._config, self._known = config, known
         self._given = config.model.args.get("id2label") if config.model.hf else None
         self._classes = Classes(names, [], self._given is not None) if names else None
+        self._loose = config.data.reading.labels == "loose"
+        self._foreseen: dict[str, str] = {}
+        self._foreseen_samples = 0
         self.notes: list[Note] = []
 
     @property
@@ -115,16 +150,26 @@ class LabelIndex:
 
     def declare(self, names: Sequence[str]) -> None:
         """Take the classes that a file declares, in its order, unless the model or the config has its own."""
-        names = [label_name(name) for name in names]
+        names = [label_name(name, self._loose) for name in names]
         head_has_them = {name.lower() for name in self._known} == {name.lower() for name in names}
         if self._classes is None and self._given is None and not head_has_them:
             self._classes = Classes(names, [], given=True)
 
+    def foresee(self, places: Mapping[str, str], samples: int) -> None:
+        """Take in the labels of one of several training sources, before any of them is numbered."""
+        self._foreseen = dict(places) | self._foreseen
+        self._foreseen_samples += samples
+
     def indices(self, places: Mapping[str, str], samples: int) -> np.ndarray:
         if self._classes is None and self._given is not None:
-            self._classes = Classes(given_names(self._given), [], given=True)
+            self._classes = Classes(
+                [label_name(n, self._loose) for n in given_names(self._given)], [], given=True
+            )
         if self._classes is None:
-            self._classes = Classes.of(places, samples, self._known)
+            every, samples = self._foreseen | dict(places), max(samples, self._foreseen_samples)
+            if not self._loose and not all(map(NUMBER.fullmatch, every)):
+                refuse_non_classes({n: at for n, at in every.items() if n not in self._known}, samples)
+            self._classes = Classes.of(every, samples, self._known)
             self.notes += self._classes.notes()
         return self._classes.indices(places)
 
@@ -143,7 +188,7 @@ class LabelIndex:
             return targets
         targets = targets.reshape(-1) if targets.dtype.kind != "b" else targets.reshape(-1).astype(np.int64)
         values, firsts, positions = np.unique(targets, return_index=True, return_inverse=True)
-        names = [label_name(value) for value in values]
+        names = [label_name(value, self._loose) for value in values]
         places = {name: f"{file}, sample {first}" for name, first in zip(names, firsts, strict=True)}
         places.pop(str(IGNORE), None)
         if self._classes is None:

@@ -2,10 +2,11 @@
 
 import os
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from mpt.data.records.fields import (
+    as_history,
     as_image,
     as_label,
     as_messages,
@@ -27,10 +28,15 @@ class Layout:
     answers: Checks = field(default_factory=dict)  # needed to train, and not to predict
     optional: Checks = field(default_factory=dict)  # absent, null or empty in any record
     convert: Callable[[Values], Values] = dict
+    further: Checks = field(default_factory=dict)  # optional too, and left out by `reading.fields: basic`
+    basic: bool = True  # False: `reading.fields: basic` leaves out the whole layout
+    aliases: Mapping[str, tuple[str, ...]] = field(default_factory=dict)  # other names of its fields
+    fits: Callable[[Values], bool] | None = None  # asked of the first record, where names do not decide
+    plain: "Layout | None" = None  # reads the same fields for a model with no chat template
 
     @property
     def checks(self) -> Checks:
-        return {**self.inputs, **self.answers, **self.optional}
+        return {**self.inputs, **self.answers, **self.optional, **self.further}
 
 
 def _turns(role: str, content: str | list[Message] | None) -> list[Message]:
@@ -45,6 +51,9 @@ def _conversation(values: Values, turns: list[Message]) -> Values:
     if has_system and values.get("system") not in (None, turns[0].get("content")):
         raise BadRecord('the field "system" differs from the system message. Keep one of them')
     system = [] if has_system else _turns("system", values.get("system"))
+    if history := values.get("history"):
+        opening = turns[:1] if has_system else []
+        turns = opening + history + turns[len(opening) :]
     return {"messages": system + turns} | {name: values[name] for name in TEMPLATE_FIELDS if name in values}
 
 
@@ -61,21 +70,86 @@ def _request(values: Values) -> str:
     return "\n\n".join(values[name] for name in ("instruction", "input") if values.get(name))
 
 
+def _preamble(values: Values) -> str:
+    """Return the system prompt and the earlier rounds as plain text, each with a blank line after it."""
+    parts = [values.get("system"), *(turn.get("content") for turn in values.get("history", ()))]
+    return "".join(f"{part}\n\n" for part in parts if part)
+
+
+def _completion(values: Values) -> Values:
+    answer = {"completion": values["completion"]} if "completion" in values else {}
+    return {"prompt": _preamble(values) + values["prompt"]} | answer
+
+
 def _alpaca_chat(values: Values) -> Values:
     return _conversation(values, _turns("user", _request(values)) + _turns("assistant", values.get("output")))
 
 
 def _alpaca_text(values: Values) -> Values:
-    prompt = "".join(f"{part}\n\n" for part in (values.get("system"), _request(values)) if part)
+    prompt = _preamble(values) + (f"{request}\n\n" if (request := _request(values)) else "")
     return {"prompt": prompt} | ({"completion": values["output"]} if "output" in values else {})
 
 
 def _preference(values: Values) -> Values:
     beside = {name: values.pop(name) for name in TEMPLATE_FIELDS if name in values}
+    context = {name: values.pop(name) for name in _CONTEXT if name in values}
     found = _prompt_and_answers(values)
+    if isinstance(prompt := found["prompt"], str):
+        found["prompt"] = _preamble(context) + prompt
+    else:
+        found["prompt"] = _conversation(context, prompt)["messages"]
     if isinstance(found["prompt"], str) and (given := [name for name, value in beside.items() if value]):
         raise BadRecord(f'"{given[0]}" needs a chat template. Give the prompt or the answers as messages')
     return found | beside
+
+
+def _asked_preference(values: Values) -> Values:
+    """Return the preference whose prompt is a conversation or an instruction."""
+    return _preference(values | {"prompt": values.get("messages") or _turns("user", _request(values))})
+
+
+def _plain_preference(values: Values) -> Values:
+    answers = {name: values[name] for name in (*_ANSWERS, *TEMPLATE_FIELDS) if name in values}
+    return _preference(answers | {"prompt": _alpaca_text(values)["prompt"]})
+
+
+def _answered_preference(values: Values) -> Values:
+    """Return ms-swift's preference, whose conversation ends in the chosen answer."""
+    turns, rejected = values["messages"], _turns("assistant", values["rejected"])
+    cut = max((at + 1 for at, role in enumerate(_roles(turns)) if role == "user"), default=len(turns))
+    if cut == len(turns):
+        raise BadRecord("the messages must end in the chosen answer, after a user's turn")
+    if "user" in _roles(rejected):  # a whole conversation, which has the prompt in common with the other
+        return _preference(values | {"chosen": turns})
+    if isinstance(values["rejected"], str):  # it stands for the last turn alone
+        cut = len(turns) - 1
+    return _preference(values | {"prompt": turns[:cut], "chosen": turns[cut:]})
+
+
+def _roles(turns: list[Any]) -> list[Any]:
+    return [turn.get("role") if isinstance(turn, dict) else None for turn in turns]
+
+
+def _is_unanswered(values: Values) -> bool:
+    return _roles(values["messages"])[-1:] != ["assistant"]
+
+
+def _words(values: Values) -> Values:
+    """Return the text of the messages, for the tasks that take no conversation."""
+    texts = [turn.get("content") if isinstance(turn, dict) else turn for turn in values.pop("messages")]
+    try:
+        return {"text": "\n".join(map(as_string, texts))} | values
+    except BadRecord as fault:
+        raise BadRecord(f'the "content" of each message {fault}') from None
+
+
+def _lone_answer(values: Values) -> Values:
+    if _roles(values["messages"]) != ["assistant"]:
+        raise BadRecord(
+            "the first record is a lone assistant's turn, which is plain text, and this is a conversation. "
+            "Put each kind in a file of its own, and list both"
+        )
+    return _words(values)
 
 
 def _prompt_and_answers(values: Values) -> Values:
@@ -108,8 +182,17 @@ _BESIDE_TURNS = {"system": as_string, **TEMPLATE_FIELDS}
 _ALPACA = {"instruction": as_string}, {"output": as_string}, {"input": as_string, "system": as_string}
 _ANSWERS = dict.fromkeys(("chosen", "rejected"), as_text_or_messages)
 
+_HISTORY = {"history": as_history}
+_CONTEXT = {"system": as_string, **_HISTORY}
+_MESSAGES = {"messages": as_messages}
+_TURNS = {"messages": ("conversations", "conversation")}
+_QUESTIONS = {"instruction": ("query", "question", "problem", "prompt", "input"), "input": ("context",)}
+_RESPONSES = ("response", "answer", "output", "solution", "target", "targets", "completion")
+
 TEXTS = Layout("texts", "text", {"text": as_string})
-COMPLETION = Layout("completions", "completion", {"prompt": as_string}, {"completion": as_string})
+COMPLETION = Layout(
+    "completions", "completion", {"prompt": as_string}, {"completion": as_string}, {}, _completion, _CONTEXT
+)
 PROMPTED_CHAT = Layout(
     "completions of conversations",
     "messages",
@@ -118,23 +201,85 @@ PROMPTED_CHAT = Layout(
     _BESIDE_TURNS,
     _prompted_chat,
 )
-ALPACA = Layout("Alpaca instructions", "messages", *_ALPACA, _alpaca_chat)
-PLAIN_ALPACA = Layout("Alpaca instructions, with no chat template", "completion", *_ALPACA, _alpaca_text)
+PLAIN_ALPACA = Layout(
+    "Alpaca instructions, with no chat template", "completion", *_ALPACA, _alpaca_text, _HISTORY
+)
+ALPACA = Layout(
+    "Alpaca instructions", "messages", *_ALPACA, _alpaca_chat, _HISTORY | TEMPLATE_FIELDS, plain=PLAIN_ALPACA
+)
+_CONVERSATIONS = Layout(
+    "conversations",
+    "messages",
+    _MESSAGES,
+    optional=_BESIDE_TURNS,
+    convert=lambda values: _conversation(values, values["messages"]),
+)
+_PLAIN_PREFERENCES = Layout(
+    "preferences among answers to instructions, with no chat template",
+    "preference",
+    {"instruction": as_string, **_ANSWERS},
+    optional={"input": as_string, **_BESIDE_TURNS, **_HISTORY},
+    convert=_plain_preference,
+    basic=False,
+    aliases=_QUESTIONS | {"chosen": _RESPONSES, "rejected": ("rejected_response",)},
+)
+_LABELLED_MESSAGES = Layout(
+    "labelled messages", "labelled", _MESSAGES, {"label": as_label}, convert=_words, basic=False
+)
+_PAIRS = Layout(
+    "pairs of texts", "pairs", {"anchor": as_string}, {"positive": as_string}, {"negative": as_string}
+)
 
 # A source has the first layout whose fields its first record has.
 LAYOUTS = (
     Layout(
-        "conversations",
-        "messages",
-        {"messages": as_messages},
+        "conversations with a rejected answer",
+        "preference",
+        {**_MESSAGES, "rejected": as_text_or_messages},
         optional=_BESIDE_TURNS,
-        convert=lambda values: _conversation(values, values["messages"]),
+        convert=_answered_preference,
+        basic=False,
+        aliases=_TURNS | {"rejected": ("rejected_response", "rejected_messages")},
+        fits=lambda values: not _is_unanswered(values) and "chosen" not in values,
+        further={"chosen": as_text_or_messages},
     ),
+    Layout(
+        "preferences after a conversation",
+        "preference",
+        {**_MESSAGES, **_ANSWERS},
+        optional=_BESIDE_TURNS,
+        convert=_asked_preference,
+        basic=False,
+        aliases=_TURNS,
+        fits=_is_unanswered,
+    ),
+    replace(_LABELLED_MESSAGES, fits=lambda values: "label" in values and _is_unanswered(values)),
+    Layout(
+        "texts, each as an assistant's turn",
+        "text",
+        _MESSAGES,
+        convert=_lone_answer,
+        basic=False,
+        fits=lambda values: _roles(values["messages"]) == ["assistant"],
+    ),
+    _CONVERSATIONS,
     COMPLETION,
     Layout(
-        "preferences", "preference", {"prompt": as_text_or_messages}, _ANSWERS, TEMPLATE_FIELDS, _preference
+        "preferences",
+        "preference",
+        {"prompt": as_text_or_messages},
+        _ANSWERS,
+        TEMPLATE_FIELDS,
+        _preference,
+        _CONTEXT,
     ),
-    Layout("preferences", "preference", _ANSWERS, optional=TEMPLATE_FIELDS, convert=_preference),
+    replace(
+        _PLAIN_PREFERENCES,
+        title="preferences among answers to instructions",
+        convert=_asked_preference,
+        plain=_PLAIN_PREFERENCES,
+    ),
+    Layout("preferences", "preference", _ANSWERS, {}, TEMPLATE_FIELDS, _preference, _CONTEXT),
     Layout(
         "ShareGPT conversations",
         "messages",
@@ -143,10 +288,16 @@ LAYOUTS = (
         convert=lambda values: _conversation(values, values["conversations"]),
     ),
     ALPACA,
-    Layout(
-        "pairs of texts", "pairs", {"anchor": as_string}, {"positive": as_string}, {"negative": as_string}
-    ),
+    _PAIRS,
     Layout("labelled texts", "labelled", {"text": as_string}, {"label": as_label}),
     Layout("labelled images", "image", {"image": as_image}, {"label": as_label}),
     TEXTS,
+    # Other tools' names for the same fields, which are tried when none of the above fits.
+    replace(_CONVERSATIONS, aliases=_TURNS),
+    replace(ALPACA, title="questions and answers", aliases=_QUESTIONS | {"output": _RESPONSES}),
+    replace(
+        _PAIRS,
+        aliases={"anchor": ("query", "question"), "positive": (*_RESPONSES, "document", "passage")},
+    ),
+    _LABELLED_MESSAGES,
 )

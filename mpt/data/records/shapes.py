@@ -5,10 +5,12 @@ from collections.abc import Collection, Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
-from mpt.config.sources import FieldNames
-from mpt.data.records.fields import as_text_or_messages, folded
+from mpt.config.sources import FieldNames, FileSource, Reading
+from mpt.data.records.conversations import with_tool_turns, with_weights
+from mpt.data.records.fields import as_text_or_messages, folded, split_labels
 from mpt.data.records.kinds import BadRecord, Kind
-from mpt.data.records.layouts import ALPACA, COMPLETION, LAYOUTS, PLAIN_ALPACA, PROMPTED_CHAT, Layout, Values
+from mpt.data.records.labels import label_name
+from mpt.data.records.layouts import COMPLETION, LAYOUTS, PROMPTED_CHAT, Layout, Values
 from mpt.runs.units import listed
 
 KNOWN_KEY_SETS = 256  # records with more different sets of keys than this are matched each time
@@ -17,16 +19,24 @@ KNOWN_KEY_SETS = 256  # records with more different sets of keys than this are m
 class Shape:
     """Which fields of a source's records are read, and as what.
 
-    `names` maps standard names to the file's. Fields in `ignore` count as absent. Without `answers`,
-    a record may lack its label or completion, as the input of a prediction does.
+    Fields in the source's `ignore`, or in `hidden`, count as absent. Without `answers`, a record may
+    lack its label or completion, as the input of a prediction does.
     """
 
     def __init__(
-        self, layout: Layout, names: FieldNames, ignore: Collection[str] = (), answers: bool = True
+        self,
+        layout: Layout,
+        source: FileSource,
+        reading: Reading,
+        answers: bool = True,
+        hidden: Collection[str] = (),
     ) -> None:
         self.layout, self.kind = layout, layout.kind
-        self._names, self._ignore, self._answers = names, set(map(folded, ignore)), answers
-        self._checks = layout.checks
+        self._source, self._reading, self._answers = source, reading, answers
+        self._names, self._aliases = source.fields, layout.aliases
+        self._ignore = set(map(folded, [*(source.ignore or ()), *hidden]))
+        left_out = layout.further if reading.fields == "basic" else ()
+        self._checks = {name: check for name, check in layout.checks.items() if name not in left_out}
         self._needed = [*layout.inputs, *(layout.answers if answers else ())]
         self._columns: dict[tuple[str, ...], dict[str, str]] = {}
 
@@ -34,48 +44,63 @@ class Shape:
     def of(
         cls,
         first: dict[str, Any],
-        names: FieldNames,
-        ignore: Collection[str] = (),
+        source: FileSource,
+        reading: Reading,
         *,
         answers: bool = True,
         kinds: Sequence[Kind] = (),
     ) -> "Shape":
-        """The shape of a source's first record. Where it fits several layouts, one of `kinds` is taken."""
-        mapped = set(names.model_dump(exclude_defaults=True))
+        """Return the shape of a source's first record. Where several layouts fit, one of `kinds` is taken."""
+        mapped = set(source.fields.model_dump(exclude_defaults=True))
         # `labels` holds a class in many data sets, and a list of tokens or tags in others.
         lists = [key for key, value in first.items() if folded(key) == "labels" and isinstance(value, list)]
-        hidden = [*ignore, *(() if "label" in mapped else lists)]
-        for layout in sorted(LAYOUTS, key=lambda layout: layout.kind not in kinds):
-            shape = cls(layout, names, hidden, answers)
+        layouts = [layout for layout in LAYOUTS if layout.basic or reading.fields == "all"]
+        for layout in sorted(layouts, key=lambda layout: layout.kind not in kinds):
+            shape = cls(layout, source, reading, answers, () if "label" in mapped else lists)
             columns = shape.columns(first)
             if mapped <= set(layout.checks) and set(shape._needed) <= set(columns):
+                if layout.fits and not layout.fits(shape._values(first)):
+                    continue
                 if layout is COMPLETION and _holds_messages(first[columns["prompt"]]):
                     return shape.with_layout(PROMPTED_CHAT)
                 return shape
-        raise BadRecord(_no_layout(list(first), names, mapped))
+        raise BadRecord(_no_layout(list(first), source.fields, mapped))
 
     def with_layout(self, layout: Layout) -> "Shape":
-        return Shape(layout, self._names, self._ignore, self._answers)
-
-    @property
-    def needs_no_template(self) -> bool:
-        """Whether `without_template` can read these conversations as plain text."""
-        return self.layout is ALPACA
-
-    def without_template(self) -> "Shape":
-        return self.with_layout(PLAIN_ALPACA)
+        """Return the shape that reads the same columns by another layout."""
+        shape = Shape(layout, self._source, self._reading, self._answers, self._ignore)
+        shape._aliases = self._aliases
+        return shape
 
     def columns(self, record: dict[str, Any]) -> dict[str, str]:
         """The record's own name for each standard name that it has, of those that this shape reads."""
         keys = tuple(record)
         if (found := self._columns.get(keys)) is None:
-            found = {name: key for name in self._checks if (key := self._column(name, keys)) is not None}
+            found = {}
+            for name in self._checks:
+                taken = found.values() if self._aliases else ()
+                if (key := self._column(name, [key for key in keys if key not in taken])) is not None:
+                    found[name] = key
             if len(self._columns) < KNOWN_KEY_SETS:
                 self._columns[keys] = found
         return found
 
     def read(self, record: dict[str, Any], folder: Path = Path()) -> Values:
         """The fields of this shape's kind, checked. An image's path is taken as relative to `folder`."""
+        values = self._values(record)
+        if isinstance(values.get("image"), Path):
+            values["image"] = folder / values["image"]
+        if self._reading.labels == "loose" and isinstance(values.get("label"), str):
+            values["label"] = label_name(values["label"], loose=True)
+        fields = self.layout.convert(values)
+        for name in ("messages", "prompt", "chosen", "rejected"):
+            if isinstance(fields.get(name), list) and self._reading.fields == "all":
+                fields[name] = with_tool_turns(fields[name])
+        if "messages" in fields and self._reading.turns == "marked":
+            fields["messages"] = with_weights(fields["messages"])
+        return fields
+
+    def _values(self, record: dict[str, Any]) -> Values:
         columns, values = self.columns(record), {}
         for name, check in self._checks.items():
             value = record[columns[name]] if name in columns else None
@@ -86,12 +111,12 @@ class Shape:
                     f'the field "{self._wanted(name)}" is missing, though the first record has it'
                 )
             try:
+                if name == "label" and (self._source.label_separator or self._reading.labels == "written"):
+                    value = split_labels(value, self._source.label_separator)
                 values[name] = check(value)
             except BadRecord as fault:
                 raise BadRecord(f'the field "{columns[name]}" {fault}') from None
-        if isinstance(values.get("image"), Path):
-            values["image"] = folder / values["image"]
-        return self.layout.convert(values)
+        return values
 
     def _wanted(self, name: str) -> str:
         return getattr(self._names, name, None) or name
@@ -108,7 +133,8 @@ class Shape:
         ]
         if wanted in keys:
             return wanted
-        for spelling in (folded(wanted), *(["labels"] if wanted == "label" else ())):
+        aliases = self._aliases.get(name, ("labels",) if name == "label" else ()) if wanted == name else ()
+        for spelling in (folded(wanted), *aliases):
             alike = [key for key in keys if folded(key) == spelling]
             if len(alike) > 1:
                 raise BadRecord(f'both "{alike[0]}" and "{alike[1]}" may be the {name}. Choose with `fields`')
@@ -131,17 +157,13 @@ def _no_layout(keys: list[str], names: FieldNames, mapped: set[str]) -> str:
         return f'{has}, but `fields` asks for "{absent[0]}"' + (
             f'. Write "{close[0]}" if that is meant' if close else ""
         )
-    forms = dict.fromkeys(" and ".join([*layout.inputs, *layout.answers]) for layout in reversed(LAYOUTS))
+    usual = [layout for layout in LAYOUTS if layout.basic and not layout.aliases]
+    forms = dict.fromkeys(" and ".join([*layout.inputs, *layout.answers]) for layout in reversed(usual))
     lines = "".join(f"\n  {form}" for form in forms)
     if mapped:
-        needs = [
-            " and ".join([*each.inputs, *each.answers]) for each in LAYOUTS if mapped <= set(each.checks)
-        ]
+        needs = [" and ".join([*each.inputs, *each.answers]) for each in usual if mapped <= set(each.checks)]
         lacking = f"without {needs[-1]}" if needs else f"beside {' and '.join(list(given)[1:])}"
         advice = f"fields.{min(mapped)} does nothing {lacking}"
-    elif {"instruction", "response"} <= set(map(folded, keys)):
-        context = "input: context, " if "context" in map(folded, keys) else ""
-        advice = f"Map other names, as in fields: {{{context}output: response}}"
     else:
         advice = (
             "Map other names, as in fields: {text: body} or {prompt: question, completion: answer}. "

@@ -24,6 +24,11 @@ METADATA_NAMES = re.compile(
     r"(^|[_ ])(ids?|idx|index|uuid|hash|url|link|source|origin|dataset|subset|set|split|lang|language|license"
     r"|meta|metadata|date|time|timestamp|at|year|author|title|name|path|file|filename|version|dump|model)$"
 )
+# The model is meant to see these, so a record that has one unread is refused.
+INPUT_NAMES = re.compile(
+    r"system(_prompt)?|history|inputs?|context|tools|documents|(rejected_)?(image|video|audio)s"
+    r"|text_pair|text_b|sentence_?2|hypothesis|neg|(hard_)?negatives?(_?\d+|_messages)?"
+)
 # Data sets often carry these beside fields that say the same.
 COPIES: dict[Kind, tuple[str, ...]] = {
     "messages": ("text", "prompt"),
@@ -112,9 +117,7 @@ class Survey:
         )
         values = sorted(set(map(folded, found.values)))
         if plain == "split" and "train" in values and len(values) > 1:
-            return (
-                f"Records of every split ({', '.join(values)}) are read. Give each split a file of its own."
-            )
+            return f"Records of every split ({', '.join(values)}) are read, under data.reading.splits: join."
         if kind in ("completion", "messages") and values == ["false", "true"]:
             return "Every answer is learnt, whether this is true or false."
         if METADATA_NAMES.search(plain) and not (kind == "text" and LABEL_NAMES.search(plain)):
@@ -129,8 +132,6 @@ class Survey:
                 return "Every answer is learnt, whatever its label."
             if not found.sentences:
                 return None
-        if plain == "input" and self.used.get("instruction") == "prompt":
-            return "These are Alpaca records: remove `fields`, and the input joins the instruction."
         if plain in ("chosen", "rejected"):
             return "To learn preferences, give prompt, chosen and rejected, and set model.task: dpo."
         if standard and standard != plain and standard not in self.used.values():

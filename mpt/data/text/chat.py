@@ -7,7 +7,7 @@ from functools import cached_property
 from typing import Any
 
 from mpt.data.records.conversations import REASONING_FIELDS, ROLES, Conversation
-from mpt.data.records.kinds import BadRecord, Message, Span
+from mpt.data.records.kinds import BadRecord, Message, Omission, Span
 from mpt.data.text.chat_format import ChatFormat, probe_format, shared_start, takes_arguments_as_text
 from mpt.data.text.chat_marks import MarkedConversation, Part, remove_marks
 
@@ -215,16 +215,18 @@ class _Layout:
     def _remark(self, part: Part) -> str:
         left_out = "that the chat template leaves out"
         if part.message is None:
-            return f'have "{part.kind}" {left_out}. {_OTHER_TEMPLATE.format("them")}'
+            return Omission(f'have "{part.kind}" {left_out}. {_OTHER_TEMPLATE.format("them")}')
         messages = self.marked.messages
         if part.kind == "call":
-            return f"have a tool call {left_out}, so it is not learnt. {_OTHER_TEMPLATE.format('tool_calls')}"
+            return Omission(
+                f"have a tool call {left_out}, so it is not learnt. {_OTHER_TEMPLATE.format('tool_calls')}"
+            )
         if part.kind == "name":
             return f'have a message with a "name" {left_out}'
         if part.kind == "content":
-            return f"have words of the role {messages[part.message]['role']} {left_out}"
+            return Omission(f"have words of the role {messages[part.message]['role']} {left_out}")
         if part.message == len(messages) - 1:
-            return f"have reasoning {left_out}, so it is not learnt. {_OTHER_TEMPLATE.format('it')}"
+            return Omission(f"have reasoning {left_out}, so it is not learnt. {_OTHER_TEMPLATE.format('it')}")
         return (
             f"have reasoning in an earlier turn {left_out}, so it is not learnt. "
             "To learn it, add a record that ends with that turn"

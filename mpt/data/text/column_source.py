@@ -34,3 +34,10 @@ class ColumnSource(Source):
 
     def digest(self) -> str:
         return self._sequences.digest()
+
+    def marks(self) -> np.ndarray:
+        columns = self._sequences.store.marks.reshape(-1, len(self._columns))
+        return columns @ np.arange(1, 2 * len(self._columns), 2, dtype=np.uint64)
+
+    def counted_tokens(self) -> int | None:
+        return self._sequences.store.summary.counted or None

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import hashlib
 import json
 import os
 import shutil
@@ -17,7 +18,8 @@ from filelock import FileLock
 from mpt import cache
 from mpt.errors import MptError
 
-FORMAT = 3
+FORMAT = 4
+FILES = ("tokens", "counted", "ends", "labels", "marks")
 MOST_REMARKS = 20
 
 
@@ -38,7 +40,9 @@ class Summary:
     dtype: str
     tokens: int = 0
     samples: int = 0
-    checksum: int = 0
+    counted: int = 0  # tokens that count in the loss, where not all do
+    checksum: int = 0  # of the samples, in the order of writing
+    files: dict[str, int] = field(default_factory=dict)  # each one's CRC-32
     labels: dict[str, str] = field(default_factory=dict)  # each one's first place, in order of appearance
     tallies: dict[str, Tally] = field(default_factory=dict)
     remarks: dict[str, Tally] = field(default_factory=dict)
@@ -49,19 +53,24 @@ class TokenWriter:
 
     def __init__(self, folder: Path, vocabulary: int, stack: contextlib.ExitStack) -> None:
         self.summary = Summary(dtype=np.min_scalar_type(vocabulary - 1).name)
-        self._files = {
-            name: stack.enter_context((folder / name).open("wb"))
-            for name in ("tokens", "counted", "ends", "labels")
-        }
+        self._files = {name: stack.enter_context((folder / name).open("wb")) for name in FILES}
+        self.summary.files = dict.fromkeys(FILES, 0)
+        self._mark = hashlib.blake2b(digest_size=8)
         self._label_ids: dict[str, int] = {}
 
     def extend(self, tokens: np.ndarray, counted: np.ndarray | None = None) -> None:
-        self._write("tokens", tokens.astype(self.summary.dtype).tobytes())
+        self._write("tokens", content := tokens.astype(self.summary.dtype).tobytes())
+        self._mark.update(content)
         if counted is not None:
             self._write("counted", counted.tobytes())
+            self.summary.counted += int(np.count_nonzero(counted))
         self.summary.tokens += len(tokens)
 
-    def end_sample(self, label: str | None = None, place: str = "") -> None:
+    def end_sample(self, label: str | None = None, place: str = "", content: bytes | None = None) -> None:
+        """Close a sample. Its copies are those with the same tokens, or else with the same `content`."""
+        mark = self._mark if content is None else hashlib.blake2b(content, digest_size=8)
+        self._write("marks", mark.digest())
+        self._mark = hashlib.blake2b(digest_size=8)
         self._write("ends", np.int64(self.summary.tokens).tobytes())
         if label is not None:
             self.summary.labels.setdefault(label, place)
@@ -82,7 +91,9 @@ class TokenWriter:
 
     def _write(self, name: str, content: bytes) -> None:
         self._files[name].write(content)
-        self.summary.checksum = zlib.crc32(content, self.summary.checksum)
+        self.summary.files[name] = zlib.crc32(content, self.summary.files[name])
+        if name != "marks":  # they follow from the rest
+            self.summary.checksum = zlib.crc32(content, self.summary.checksum)
 
 
 class Tokens:
@@ -91,6 +102,8 @@ class Tokens:
     def __init__(self, folder: Path) -> None:
         self.folder = folder
         fields = json.loads((folder / "summary.json").read_bytes())
+        if fields.pop("digest") != cache.digest(fields):
+            raise ValueError(f"{folder / 'summary.json'} is damaged")
         for name in ("tallies", "remarks"):
             fields[name] = {what: Tally(**tally) for what, tally in fields[name].items()}
         self.summary = Summary(**fields)
@@ -116,13 +129,19 @@ class Tokens:
         """Positions in `summary.labels`."""
         return self._map("labels", "int64")
 
+    @cached_property
+    def marks(self) -> np.ndarray:
+        """A hash of each sample."""
+        return self._map("marks", "uint64")
+
     def is_whole(self) -> bool:
-        tokens, samples = self.summary.tokens, self.summary.samples
-        return (
-            (len(self.tokens), len(self.ends)) == (tokens, samples)
-            and len(self.counted) in (0, tokens)
-            and len(self.labels) == (samples if self.summary.labels else 0)
-        )
+        """Return whether every file is as it was written. Mapping them would count as memory."""
+        found = dict.fromkeys(FILES, 0)
+        for name in FILES:
+            with (self.folder / name).open("rb") as stream:
+                while block := stream.read(1 << 20):
+                    found[name] = zlib.crc32(block, found[name])
+        return found == self.summary.files
 
     def _map(self, name: str, dtype: str) -> np.ndarray:
         file = self.folder / name
@@ -137,7 +156,7 @@ def cached_tokens(
     try:
         folder.parent.mkdir(parents=True, exist_ok=True)
         with FileLock(folder.with_suffix(".lock")):
-            with contextlib.suppress(OSError, ValueError, TypeError, KeyError):
+            with contextlib.suppress(OSError, ValueError, TypeError, KeyError, AttributeError):
                 if (found := Tokens(folder)).is_whole():
                     return found
             _make(folder, vocabulary, write)
@@ -158,7 +177,8 @@ def _make(folder: Path, vocabulary: int, write: Callable[[TokenWriter], None]) -
             write(writer)
             writer.sync()
         # Written last: an entry without it is one whose writer was killed.
-        (folder / "summary.json").write_text(json.dumps(dataclasses.asdict(writer.summary)))
+        fields = dataclasses.asdict(writer.summary)
+        (folder / "summary.json").write_text(json.dumps(fields | {"digest": cache.digest(fields)}))
     except BaseException:
         shutil.rmtree(folder, ignore_errors=True)
         raise

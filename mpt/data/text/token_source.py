@@ -72,6 +72,13 @@ class TokenSource(Source):
         summary = self.store.summary
         return cache.digest([summary.checksum, summary.tokens, list(summary.labels), self.tokens_per_sample])
 
+    def marks(self) -> np.ndarray | None:
+        return self.store.marks if self.tokens_per_sample is None else None
+
+    def counted_tokens(self) -> int | None:
+        summary = self.store.summary
+        return None if self.classes is not None else summary.counted or summary.tokens - summary.samples
+
     def _cut_at_records(self, starts: np.ndarray, ends: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         joins = self.store.ends
         cuts = [

@@ -12,7 +12,8 @@ import numpy as np
 from mpt.data.progress import ProgressBar
 from mpt.data.readers import OnRead, TextReader
 from mpt.data.record_set import RecordSet, errors_at
-from mpt.data.records.kinds import Example, Kind, require_encodable
+from mpt.data.records.conversations import is_blank
+from mpt.data.records.kinds import Example, Kind, Omission, require_encodable
 from mpt.data.text.encoders import Encoded, Encoder
 from mpt.data.text.token_cache import Summary, Tokens, TokenWriter, cached_tokens
 from mpt.errors import InputError
@@ -107,8 +108,16 @@ def _groups(records: RecordSet, how: RecordEncoding, writer: TokenWriter, on_rea
             for example in examples:
                 require_encodable(example.text)
         for remark in dict.fromkeys(remark for example in examples for remark in example.remarks):
+            if isinstance(remark, Omission) and records.answers and records.reading.dropped == "refuse":
+                raise InputError(
+                    f"{record.place}: this record has {remark.removeprefix('have ')}. "
+                    "To train without that part, set data.reading.dropped: warn."
+                )
             writer.remark(remark, record.place)
-        if not all(example.text.strip() for example in examples):
+        prefers_silence = (
+            "chosen" in fields and records.reading.turns == "marked" and is_blank(fields["chosen"])
+        )
+        if prefers_silence or not all(example.text.strip() for example in examples):
             writer.tally("empty", record.place)
             continue
         group.append((record.place, examples))
@@ -153,5 +162,5 @@ def tally_notes(summary: Summary, records: RecordSet, limit: int, sequences: int
         notes.append(Note(severity="warning", code=f"chat-template-{number}", message=message))
     if kept == 0:
         remarks = [note.message for note in notes]
-        raise InputError(" ".join([f"{key}: {records.source.name} holds no samples.", *remarks]))
+        raise InputError(" ".join([f"{key}: {records.source.origin} holds no samples.", *remarks]))
     return notes

@@ -12,7 +12,8 @@ from mpt import cache
 from mpt.config import FileSource
 from mpt.data import progress
 from mpt.data.readers import JsonReader, TextReader
-from mpt.data.readers.files import CHUNK_CHARACTERS, MAX_RECORD_CHARACTERS
+from mpt.data.readers.files import CHUNK_CHARACTERS
+from mpt.data.records.limits import MAX_RECORD_CHARACTERS
 from mpt.errors import InputError
 from tests.support.building import data_of, whole
 from tests.support.tiny_hf import write_records
@@ -140,7 +141,7 @@ def test_a_broken_record_is_reported_with_its_file_and_line(tmp_path, third, mes
         ("a.jsonl", '{"messages": [{"role": "user", "content": "a"}]}', r"Use model\.hf"),
         ("a.jsonl", '{"text": " "}', "holds no samples.*being empty"),
         ("a.txt", "", "holds no samples"),
-        ("a.xlsx", "PK", r"does not read \.xlsx"),
+        ("a.ods", "PK", r"does not read \.ods"),
         ("a.txt", None, "no file found"),
     ],
 )
@@ -160,9 +161,9 @@ def test_a_mapped_field_that_is_absent_or_idle_is_refused(tmp_path):
 
 
 def test_a_word_among_numeric_labels_gets_a_warning(tmp_path):
-    records = [{"text": "a", "label": label} for label in (0, 1, "n/a")]
+    records = [{"text": "a", "label": label} for label in (0, 1, "two")]
     (note,) = data_of(write_records(tmp_path / "a.jsonl", records)).notes
-    assert note.severity == "warning" and '"n/a"' in note.message
+    assert note.severity == "warning" and '"two"' in note.message
 
 
 def test_a_record_over_the_limit_is_refused(tmp_path):

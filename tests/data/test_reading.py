@@ -1,0 +1,236 @@
+"""Data is read as what it is: splits stay apart, labels keep their spelling, and no part is dropped."""
+
+import json
+
+import numpy as np
+import pytest
+import torch
+import yaml
+from PIL import Image
+
+from mpt import cache
+from mpt.config import FileSource, dump_config
+from mpt.data.record_set import RecordSet
+from mpt.errors import InputError
+from mpt.runs.migration import read_run_config
+from mpt.tasks.build import build_data
+from mpt.tasks.reference_cache import cached_rows
+from tests.support.building import configure, data_of, whole
+from tests.support.formats import save_jsonl, saved
+
+TEMPLATED = type("Pretrained", (), {"tokenizer": type("Tokenizer", (), {"chat_template": "any"})})
+
+
+def said(role, content, **rest):
+    return {"role": role, "content": content, **rest}
+
+
+Q, A, BAD, SYSTEM = said("user", "q"), said("assistant", "a"), said("assistant", "bad"), said("system", "s")
+EARLIER = [said("user", "q0"), said("assistant", "a0")]
+HUMAN, GPT = {"from": "human", "value": "q"}, {"from": "gpt", "value": "a"}
+PREFERS = {"prompt": [Q], "chosen": [A], "rejected": [BAD]}
+CALL = {"name": "tide", "arguments": {}}
+
+
+def read(source, key="data.train", **keys):
+    records = RecordSet.find(FileSource(**source), key, **keys)
+    return [fields for fields, _ in records.read(records.kind)]
+
+
+def texts_of(source):
+    return [bytes(row[row > 0].tolist()).decode() for row in whole(source)[0]]
+
+
+def as_stored_earlier(tmp_path, config):
+    """The config as a release without these keys saved it."""
+    tree = yaml.safe_load(dump_config(config))
+    del tree["data"]["reading"], tree["data"]["mirror"]
+    (tmp_path / "config.yaml").write_text(yaml.safe_dump(tree))
+    return read_run_config(tmp_path / "config.yaml")
+
+
+def draw(folder, *names):
+    for number, name in enumerate(names):
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        image = Image.new("RGB", (8, 8), (number, 0, 0))
+        image.paste("white", (4, 0, 8, 8))
+        image.save(folder / name)
+    return {"path": str(folder)}
+
+
+@pytest.mark.parametrize(
+    ("record", "wanted"),
+    [
+        ({"conversation": [{"human": "q", "assistant": "a"}], "system": "s"}, {"messages": [SYSTEM, Q, A]}),
+        ({"query": "q", "response": "a", "history": [["q0", "a0"]]}, {"messages": [*EARLIER, Q, A]}),
+        ({"input": "q", "output": "a"}, {"messages": [Q, A]}),
+        (
+            {"instruction": "q", "output": "a", "system": "s", "history": [["q0", "a0"]]},
+            {"messages": [SYSTEM, *EARLIER, Q, A]},
+        ),
+        ({"instruction": "q", "context": "c", "response": "a"}, {"messages": [said("user", "q\n\nc"), A]}),
+        ({"prompt": "q", "completion": "a", "system": "s"}, {"prompt": "s\n\nq", "completion": "a"}),
+        ({"conversations": [HUMAN], "chosen": GPT, "rejected": GPT | {"value": "bad"}}, PREFERS),
+        ({"messages": [Q], "chosen": A, "rejected": BAD, "system": "s"}, PREFERS | {"prompt": [SYSTEM, Q]}),
+        (
+            {"instruction": "q", "input": "", "chosen": "a", "rejected": "bad", "history": [["q0", "a0"]]},
+            PREFERS | {"prompt": [*EARLIER, Q]},
+        ),
+        (
+            {"system": "s", "question": "q", "chosen": "a", "rejected": "bad"},
+            PREFERS | {"prompt": [SYSTEM, Q]},
+        ),
+        ({"messages": [*EARLIER, Q, A], "rejected_response": "bad"}, PREFERS | {"prompt": [*EARLIER, Q]}),
+        ({"messages": [Q, A], "rejected_messages": [Q, BAD]}, PREFERS),
+        ({"query": "q", "response": "a", "rejected_response": "bad"}, PREFERS),
+        ({"messages": [Q], "label": 1}, {"text": "q", "label": "1"}),
+        ({"messages": [A]}, {"text": "a"}),
+        (
+            {"messages": [Q, *[said("tool_call", json.dumps(CALL))] * 2, said("tool_response", "5"), A]},
+            {"messages": [Q, said("assistant", "", tool_calls=[CALL, CALL]), said("tool", "5"), A]},
+        ),
+        (
+            {"messages": [Q, BAD | {"loss": False}, Q, A | {"loss": True}]},
+            {"messages": [Q, BAD | {"weight": 0}, Q, A]},
+        ),
+        ({"conversations": [HUMAN, GPT | {"train": "false"}]}, {"messages": [Q, A | {"weight": 0}]}),
+        ({"instruction": "q", "output": " "}, {"messages": [Q, said("assistant", " ", weight=0)]}),
+    ],
+)
+@pytest.mark.parametrize("name", ["a.jsonl", "pandas.csv"])
+def test_other_tools_layouts_are_read_with_all_their_fields(tmp_path, name, record, wanted):
+    assert read(saved(tmp_path, name, [record]), pretrained=TEMPLATED) == [wanted]
+
+
+@pytest.mark.parametrize(
+    ("extra", "message"),
+    [
+        ({"context": "c"}, "would not reach"),
+        ({"videos": ["a.mp4"]}, "would not reach"),
+        ({"kto_tag": False}, "to avoid"),
+    ],
+)
+def test_a_record_that_would_be_learnt_wrongly_is_refused(tmp_path, extra, message):
+    source = saved(tmp_path, "a.jsonl", [{"messages": [Q, A], "context": "q"}, {"messages": [Q, A]} | extra])
+    with pytest.raises(InputError, match=f"a.jsonl:2: .*{message}"):
+        read(source)
+    assert len(read(source | {"ignore": list(extra)})) == 2
+
+
+@pytest.mark.parametrize(
+    "form",
+    ["{s}ing/{c}/1.png", "seg_{s}/seg_{s}/{c}/1.png", "{c}/{s}/1.png", "{c}/{s}_1.png", "all/{s}/{c}/1.png"],
+)
+def test_image_folders_named_as_splits_are_no_classes(tmp_path, form):
+    source = draw(tmp_path / "p", *(form.format(s=s, c=c) for s in ("train", "test") for c in ("a", "b")))
+    for key, split in (("data.train", "train"), ("data.val", "test")):
+        found = [
+            (str(each["image"].relative_to(tmp_path / "p")), each["label"]) for each in read(source, key)
+        ]
+        assert found == [(form.format(s=split, c=c), c) for c in ("a", "b")]
+
+
+def test_a_class_may_be_called_train(tmp_path):
+    source = draw(tmp_path / "p", "car/1.png", "test_tube/1.png", "train/1.png")
+    assert data_of(source).class_names == ["car", "test_tube", "train"]
+
+
+@pytest.mark.parametrize("names", [("train", "test"), ("x_train-01", "x_dev-01"), ("data", "test")])
+@pytest.mark.parametrize("glob", ["", "*.jsonl"])
+def test_files_named_as_splits_give_one(tmp_path, names, glob):
+    (folder := tmp_path / "d").mkdir()
+    for name in names:
+        save_jsonl(folder / f"{name}.jsonl", [{"text": name}])
+    source = {"path": str(folder / glob)}
+    assert [read(source), read(source, "data.val")] == [[{"text": name}] for name in names]
+    assert build_data(as_stored_earlier(tmp_path, configure(source))).train.size == 2
+
+
+def test_a_field_that_names_splits_gives_one(tmp_path):
+    source = saved(tmp_path, "a.csv", [{"text": s, "Split": s} for s in ("test", "Train", "dev")])
+    found = [read(source), read(source, "data.val"), read(source | {"split": "test"})]
+    assert found == [[{"text": "Train"}], [{"text": "dev"}], [{"text": "test"}]]
+
+
+@pytest.mark.parametrize("labels", [["001", "002"], ["09", "10"], ["+1", "-1"], ["02134", "90210"]])
+def test_a_label_keeps_its_spelling(tmp_path, labels):
+    assert (
+        data_of(saved(tmp_path, "a.csv", [{"text": "a", "label": n} for n in labels])).class_names == labels
+    )
+
+
+@pytest.mark.parametrize("label", ["N/A", "NaN", "unlabeled", "a;b", "b, c", "2,5"])
+def test_what_is_no_class_or_several_is_refused(tmp_path, label):
+    source = saved(tmp_path, "a.csv", [{"text": "x", "label": n} for n in ("a", "b", label)])
+    with pytest.raises(InputError, match=r"a.csv:4: the label .* (no class|several)"):
+        data_of(source)
+    assert label in data_of(source, data={"reading": {"labels": "loose"}}).class_names
+
+
+def test_copies_stay_on_one_side_and_a_stored_run_keeps_its_split_and_classes(tmp_path):
+    records = [{"text": f"t{n % 20}", "label": f"0{1 + n % 2}"} for n in range(60)]
+    config = configure(saved(tmp_path, "a.csv", records), data={"val_fraction": 0.2})
+    data = build_data(config)
+    assert data.val.size == 12 and not set(texts_of(data.train)) & set(texts_of(data.val))
+    earlier = build_data(as_stored_earlier(tmp_path, config))
+    assert earlier.val.indices.tolist() == sorted(np.random.RandomState(0).permutation(60)[:12])
+    assert earlier.class_names == ["0", "1", "2"]
+    assert "validation-copies" in [note.code for note in earlier.notes]
+
+
+def test_copies_among_arrays_and_images_are_found(tmp_path):
+    np.savez(tmp_path / "a.npz", x=np.arange(40.0).reshape(20, 2) % 10, y=np.arange(20) % 2)
+    data = data_of(tmp_path / "a.npz", data={"val_fraction": 0.2})
+    assert not set(whole(data.train)[0][:, 0].tolist()) & set(whole(data.val)[0][:, 0].tolist())
+    train, val = (
+        draw(tmp_path / "p", "a/1.png", "b/1.png"),
+        draw(tmp_path / "q", "a/2.png", "a/3.png", "b/4.png"),
+    )
+    assert any(
+        "2 of 3 validation samples" in note.message for note in data_of(train, data={"val": val}).notes
+    )
+
+
+def test_a_stored_run_reads_its_records_as_it_began(tmp_path):
+    reading = as_stored_earlier(tmp_path, configure({"path": "a.jsonl"})).data.reading
+    turns = [Q, BAD | {"loss": False}, Q, said("assistant", "")]
+    for record, wanted in [
+        ({"messages": turns, "rejected_response": "bad"}, turns),
+        ({"instruction": "q", "output": "a", "history": [["q0", "a0"]]}, [Q, A]),
+    ]:
+        found = read(saved(tmp_path, "a.jsonl", [record]), pretrained=TEMPLATED, reading=reading)
+        assert found == [{"messages": wanted}]
+
+
+def test_images_are_mirrored_only_if_asked_or_in_a_stored_run(tmp_path):
+    def mirrored(config):
+        train = build_data(config).train
+        return any(train.fetch(np.arange(1), epoch)[0][0, 1, 0, 0] > 0.5 for epoch in range(12))
+
+    source = draw(tmp_path / "p", "a/1.png", "b/1.png")
+    assert not mirrored(configure(source))
+    assert mirrored(configure(source, data={"mirror": True}))
+    assert mirrored(as_stored_earlier(tmp_path, configure(source)))
+
+
+@pytest.mark.parametrize("name", ["tokens", "ends", "labels", "marks", "summary.json"])
+def test_a_damaged_token_cache_is_made_again(tmp_path, name):
+    source = saved(tmp_path, "a.jsonl", [{"text": f"text {n}", "label": "ab"[n % 2]} for n in range(4)])
+    first = data_of(source)
+    wanted, file = whole(first.train), first.train.store.folder / name
+    content = file.read_bytes()
+    file.write_bytes(
+        content.replace(b'"a"', b'"c"') if "json" in name else content[:8] + bytes(8) + content[16:]
+    )
+    torch.testing.assert_close(whole(data_of(source).train), wanted)
+    assert file.read_bytes() == content
+
+
+def test_damaged_reference_values_are_computed_again(tmp_path):
+    def rows():
+        return cached_rows(str(tmp_path), 4, lambda indices: indices + 0.5, "").tolist()
+
+    assert rows() == [0.5, 1.5, 2.5, 3.5]
+    (file,) = (cache.cache_dir("references") / cache.digest(str(tmp_path))).glob("*.npz")
+    file.write_bytes(file.read_bytes().replace(np.float64(1.5).tobytes(), bytes(8)))
+    assert rows() == [0.5, 1.5, 2.5, 3.5]
