@@ -19,6 +19,7 @@ if TYPE_CHECKING:
         OutOfMemory,
     )
     from mpt.devices.selection import select_devices
+    from mpt.errors import InputError, MptError, TrainingDiverged, TrainingFailed
     from mpt.precision.autocast import AutocastState, autocast, autocast_state
     from mpt.precision.gradients import (
         clip_by_global_norm,
@@ -36,6 +37,7 @@ if TYPE_CHECKING:
     from mpt.precision.scaler import LossScaler, StepResult
     from mpt.runs.load import load_run
     from mpt.training.el_che_loop import ElCheLoop
+    from mpt_cli.python_api import train
 
 __all__ = [
     "AutocastState",
@@ -45,16 +47,20 @@ __all__ = [
     "ElChe",
     "ElCheLoop",
     "InitializationFailed",
+    "InputError",
     "InvalidDevice",
     "InvalidValue",
     "LossScaler",
     "MasterWeights",
+    "MptError",
     "OpLog",
     "OutOfMemory",
     "OverflowCounter",
     "Precision",
     "ScalerStatistics",
     "StepResult",
+    "TrainingDiverged",
+    "TrainingFailed",
     "autocast",
     "autocast_state",
     "checkpoint_modules",
@@ -68,30 +74,33 @@ __all__ = [
     "select_devices",
     "split_batch",
     "tensor_norm",
+    "train",
 ]
 
 _MODULES = {
-    "balance": "BatchSplitter ElChe split_batch",
-    "devices.discovery": "discover",
-    "devices.errors": "DeviceError DeviceRuntimeError InitializationFailed InvalidDevice InvalidValue "
+    "mpt.balance": "BatchSplitter ElChe split_batch",
+    "mpt.devices.discovery": "discover",
+    "mpt.devices.errors": "DeviceError DeviceRuntimeError InitializationFailed InvalidDevice InvalidValue "
     "OutOfMemory",
-    "devices.selection": "select_devices",
-    "precision.autocast": "AutocastState autocast autocast_state",
-    "precision.gradients": "clip_by_global_norm clip_by_value global_norm has_non_finite tensor_norm",
-    "precision.master": "MasterWeights",
-    "precision.mode": "Precision",
-    "precision.modules": "checkpoint_modules keep_fp32",
-    "precision.op_log": "OpLog",
-    "precision.overflows": "OverflowCounter",
-    "precision.scale_rule": "ScalerStatistics",
-    "precision.scaler": "LossScaler StepResult",
-    "runs.load": "load_run",
-    "training.el_che_loop": "ElCheLoop",
+    "mpt.devices.selection": "select_devices",
+    "mpt.errors": "InputError MptError TrainingDiverged TrainingFailed",
+    "mpt.precision.autocast": "AutocastState autocast autocast_state",
+    "mpt.precision.gradients": "clip_by_global_norm clip_by_value global_norm has_non_finite tensor_norm",
+    "mpt.precision.master": "MasterWeights",
+    "mpt.precision.mode": "Precision",
+    "mpt.precision.modules": "checkpoint_modules keep_fp32",
+    "mpt.precision.op_log": "OpLog",
+    "mpt.precision.overflows": "OverflowCounter",
+    "mpt.precision.scale_rule": "ScalerStatistics",
+    "mpt.precision.scaler": "LossScaler StepResult",
+    "mpt.runs.load": "load_run",
+    "mpt.training.el_che_loop": "ElCheLoop",
+    "mpt_cli.python_api": "train",
 }
 
 
 def __getattr__(name: str) -> Any:
     for module, names in _MODULES.items():
         if name in names.split():
-            return getattr(importlib.import_module(f"mpt.{module}"), name)
+            return getattr(importlib.import_module(module), name)
     raise AttributeError(f"module 'mpt' has no attribute {name!r}")

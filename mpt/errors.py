@@ -2,6 +2,7 @@
 
 import errno
 import os
+from typing import Any
 
 from mpt.printing import printable
 
@@ -21,6 +22,20 @@ class InputError(MptError):
     """Bad usage, config or data, found before training."""
 
     exit_status = 2
+
+
+class TrainingFailed(MptError):
+    """A run of `mpt.train` began, and failed. `run` is what `load_run` reads of it."""
+
+    def __init__(self, message: str, run: Any = None) -> None:
+        super().__init__(message)
+        self.run = run
+
+
+class TrainingDiverged(TrainingFailed):
+    """Too many steps in a row were not finite. The run keeps its last good weights."""
+
+    exit_status = 3
 
 
 class PeerLost(MptError):

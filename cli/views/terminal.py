@@ -46,6 +46,7 @@ def make_console() -> Console:
         sys.stdout.reconfigure(errors="replace")  # a locale that lacks a character must not end a run
     return _PrintableConsole(
         force_terminal=interactive,
+        force_jupyter=False,
         color_system="auto" if interactive else None,
         width=None if interactive else _PIPED_WIDTH,
         markup=False,

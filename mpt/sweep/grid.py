@@ -11,6 +11,7 @@ from mpt.cache import digest
 from mpt.config import Config, load_config
 from mpt.config.overrides import read_override_value
 from mpt.errors import InputError
+from mpt.redaction import secrets_in_arguments
 
 _MOST_TRIALS = 1000
 _LONGEST_NAME = 80
@@ -29,6 +30,7 @@ class Trial:
     values: dict[str, str]  # by key, as typed
     config: Config | None
     problem: str = ""
+    config_file: Path | None = None
 
     @property
     def overrides(self) -> dict[str, Any]:
@@ -62,6 +64,12 @@ def plan_trials(path: Path, arguments: Sequence[str]) -> list[Trial]:
     for key, (section, reason) in itertools.product(swept, _NOT_SWEPT.items()):
         if f"{key}.".startswith(f"{section}."):
             raise InputError(f"{key} cannot be swept, as {reason}. Give it one value.")
+    for key in swept:
+        if any(secrets_in_arguments([f"{key}={value}" for value in grid[key]])):
+            raise InputError(
+                f"{key} cannot be swept, as it holds a credential and trials are named after their values. "
+                "Give the credential under a key with one value, in quotes if it has a comma."
+            )
     combinations = list(itertools.islice(itertools.product(*grid.values()), _MOST_TRIALS + 1))
     if len(combinations) > _MOST_TRIALS:
         raise InputError(f"These values make more than {_MOST_TRIALS} trials. Sweep fewer at a time.")
@@ -82,7 +90,7 @@ def _trial(path: Path, values: dict[str, str], swept: list[str]) -> Trial:
         config = load_config(path, [f"{key}={text}" for key, text in values.items()])
     except InputError as error:
         return Trial(name, own, None, str(error))
-    return Trial(name, own, config.model_copy(update={"name": f"{config.name}-{name}"}))
+    return Trial(name, own, config.model_copy(update={"name": f"{config.name}-{name}"}), config_file=path)
 
 
 def _folder_name(values: dict[str, str]) -> str:

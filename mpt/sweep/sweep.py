@@ -1,6 +1,7 @@
 """Running a sweep's trials to their ends, and ranking them."""
 
 import contextlib
+import dataclasses
 import signal
 import time
 from collections.abc import Callable, Iterator, Sequence
@@ -14,7 +15,9 @@ from mpt.launch.run_folder.lock import locked
 from mpt.launch.signals import Signals
 from mpt.runs.folder import RunFolder
 from mpt.runs.load import is_run
+from mpt.runs.migration import read_run_config, with_defaults_of
 from mpt.sweep.grid import Trial
+from mpt.sweep.inputs import InputFiles, trained_on_other_data
 from mpt.sweep.scheduler import Scheduler, sweep_workers
 from mpt.sweep.trial_run import TrialRun
 
@@ -34,7 +37,8 @@ class Sweep:
                 )
         self.warnings = [note.message for note in config_notes(config)]
         self._best = config.checkpoint.best or Best.model_validate({})
-        self.trials = [TrialRun(trial, folder) for trial in trials]
+        inputs = InputFiles(folder)
+        self.trials = [TrialRun(trial, folder, inputs) for trial in _with_earlier_defaults(trials, folder)]
         self.stop_signal = 0
 
     @classmethod
@@ -71,9 +75,17 @@ class Sweep:
                     self.stop_signal = signals.stop
                     scheduler.send_signal(signal.SIGINT if signals.urgent else signals.stop)
                 if not scheduler.advance():
-                    return
+                    break
                 show()
                 time.sleep(_POLL_SECONDS)
+        completed = [each for each in self.trials if each.status == "completed"]
+        stale = trained_on_other_data([each.folder for each in completed])
+        for each in completed:
+            if each.folder.path in stale:
+                each.error = (
+                    "Its data differs from that of later trials, so it is not ranked. "
+                    "Delete its folder and run the sweep again."
+                )
 
     @property
     def metric(self) -> str:
@@ -91,7 +103,8 @@ class Sweep:
         """The completed trials that have a score, the best first."""
         metric = self.metric
         sign = -1 if metric != "train_loss" and self._best.mode == "max" else 1
-        scores = {each: self.score(each, metric) for each in self.trials if each.status == "completed"}
+        comparable = [each for each in self.trials if each.status == "completed" and not each.error]
+        scores = {each: self.score(each, metric) for each in comparable}
         signed = {each: sign * score for each, score in scores.items() if score is not None}
         return sorted(signed, key=signed.__getitem__)
 
@@ -117,3 +130,15 @@ class Sweep:
             for each in self.trials
         ]
         return {"best": str(ranked[0].folder.path) if ranked else None, "metric": metric, "trials": trials}
+
+
+def _with_earlier_defaults(trials: Sequence[Trial], folder: Path) -> Sequence[Trial]:
+    """Give every trial, new ones too, the defaults that the sweep began with, so that they compare."""
+    files = (RunFolder(folder / trial.name).config for trial in trials)
+    if not (begun := next(filter(Path.exists, files), None)):
+        return trials
+    saved = read_run_config(begun)
+    return [
+        dataclasses.replace(trial, config=trial.config and with_defaults_of(saved, trial.config))
+        for trial in trials
+    ]

@@ -5,17 +5,19 @@ import subprocess
 import sys
 import tempfile
 from pathlib import Path
-from typing import Any
 
 from pydantic import TypeAdapter
 
-from mpt.config import Worker, load_config
+from mpt.config import Config, Worker
 from mpt.config.compare import differences, portable
 from mpt.errors import InputError
 from mpt.runs.events import Ended
 from mpt.runs.folder import RunFolder
 from mpt.runs.load import RunFollower, is_run
+from mpt.runs.migration import read_run_config
+from mpt.runs.units import listed
 from mpt.sweep.grid import Trial
+from mpt.sweep.inputs import InputFiles
 
 _ROWS = 4096
 _MAY_CHANGE = ("train.max_time", "distributed.", "checkpoint.every", "checkpoint.keep", "log.")
@@ -24,7 +26,8 @@ _MAY_CHANGE = ("train.max_time", "distributed.", "checkpoint.every", "checkpoint
 class TrialRun:
     """`status` is `waiting`, `running`, or how the trial ended."""
 
-    def __init__(self, trial: Trial, sweep_dir: Path) -> None:
+    def __init__(self, trial: Trial, sweep_dir: Path, inputs: InputFiles) -> None:
+        self._inputs = inputs
         self.trial, self.folder = trial, RunFolder(sweep_dir / trial.name)
         self.status, self.error = ("waiting", "") if trial.config else ("failed", trial.problem)
         self._follower = RunFollower(self.folder, _ROWS)
@@ -32,9 +35,10 @@ class TrialRun:
         self._process: subprocess.Popen[bytes] | None = None
         self._worker: Worker | None = None
         self._signalled = False
+        changed = inputs.changed_since_trained(trial.name, trial.config) if trial.config else []
         if trial.config and is_run(self.folder.path) and self.folder.config.exists():
-            self._refuse_changes(portable(trial.config))
             self.refresh()
+            self._refuse_changes(trial.config, changed if self.run.step else [])
             if self.run.status in ("completed", "diverged"):  # any other trial goes on, or is tried again
                 self.status = self.run.status
 
@@ -53,10 +57,22 @@ class TrialRun:
     def start(self, worker: Worker) -> None:
         config = self.trial.config
         assert config is not None
+        if changed := self._inputs.changed_during_sweep(config):
+            self.status = "failed"
+            self.error = f"{listed(changed)} changed while the sweep ran, so this trial would not compare."
+            return
+        self._inputs.record(self.trial.name, config)
         distributed = config.distributed.model_copy(update={"workers": [worker]})
         self._result = tempfile.TemporaryFile()  # noqa: SIM115
         self._process = subprocess.Popen(
-            [sys.executable, "-P", "-m", "mpt.sweep.process", str(self.folder.path)],
+            [
+                sys.executable,
+                "-P",
+                "-m",
+                "mpt.sweep.process",
+                str(self.folder.path),
+                str(self.trial.config_file),
+            ],
             stdin=subprocess.PIPE,
             stdout=self._result,
             stderr=subprocess.DEVNULL,  # what workers print is in the trial's logs/
@@ -72,7 +88,8 @@ class TrialRun:
 
     def poll(self) -> bool:
         """Whether the trial's process has ended."""
-        assert self._process is not None
+        if self._process is None:
+            return True
         if (code := self._process.poll()) is None:
             return False
         with contextlib.suppress(OSError):
@@ -96,9 +113,9 @@ class TrialRun:
             self._signalled = True
             self._process.send_signal(number)
 
-    def _refuse_changes(self, wanted: dict[str, Any]) -> None:
-        changed = differences(portable(load_config(self.folder.config)), wanted)
-        if keys := [key for key in changed if not key.startswith(_MAY_CHANGE)]:
+    def _refuse_changes(self, config: Config, changed_files: list[str]) -> None:
+        changed = differences(portable(read_run_config(self.folder.config)), portable(config))
+        if keys := [*(key for key in changed if not key.startswith(_MAY_CHANGE)), *changed_files]:
             raise InputError(
                 f"{self.folder.path} was trained with another {' and '.join(keys)}, so its result would not "
                 "compare with new trials. Undo the change, or choose another --run-dir."

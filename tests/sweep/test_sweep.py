@@ -9,6 +9,7 @@ from safetensors.torch import load_file
 from mpt.config import dump_config
 from mpt.errors import InputError
 from mpt.sweep.grid import plan_trials
+from mpt.sweep.inputs import InputFiles
 from mpt.sweep.sweep import Sweep
 from mpt.worker.heartbeat import SCRATCH_VARIABLE, Heartbeat, WorkerFiles
 from mpt_cli.views.sweep import live_table
@@ -64,6 +65,63 @@ def test_trials_of_another_config_are_not_mixed_in(project):
     folder = scripted_sweep(project).folder
     with pytest.raises(InputError, match="another seed"):
         Sweep(plan_trials(project.folder / "train.yaml", ["optimizer.lr=0.1,0.4", "seed=5"]), folder)
+
+
+def files_sweep(project, *arguments):
+    """A sweep over files, with its first two trials recorded as trained."""
+    (project.folder / "data").mkdir()
+    for name in ("data/a.jsonl", "data/b.jsonl", "other.jsonl", "start.safetensors"):
+        (project.folder / name).write_text(f"{name} 1")
+    settings = ["data.train=data", "model.init_from=start.safetensors", *arguments]
+    sweep = scripted_sweep(project, *settings)
+    inputs = InputFiles(sweep.folder)
+    for each in sweep.trials:
+        inputs.record(each.trial.name, each.trial.config)
+    grid = ["optimizer.lr=0.1,0.2,0.4", *settings]
+    return lambda: Sweep(plan_trials(project.folder / "train.yaml", grid), sweep.folder)
+
+
+@pytest.mark.parametrize(
+    ("file", "name"),
+    [
+        ("data/b.jsonl", "data.train"),
+        ("data/new.jsonl", "data.train"),
+        ("start.safetensors", "model.init_from"),
+        ("job.py", "job.py"),
+    ],
+)
+def test_trials_of_other_files_are_not_mixed_in(project, file, name):
+    reopen = files_sweep(project)
+    (project.folder / "data/a.jsonl").touch()  # the content counts, and not the time
+    waiting = (opened := reopen()).trials[2]
+    (project.folder / file).write_text("changed = 2")
+    with pytest.raises(InputError, match=f"another {name}"):
+        reopen()
+    waiting.start(opened.workers[0])
+    assert waiting.poll() and waiting.status == "failed" and f"{name} changed while" in waiting.error
+
+
+def test_new_trials_of_an_earlier_sweep_take_its_defaults(project):
+    folder, file = scripted_sweep(project).folder, project.folder / "train.yaml"
+    file.write_text(file.read_text().replace(", batch_size: 12", ""))
+    trials = Sweep(plan_trials(file, ["optimizer.lr=0.1,0.4"]), folder).trials
+    assert [each.trial.config.train.batch_size for each in trials] == [12, 12]
+
+
+def test_a_credential_never_names_a_trial(project):
+    with pytest.raises(InputError, match="holds a credential"):
+        plan_trials(project.folder / "train.yaml", ["model.args.api_key=first-one,second-one"])
+
+
+@pytest.mark.long
+def test_a_trial_whose_code_read_other_samples_is_not_ranked(project):
+    code, count = project.folder / "job.py", project.folder / "count"
+    code.write_text(code.read_text() + "\ndef counted():\n    return samples(int(open('count').read()))\n")
+    arguments = ("train.yaml", "data.train=job.py:counted", "--run-dir", "sweep", "--json")
+    for samples, values in (("96", "0.1,0.2"), ("48", "0.1,1e-6")):
+        count.write_text(samples)
+        result = json.loads(run_mpt("sweep", *arguments, f"optimizer.lr={values}", cwd=project.folder).stdout)
+    assert result["best"].endswith("lr=1e-6") and "not ranked" in result["trials"][0]["error"]
 
 
 def test_a_failed_trial_does_not_end_it_and_each_trial_is_an_ordinary_run(project):

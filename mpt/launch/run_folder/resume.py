@@ -90,6 +90,8 @@ def is_finished(folder: RunFolder, config: Config) -> bool:
     if more or (stopping and stopping != config.train.early_stopping):
         return False
     keys = differences(portable(saved), portable(config))
+    # A file's folder may differ from one job of a scheduler to the next, but another name is another file.
+    keys |= differences(*({each.key: Path(each.path).name for each in locations(c)} for c in (saved, config)))
     if changed := [key for key in keys if key.startswith(("model.", "data.train", "data.val"))]:
         raise InputError(
             f"{folder.path} holds a finished run with another {' and '.join(changed)}. "

@@ -1,0 +1,121 @@
+"""Noticing that a sweep's data, code or starting weights have changed, after which trials do not compare."""
+
+import contextlib
+import glob
+import hashlib
+import json
+import os
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+from mpt import cache
+from mpt.checkpoint.store import listed, read_state
+from mpt.config import Config
+from mpt.config.relocation import locations
+from mpt.errors import MptError
+from mpt.launch.run_folder.source_files import hash_source_files
+from mpt.runs.folder import RunFolder, replacing
+from mpt.runs.load import is_run
+
+_RECORD = "inputs.json"
+# Past either limit, files are known by their sizes and times, since reading them would hold up the sweep.
+_MOST_BYTES = 2**30
+_MOST_FILES = 20_000
+_NO_EFFECT_ON_DATA = (
+    "optimizer",
+    "schedule",
+    "ema",
+    "train",
+    "precision",
+    "distributed",
+    "checkpoint",
+    "log",
+)
+
+
+class InputFiles:
+    """The files that each trial has trained on, as digests that the sweep's folder keeps."""
+
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder.resolve()
+        self._digests: dict[str, str] = {}  # by path, as the sweep first found them
+        self._code: dict[str, str] = {}
+        self._recorded: dict[str, dict[str, str]] = {}  # by trial
+        with contextlib.suppress(OSError, ValueError):
+            self._recorded |= json.loads((folder / _RECORD).read_bytes())
+
+    def changed_since_trained(self, trial: str, config: Config) -> list[str]:
+        """Return the inputs of a trial that are not what they were when it last started."""
+        now, then = self._describe(config), self._recorded.get(trial, {})
+        return [name for name, digest in now.items() if then.get(name, digest) != digest]
+
+    def changed_during_sweep(self, config: Config) -> list[str]:
+        """Read the inputs again, and return those that are not what this command first found."""
+        first, now = self._describe(config), InputFiles(self._folder)._describe(config)
+        return [name for name, digest in now.items() if first.get(name, digest) != digest]
+
+    def record(self, trial: str, config: Config) -> None:
+        self._recorded[trial] = self._describe(config)
+        with replacing(self._folder / _RECORD) as draft:
+            draft.write_text(json.dumps(self._recorded, indent=2))
+
+    def _describe(self, config: Config) -> dict[str, str]:
+        found: dict[str, str] = defaultdict(str)
+        for name, digest in hash_source_files(config).items():
+            found[name] = self._code.setdefault(name, digest)
+        for each in locations(config):
+            if each.name is None and each.exists:
+                if each.path not in self._digests:
+                    self._digests[each.path] = _digest(list(self._files(each.path)))
+                found[each.key.removesuffix(".path")] += self._digests[each.path]
+        return found
+
+    def _files(self, pattern: str) -> Iterator[Path]:
+        """Yield the files of a path or a glob, without hidden ones and without what mpt itself writes."""
+        for match in [pattern] if os.path.exists(pattern) else sorted(glob.glob(pattern, recursive=True)):
+            if os.path.isfile(match) and not Path(match).resolve().is_relative_to(self._folder):
+                yield Path(match)
+            if os.path.isdir(match) and match == pattern and is_run(Path(match)):
+                yield from sorted(Path(match).rglob("*.safetensors"))
+            elif os.path.isdir(match) and Path(match).resolve() != self._folder:
+                for child in sorted(Path(match).iterdir()):
+                    if not child.name.startswith((".", "__pycache__")) and not is_run(child):
+                        yield from self._files(str(child)) if child.exists() else ()
+
+
+def trained_on_other_data(trials: Sequence[RunFolder]) -> set[Path]:
+    """Return the trials whose samples differ from those of a later trial with the same settings.
+
+    This sees what the files cannot show: a data set on the hub, or one that the user's code reads.
+    """
+    states = []
+    for trial in trials:
+        with contextlib.suppress(MptError, OSError, ValueError):
+            last = max(listed(trial.checkpoints), key=lambda path: path.stat().st_mtime)
+            states.append((last.stat().st_mtime, trial.path, read_state(last)["identity"]))
+    latest: dict[str, object] = {}
+    stale = set()
+    for _, path, identity in sorted(states, reverse=True):
+        settings = {key: value for key, value in identity["config"].items() if key not in _NO_EFFECT_ON_DATA}
+        if latest.setdefault(cache.digest(settings), identity["data"]) != identity["data"]:
+            stale.add(path)
+    return stale
+
+
+def _digest(files: list[Path]) -> str:
+    root = os.path.commonpath(files) if files else ""
+    stats = {os.path.relpath(file, root): file.stat() for file in files}
+    if len(files) > _MOST_FILES or sum(stat.st_size for stat in stats.values()) > _MOST_BYTES:
+        return cache.digest({name: (stat.st_size, int(stat.st_mtime)) for name, stat in stats.items()})
+    stamp = cache.stamps(files)
+    if not (digest := cache.recall("sweep-inputs", stamp)):
+        digest = cache.digest({os.path.relpath(file, root): _content_digest(file) for file in files})
+        cache.remember("sweep-inputs", stamp, digest)
+    return str(digest)
+
+
+def _content_digest(path: Path) -> str:
+    with contextlib.suppress(OSError), path.open("rb") as file:  # a trial reports a file that it cannot read
+        return hashlib.file_digest(file, "sha256").hexdigest()
+    return ""
