@@ -117,10 +117,11 @@ class RecordSet:
     @property
     def class_names(self) -> list[str] | None:
         """The classes in the order that the file declares, if it does."""
-        if self.kind not in ("labelled", "image") or not self.reader.class_names:
+        if self.kind not in ("labelled", "image", "tagged") or not self.reader.class_names:
             return None
         first = next(self.reader.records(self.files))
-        return self.reader.class_names.get(self.shape.columns(first.fields).get("label", ""))
+        columns = self.shape.columns(first.fields)
+        return self.reader.class_names.get(columns.get("label", columns.get("tags", "")))
 
     def identity(self) -> object:
         """All that the records depend on, besides the files' content."""
@@ -146,7 +147,7 @@ class RecordSet:
                         self._refuse_unread_input(record.fields, columns, fields)
             except BadRecord as fault:
                 raise InputError(f"{record.place}: {fault}.") from None
-            survey.add(record.fields, columns, fields.get("label"), record.place)
+            survey.add(record.fields, columns, fields.get("label", fields.get("tags")), record.place)
             yield fields, record
         survey.remarks = list(self.reader.remarks.values())
         cache.remember("surveys", self._survey_key(kind), survey.to_json())
@@ -180,7 +181,7 @@ class RecordSet:
                 *survey.remarks,
             ]
             warnings += survey.field_warnings(key, kind, self.source.ignore or (), guessed)
-            warnings += label_warnings(survey.labels) if reader.trains else ()
+            warnings += label_warnings(survey.labels) if classes and reader.trains else ()
             if absent := [
                 n for n in self.source.ignore or () if folded(n) not in map(folded, survey.ignored)
             ]:

@@ -45,7 +45,6 @@ def test_a_label_is_found_however_it_is_spelt(tmp_path, name):
         (lambda n: {"text": "ab", "lable": n % 2}, {}, "fields: {label: lable}"),
         (lambda n: {"text": "ab", "class_name": "cat"}, {}, "fields: {label: class_name}"),
         (lambda n: {"text": "ab", "is_spam": n > 4}, {}, "fields: {label: is_spam}"),
-        (lambda n: {"text": "ab", "labels": [0, 1]}, {}, 'the field "labels"'),
         (lambda n: {"text": "ab"} | ({"Label": 1} if n == 7 else {}), {}, "a.jsonl:8"),
         (lambda n: {"text": "ab", "toxic": float(n % 2)}, {}, "fields: {label: toxic}"),
         (lambda n: {"prompt": "a", "completion": "b", "correct": n > 0}, {}, "true or false"),

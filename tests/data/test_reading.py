@@ -86,6 +86,25 @@ def draw(folder, *names):
         ({"messages": [Q], "label": 1}, {"text": "q", "label": "1"}),
         ({"messages": [A]}, {"text": "a"}),
         (
+            {"text": "a", "text_pair": "b", "labels": ["x", 2]},
+            {"text": "a", "text_pair": "b", "label": ["x", "2"]},
+        ),
+        ({"premise": "a", "hypothesis": "b", "label": 1}, {"text": "a", "text_pair": "b", "label": "1"}),
+        ({"sentence1": "a", "sentence2": "b", "score": 0.5}, {"text": "a", "text_pair": "b", "label": "0.5"}),
+        ({"tokens": ["a", "b"], "ner_tags": [0, 3]}, {"tokens": ["a", "b"], "tags": ["0", "3"]}),
+        (
+            {"anchor": "q", "positive": "a", "negative_1": "b", "negative_2": "c"},
+            {"anchor": "q", "positive": "a", "negatives": ["b", "c"]},
+        ),
+        (
+            {"query": "q", "pos": ["a", "b"], "neg": ["c", "d"], "pos_scores": [1, 2], "prompt": "Find: "},
+            {"anchor": "Find: q", "positive": "a", "positives": ["a", "b"], "negatives": ["c", "d"]},
+        ),
+        (
+            {"messages": [Q], "positive_messages": [[A]], "negative_messages": [[BAD], [SYSTEM]]},
+            {"anchor": "q", "positive": "a", "negatives": ["bad", "s"]},
+        ),
+        (
             {"messages": [Q, *[said("tool_call", json.dumps(CALL))] * 2, said("tool_response", "5"), A]},
             {"messages": [Q, said("assistant", "", tool_calls=[CALL, CALL]), said("tool", "5"), A]},
         ),
@@ -234,3 +253,15 @@ def test_damaged_reference_values_are_computed_again(tmp_path):
     (file,) = (cache.cache_dir("references") / cache.digest(str(tmp_path))).glob("*.npz")
     file.write_bytes(file.read_bytes().replace(np.float64(1.5).tobytes(), bytes(8)))
     assert rows() == [0.5, 1.5, 2.5, 3.5]
+
+
+def test_a_separator_splits_labels_and_a_list_of_class_labels_has_its_names(tmp_path):
+    import datasets
+
+    source = saved(tmp_path, "a.csv", [{"text": "a", "label": label} for label in ("x; y", "x", "")])
+    assert [each["label"] for each in read(source | {"label_separator": ";"})] == [["x", "y"], ["x"], []]
+    words = datasets.Dataset.from_list([{"tokens": ["a", "b"], "ner_tags": [1, 0]}])
+    words.cast_column("ner_tags", datasets.List(datasets.ClassLabel(names=["O", "B"]))).to_parquet(
+        tmp_path / "a.pq"
+    )
+    assert read({"path": str(tmp_path / "a.pq")}) == [{"tokens": ["a", "b"], "tags": ["B", "O"]}]

@@ -61,8 +61,8 @@ class ColumnarReader(Reader):
                 for name in nested:
                     row[name] = _without_nulls(row[name])
                 for name, names in classes.items():
-                    if isinstance(index := row.get(name), int):  # -1 stands for no label
-                        row[name] = names[index] if 0 <= index < len(names) else None
+                    if name in row:
+                        row[name] = _named(row[name], names)
                 yield row
 
 
@@ -124,7 +124,11 @@ def _checked_rows(batch: Any) -> Iterator[dict[str, Any]]:
 
 def _class_names(metadata: dict[bytes, bytes], loose: bool) -> dict[str, list[str]]:
     with contextlib.suppress(KeyError, TypeError, ValueError):
-        features = json.loads(metadata[b"huggingface"])["info"]["features"]
+        columns = json.loads(metadata[b"huggingface"])["info"]["features"]
+        # A column of lists describes its entries under `feature`.
+        features = {
+            name: each.get("feature", each) for name, each in columns.items() if isinstance(each, dict)
+        }
         return {
             name: feature["names"]
             for name, feature in features.items()
@@ -134,6 +138,14 @@ def _class_names(metadata: dict[bytes, bytes], loose: bool) -> dict[str, list[st
             and not (loose and all(map(NUMBER.fullmatch, feature["names"])))
         }
     return {}
+
+
+def _named(value: Any, names: list[str]) -> Any:
+    if isinstance(value, list):
+        return [_named(each, names) for each in value]
+    if not isinstance(value, int):
+        return value
+    return names[value] if 0 <= value < len(names) else None  # -1 stands for no label
 
 
 def _without_nulls(value: Any) -> Any:

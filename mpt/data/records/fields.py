@@ -48,6 +48,39 @@ def as_label(value: Any) -> str:
     return name
 
 
+def as_labels(value: Any) -> str | list[str]:
+    """Return one label, or a list of any number of them."""
+    return list(map(as_label, value)) if isinstance(value, list) else as_label(value)
+
+
+def as_words(value: Any) -> list[str]:
+    words = from_cell(value)
+    if not isinstance(words, list) or not all(isinstance(word, str) for word in words):
+        raise BadRecord(f"must be a list of strings, which a table holds as JSON, not {shown(value)}")
+    return words
+
+
+def as_tags(value: Any) -> list[str]:
+    if not isinstance(tags := from_cell(value), list):
+        raise BadRecord(f"must be a list with a tag for each word, not {shown(value)}")
+    return list(map(as_label, tags))
+
+
+def as_text(value: Any) -> str:
+    """Return a string, or the words of a list of messages with a line for each."""
+    if isinstance(turns := as_text_or_messages(value), str):
+        return turns
+    return "\n".join(as_string(turn.get("content") if isinstance(turn, dict) else turn) for turn in turns)
+
+
+def as_texts(value: Any) -> list[str]:
+    """Return the texts of a field that holds one, or a list of them."""
+    texts = from_cell(value)
+    if isinstance(texts, list) and all(isinstance(text, str | list) for text in texts):
+        return list(map(as_text, texts))
+    return [as_text(value)]
+
+
 def as_image(value: Any) -> Path | bytes:
     """A file's path or its content. `datasets` stores an image as an object with either."""
     image = value.get("bytes") or value.get("path") if isinstance(value, dict) else value

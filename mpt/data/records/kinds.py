@@ -5,10 +5,12 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 # The fields that each kind has, whatever the file's layout:
-#   text: text                      labelled: text, label            image: image, label
-#   completion: prompt, completion  messages: messages, tools, ...   pairs: anchor, positive, negative
+#   text: text                      image: image, label              tagged: tokens, tags
+#   completion: prompt, completion  messages: messages, tools, ...
+#   labelled: text, perhaps text_pair, and a label or a list of them
+#   pairs: anchor, positive, and perhaps negative; or where there are several, also positives and negatives
 #   preference: prompt, chosen, rejected, all as text or all as messages
-Kind = Literal["text", "labelled", "completion", "messages", "preference", "pairs", "image"]
+Kind = Literal["text", "labelled", "completion", "messages", "preference", "pairs", "image", "tagged"]
 Span = tuple[int, int]  # of characters
 Message = dict[str, Any]
 

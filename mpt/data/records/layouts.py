@@ -9,9 +9,14 @@ from mpt.data.records.fields import (
     as_history,
     as_image,
     as_label,
+    as_labels,
     as_messages,
     as_string,
+    as_tags,
+    as_text,
     as_text_or_messages,
+    as_texts,
+    as_words,
     from_cell,
 )
 from mpt.data.records.kinds import BadRecord, Kind, Message
@@ -31,6 +36,7 @@ class Layout:
     further: Checks = field(default_factory=dict)  # optional too, and left out by `reading.fields: basic`
     basic: bool = True  # False: `reading.fields: basic` leaves out the whole layout
     aliases: Mapping[str, tuple[str, ...]] = field(default_factory=dict)  # other names of its fields
+    only_aliases: bool = False  # its fields are not looked for under their own names
     fits: Callable[[Values], bool] | None = None  # asked of the first record, where names do not decide
     plain: "Layout | None" = None  # reads the same fields for a model with no chat template
 
@@ -136,11 +142,35 @@ def _is_unanswered(values: Values) -> bool:
 
 def _words(values: Values) -> Values:
     """Return the text of the messages, for the tasks that take no conversation."""
-    texts = [turn.get("content") if isinstance(turn, dict) else turn for turn in values.pop("messages")]
-    try:
-        return {"text": "\n".join(map(as_string, texts))} | values
-    except BadRecord as fault:
-        raise BadRecord(f'the "content" of each message {fault}') from None
+    return {"text": as_text(values.pop("messages"))} | values
+
+
+def _pairs(values: Values) -> Values:
+    """Return an anchor with all its texts. FlagEmbedding's `prompt` goes before the anchor."""
+    fields: Values = {"anchor": values.get("prompt", "") + values["anchor"]}
+    if "positive" in values:
+        positives = values["positive"] or [""]
+        fields |= {"positive": positives[0]} | ({"positives": positives} if len(positives) > 1 else {})
+    negatives = [
+        text
+        for name, texts in values.items()
+        if name.startswith("negative")
+        for text in texts
+        if text.strip()
+    ]
+    if len(negatives) > 1:
+        return fields | {"negatives": negatives}
+    return fields | ({"negative": negatives[0]} if negatives else {})
+
+
+def _has_a_tag_for_each_word(values: Values) -> bool:
+    return len(values.get("tags", values["tokens"])) == len(values["tokens"])
+
+
+def _tagged(values: Values) -> Values:
+    if not _has_a_tag_for_each_word(values):
+        raise BadRecord(f"there are {len(values['tokens'])} words, but {len(values['tags'])} tags")
+    return values
 
 
 def _lone_answer(values: Values) -> Values:
@@ -188,6 +218,7 @@ _MESSAGES = {"messages": as_messages}
 _TURNS = {"messages": ("conversations", "conversation")}
 _QUESTIONS = {"instruction": ("query", "question", "problem", "prompt", "input"), "input": ("context",)}
 _RESPONSES = ("response", "answer", "output", "solution", "target", "targets", "completion")
+_PASSAGES = ("response", "answer", "document", "passage")
 
 TEXTS = Layout("texts", "text", {"text": as_string})
 COMPLETION = Layout(
@@ -224,14 +255,41 @@ _PLAIN_PREFERENCES = Layout(
     aliases=_QUESTIONS | {"chosen": _RESPONSES, "rejected": ("rejected_response",)},
 )
 _LABELLED_MESSAGES = Layout(
-    "labelled messages", "labelled", _MESSAGES, {"label": as_label}, convert=_words, basic=False
+    "labelled messages", "labelled", _MESSAGES, {"label": as_labels}, convert=_words, basic=False
 )
 _PAIRS = Layout(
-    "pairs of texts", "pairs", {"anchor": as_string}, {"positive": as_string}, {"negative": as_string}
+    "pairs of texts",
+    "pairs",
+    {"anchor": as_text},
+    {"positive": as_texts},
+    {"negative": as_texts},
+    _pairs,
+    {"negatives": as_texts, "negative_N": as_texts},
+)
+_TAGGED = Layout(
+    "tagged words",
+    "tagged",
+    {"tokens": as_words},
+    {"tags": as_tags},
+    convert=_tagged,
+    basic=False,
+    aliases={"tokens": ("words",), "tags": ("ner_tags", "labels", "label")},
 )
 
 # A source has the first layout whose fields its first record has.
 LAYOUTS = (
+    replace(
+        _PAIRS,
+        only_aliases=True,
+        inputs={"anchor": as_text, "positive": as_texts},
+        answers={},
+        basic=False,
+        aliases={
+            "anchor": ("messages",),
+            "positive": ("positive_messages",),
+            "negative": ("negative_messages",),
+        },
+    ),
     Layout(
         "conversations with a rejected answer",
         "preference",
@@ -289,15 +347,47 @@ LAYOUTS = (
     ),
     ALPACA,
     _PAIRS,
-    Layout("labelled texts", "labelled", {"text": as_string}, {"label": as_label}),
+    replace(_TAGGED, fits=_has_a_tag_for_each_word),
+    Layout(
+        "labelled texts",
+        "labelled",
+        {"text": as_string},
+        {"label": as_labels},
+        further={"text_pair": as_string},
+        aliases={"text_pair": ("text_b",)},
+    ),
     Layout("labelled images", "image", {"image": as_image}, {"label": as_label}),
     TEXTS,
     # Other tools' names for the same fields, which are tried when none of the above fits.
     replace(_CONVERSATIONS, aliases=_TURNS),
     replace(ALPACA, title="questions and answers", aliases=_QUESTIONS | {"output": _RESPONSES}),
+    Layout(
+        "labelled pairs of texts",
+        "labelled",
+        {"text": as_string, "text_pair": as_string},
+        {"label": as_labels},
+        aliases={
+            "text": ("sentence1", "premise", "text_a", "text1", "question1", "query", "question"),
+            "text_pair": ("sentence2", "hypothesis", "text_b", "text2", "question2", "sentence", *_PASSAGES),
+            "label": ("labels", "score"),
+        },
+    ),
     replace(
         _PAIRS,
-        aliases={"anchor": ("query", "question"), "positive": (*_RESPONSES, "document", "passage")},
+        further={**_PAIRS.further, "prompt": as_string},
+        aliases={
+            "anchor": ("query", "question", "sentence1", "messages"),
+            "positive": ("pos", "positives", "sentence2", *_PASSAGES),
+            "negative": ("neg", "rejected_response", "hard_negatives"),
+        },
+    ),
+    Layout(
+        "labelled texts",
+        "labelled",
+        {"text": as_string},
+        {"label": as_labels},
+        aliases={"text": ("sentence",)},
     ),
     _LABELLED_MESSAGES,
+    _TAGGED,
 )

@@ -1,6 +1,7 @@
 """Matching a source's records to a layout, and reading each record by it."""
 
 import difflib
+import re
 from collections.abc import Collection, Iterable, Sequence
 from pathlib import Path
 from typing import Any
@@ -10,10 +11,11 @@ from mpt.data.records.conversations import with_tool_turns, with_weights
 from mpt.data.records.fields import as_text_or_messages, folded, split_labels
 from mpt.data.records.kinds import BadRecord, Kind
 from mpt.data.records.labels import label_name
-from mpt.data.records.layouts import COMPLETION, LAYOUTS, PROMPTED_CHAT, Layout, Values
+from mpt.data.records.layouts import COMPLETION, LAYOUTS, PROMPTED_CHAT, TEXTS, Layout, Values
 from mpt.runs.units import listed
 
 KNOWN_KEY_SETS = 256  # records with more different sets of keys than this are matched each time
+NUMBERED = re.compile(r"_\d+$")  # a layout's `negative_N` stands for negative_1, negative_2 and so on
 
 
 class Shape:
@@ -52,14 +54,15 @@ class Shape:
     ) -> "Shape":
         """Return the shape of a source's first record. Where several layouts fit, one of `kinds` is taken."""
         mapped = set(source.fields.model_dump(exclude_defaults=True))
-        # `labels` holds a class in many data sets, and a list of tokens or tags in others.
+        # `labels` holds classes in many data sets, and the tokens to learn in those that are tokenized.
         lists = [key for key, value in first.items() if folded(key) == "labels" and isinstance(value, list)]
+        lists = lists if "input_ids" in first or reading.fields == "basic" else []
         layouts = [layout for layout in LAYOUTS if layout.basic or reading.fields == "all"]
         for layout in sorted(layouts, key=lambda layout: layout.kind not in kinds):
             shape = cls(layout, source, reading, answers, () if "label" in mapped else lists)
             columns = shape.columns(first)
             if mapped <= set(layout.checks) and set(shape._needed) <= set(columns):
-                if layout.fits and not layout.fits(shape._values(first)):
+                if not shape._fits(first):
                     continue
                 if layout is COMPLETION and _holds_messages(first[columns["prompt"]]):
                     return shape.with_layout(PROMPTED_CHAT)
@@ -81,6 +84,11 @@ class Shape:
                 taken = found.values() if self._aliases else ()
                 if (key := self._column(name, [key for key in keys if key not in taken])) is not None:
                     found[name] = key
+            for key in keys:
+                if NUMBERED.sub("_N", folded(key)) in self._checks.keys() - {folded(key)}:
+                    found |= (
+                        {} if folded(key) in self._ignore or key in found.values() else {folded(key): key}
+                    )
             if len(self._columns) < KNOWN_KEY_SETS:
                 self._columns[keys] = found
         return found
@@ -100,9 +108,16 @@ class Shape:
             fields["messages"] = with_weights(fields["messages"])
         return fields
 
+    def _fits(self, first: dict[str, Any]) -> bool:
+        try:
+            return self.layout.fits is None or self.layout.fits(self._values(first))
+        except BadRecord:
+            return False
+
     def _values(self, record: dict[str, Any]) -> Values:
         columns, values = self.columns(record), {}
-        for name, check in self._checks.items():
+        for name in self._checks | columns:
+            check = self._checks.get(name) or self._checks[NUMBERED.sub("_N", name)]
             value = record[columns[name]] if name in columns else None
             if name not in self._needed and (value is None or (isinstance(value, str) and not value.strip())):
                 continue
@@ -131,10 +146,10 @@ class Shape:
             for key in keys
             if folded(key) not in self._ignore and (wanted != name or folded(key) not in taken)
         ]
-        if wanted in keys:
+        if wanted in keys and not self.layout.only_aliases:
             return wanted
         aliases = self._aliases.get(name, ("labels",) if name == "label" else ()) if wanted == name else ()
-        for spelling in (folded(wanted), *aliases):
+        for spelling in aliases if self.layout.only_aliases else (folded(wanted), *aliases):
             alike = [key for key in keys if folded(key) == spelling]
             if len(alike) > 1:
                 raise BadRecord(f'both "{alike[0]}" and "{alike[1]}" may be the {name}. Choose with `fields`')
@@ -157,7 +172,9 @@ def _no_layout(keys: list[str], names: FieldNames, mapped: set[str]) -> str:
         return f'{has}, but `fields` asks for "{absent[0]}"' + (
             f'. Write "{close[0]}" if that is meant' if close else ""
         )
-    usual = [layout for layout in LAYOUTS if layout.basic and not layout.aliases]
+    usual = [
+        layout for layout in LAYOUTS[: LAYOUTS.index(TEXTS) + 1] if layout.basic or layout.kind == "tagged"
+    ]
     forms = dict.fromkeys(" and ".join([*layout.inputs, *layout.answers]) for layout in reversed(usual))
     lines = "".join(f"\n  {form}" for form in forms)
     if mapped:

@@ -15,6 +15,7 @@ MOST_FIELDS = 100
 MOST_CLASSES = 20  # a field with no more values than this may be a label
 SENTENCE_CHARACTERS = 30
 
+FRACTION = re.compile(r"[+-]?\d*\.\d+(e[+-]?\d+)?")
 LABEL_NAMES = re.compile(r"label|class|categor|sentiment|target|rating|stars|intent|emotion|verdict|^y$")
 CONTENT_NAMES = re.compile(
     r"(answer|response|reply|question|context|history|summary|solution|reasoning|rationale|caption"
@@ -83,7 +84,7 @@ class Survey:
     def to_json(self) -> dict[str, Any]:
         return asdict(self)
 
-    def add(self, record: dict[str, Any], columns: dict[str, str], label: str | None, place: str) -> None:
+    def add(self, record: dict[str, Any], columns: dict[str, str], labels: Any, place: str) -> None:
         self.records += 1
         for name, key in columns.items():
             self.used[key] = name
@@ -91,7 +92,9 @@ class Survey:
             for key, value in record.items():
                 if key not in columns.values() and (key in self.ignored or len(self.ignored) < MOST_FIELDS):
                     (self.ignored.get(key) or self.ignored.setdefault(key, IgnoredField())).add(value, place)
-        if label is not None:
+        for label in [labels] if isinstance(labels, str) else labels or ():
+            if FRACTION.fullmatch(label):  # no class, and there may be as many as records
+                continue
             count, first = self.labels.get(label, (0, place))
             self.labels[label] = count + 1, first
 

@@ -13,7 +13,7 @@ from mpt.data.progress import ProgressBar
 from mpt.data.readers import OnRead, TextReader
 from mpt.data.record_set import RecordSet, errors_at
 from mpt.data.records.conversations import is_blank
-from mpt.data.records.kinds import Example, Kind, Omission, require_encodable
+from mpt.data.records.kinds import BadRecord, Example, Kind, Omission, require_encodable
 from mpt.data.text.encoders import Encoded, Encoder
 from mpt.data.text.token_cache import Summary, Tokens, TokenWriter, cached_tokens
 from mpt.errors import InputError
@@ -107,6 +107,8 @@ def _groups(records: RecordSet, how: RecordEncoding, writer: TokenWriter, on_rea
             examples = how.examples(fields)
             for example in examples:
                 require_encodable(example.text)
+                if isinstance(example.label, list):
+                    raise BadRecord("this record has a list of labels. Set model.task: multi-label")
         for remark in dict.fromkeys(remark for example in examples for remark in example.remarks):
             if isinstance(remark, Omission) and records.answers and records.reading.dropped == "refuse":
                 raise InputError(

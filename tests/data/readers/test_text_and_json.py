@@ -116,7 +116,7 @@ def test_chunk_boundaries_change_nothing(tmp_path_factory, texts, left, array):
         (b'{"text": "cut", "label": 1', "not valid JSON"),
         (b'{"text": "a"}', 'the field "label" is missing'),
         (b'{"text": null, "label": 1}', "must be a string, not null"),
-        (b'{"text": "a", "label": [1]}', "one number or word"),
+        (b'{"text": "a", "label": [1]}', "a list of labels"),
         (b'{"text": "a", "label": -1}', "out of range"),
         (b'{"text": "\\ud83d", "label": 1}', "half of a character"),
         (b'{"text": "caf\xe9", "label": 1}', "Save the file as UTF-8"),
