@@ -70,7 +70,7 @@ def export(
         raise InputError(f"{run_dir} is not a run folder: it has no {run.config.name}")
     model = load_config(run.config).model
     chosen = choose_format(out, file_format, model, merge, run)
-    adapter = model.lora is not None and chosen == "pretrained"
+    adapter = run.adapter_config.is_file() and chosen == "pretrained"
     refuse_overwrite(run, out, chosen, force)
     if checkpoint == "final" and not run.model.is_file():
         raise InputError(f"{run_dir} has no final weights, as it has not finished; try --checkpoint latest")

@@ -8,10 +8,18 @@ from mpt.errors import InputError
 from mpt.runs.folder import RunFolder
 
 _FORMATS = {".safetensors": "safetensors", ".pt": "state-dict", ".pth": "state-dict", ".bin": "state-dict"}
+# A name like these asks for a file, and must not become a folder. Each has any advice on converting.
+_UNWRITTEN = {".gguf": " with llama.cpp's convert_hf_to_gguf.py, after --merge for a LoRA run"}
+_UNWRITTEN |= dict.fromkeys((".ggml", ".onnx", ".tflite", ".h5", ".npz", ".zip", ".tar", ".gz"), "")
 
 
 def choose_format(out: Path, requested: str | None, model: ModelConfig, merge: bool, run: RunFolder) -> str:
     """`safetensors`, `state-dict`, or `pretrained`: a folder for `from_pretrained`."""
+    if out.suffix.lower() in _UNWRITTEN:
+        raise InputError(
+            f"mpt cannot write {out.suffix} files. Export a folder or a .safetensors file, and convert "
+            f"that{_UNWRITTEN[out.suffix.lower()]}."
+        )
     by_suffix = _FORMATS.get(out.suffix.lower())
     if requested and by_suffix and requested != by_suffix:
         raise InputError(
@@ -20,7 +28,7 @@ def choose_format(out: Path, requested: str | None, model: ModelConfig, merge: b
     chosen = requested or by_suffix or ("pretrained" if model.hf or run.pretrained.is_dir() else None)
     if chosen is None:
         raise InputError(f"cannot tell the format of {out}; end it in .safetensors or .pt, or give --format")
-    if merge and model.lora is None:
+    if merge and model.lora is None and not run.adapter_config.is_file():
         raise InputError("--merge folds in a LoRA adapter, and this run has none. Leave out --merge.")
     if merge and model.hf and chosen != "pretrained":
         raise InputError(f"--merge writes a folder for from_pretrained; name one, such as {out.stem}")

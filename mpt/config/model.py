@@ -25,9 +25,15 @@ def name_or_target(given: Any) -> Any:
 
 
 class Lora(Section):
-    rank: Count = Field(8, description="The rank of each adapter.")
-    alpha: Positive = Field(16.0, description="An adapter's output is scaled by `alpha / rank`.")
-    dropout: BelowOne = Field(0.0, description="Dropout on an adapter's input.")
+    rank: Count | None = Field(
+        None, description="The rank of each adapter: 8, or that of the adapter that the run starts from."
+    )
+    alpha: Positive | None = Field(
+        None, description="An adapter's output is scaled by `alpha / rank`. 16, or the starting adapter's."
+    )
+    dropout: BelowOne | None = Field(
+        None, description="Dropout on an adapter's input: 0, or the starting adapter's."
+    )
     targets: Globs = Field(
         default_factory=list,
         description="Module names or globs, or `all-linear`. Empty takes peft's usual ones.",
@@ -46,11 +52,15 @@ class ModelConfig(Section):
     name: Annotated[Literal["mlp", "cnn", "gpt"], Folded] | None = Field(
         None, description="A built-in model, which sizes itself to the data."
     )
-    hf: Text | None = Field(None, description="A Hugging Face model: a hub name or a folder.")
+    hf: Text | None = Field(
+        None, description="A Hugging Face model or a peft adapter: a hub name or a folder."
+    )
     args: Arguments = Field(
         default_factory=dict, description="Keyword arguments for the model, or for `from_pretrained`."
     )
-    init_from: Path | None = Field(None, description="A safetensors file or an earlier run to start from.")
+    init_from: Path | None = Field(
+        None, description="A safetensors file, an earlier run or a peft adapter to start from."
+    )
     freeze: Globs = Field(default_factory=list, description="Globs over the parameters not to train.")
     lora: Lora | None = Field(None, description="With `hf` or `target`: train low-rank adapters only.")
     quantize: Annotated[Literal["nf4", "int8"], Folded] | None = Field(
@@ -72,7 +82,7 @@ class ModelConfig(Section):
             yield "", "give one of target, name and hf"
         if len(chosen) > 1:
             yield chosen[-1], f"cannot be given with model.{chosen[0]}; keep one"
-        if self.quantize and self.hf is not None and self.lora is None:
+        if self.quantize and self.hf is not None and self.lora is None and self.init_from is None:
             yield "quantize", "needs model.lora, since quantized weights cannot be trained"
         if self.quantize and "quantization_config" in self.args:
             yield "quantize", "cannot be given with model.args.quantization_config; keep one"

@@ -1,57 +1,251 @@
-"""From the config's `model` section to a module on the CPU."""
+"""The one loader: from a config, or from what a run keeps of its model, to a module on the CPU.
 
+Every model is made in the same order: the base, any adapter, the weights, and the marks for quantizing.
+"""
+
+import contextlib
+import re
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 
-from mpt.config import Config, Target
+from mpt.checkpoint.tensors import read_tensors
+from mpt.config import Config, ModelConfig, Target
 from mpt.config.globs import select
+from mpt.config.sharding import allowed_modes
 from mpt.config.targets import call_target
 from mpt.data.batches import outline
-from mpt.data.pretrained import Pretrained
+from mpt.data.pretrained import Pretrained, read_origin
 from mpt.data.seeding import seed_like_a_script
 from mpt.errors import InputError
+from mpt.models.base_files import BaseFiles
 from mpt.models.builtin import build_builtin
-from mpt.models.hf import load_hf
-from mpt.models.init_from import start_from
-from mpt.models.spec import BuiltModel, ModelSpec
-from mpt.models.target import finish_own, starts_base
+from mpt.models.hf import Base, drop_outdated_settings, empty_base, load_base, meta_parameters
+from mpt.models.init_from import Start, find_starts, start_from, take_earlier_base
+from mpt.models.lora import add_lora, is_transformers_model, language_modules, restore_lora
+from mpt.models.quantize import mark_layers, with_quantization
+from mpt.models.spec import CAUSAL_LM, BuiltModel, ModelSpec
+from mpt.models.weights import fill_weights
+from mpt.runs.events import Note
+from mpt.runs.folder import RunFolder
 
-
-def build_own(config: Config, spec: ModelSpec) -> nn.Module:
-    """The model of `model.target` or `model.name`."""
-    settings = config.model
-    if settings.target is None:
-        return build_builtin(config, spec.args)
-    return call_target(Target(target=settings.target, args=settings.args), "model")
+MERGED_FROM = "merged_from_quantized"  # in the config.json of a merged QLoRA: the kind of its base
+_IDLE_ARGUMENTS = re.compile(r"drop|dtype|label|_implementation|use_cache")  # after training, that is
 
 
 def build_from_spec(
-    config: Config, spec: ModelSpec, pretrained: Pretrained | None, as_stored: bool = False
+    config: Config,
+    spec: ModelSpec,
+    pretrained: Pretrained | None,
+    as_stored: bool = False,
+    on_meta: bool = False,
 ) -> BuiltModel:
-    """The model that training starts from."""
+    """Build the model that training starts from. `on_meta` gives its structure, and reads no weights."""
     settings = config.model
-    seed_like_a_script(config.seed)
+    if pretrained is not None and not {"trust_remote_code", "revision"}.isdisjoint(settings.args):
+        raise InputError(
+            "model.args: revision and trust_remote_code are keys of `model` itself. Move them up."
+        )
+    under, adapter = find_starts(settings, pretrained)
+    earlier = adapter or under
+    args = (earlier.origin.get("args", {}) if earlier and pretrained else {}) | settings.args
+    base = _base(config, spec, pretrained, args, as_stored, on_meta)
+    built = BuiltModel(base.model, spec, notes=base.notes, adapter_only=bool(settings.lora or adapter))
+    changed = False
+    if under and not on_meta:
+        built.notes += start_from(base.model, under, spec.class_names, as_stored)[0]
+        changed = True
+    built.assets, dropped = _assets(base.model, spec, pretrained, built.notes), []
     if pretrained is not None:
-        built = load_hf(settings, spec, pretrained, as_stored)
-    else:
-        _refuse_unsupported(module := build_own(config, spec))
-        built = finish_own(module, settings, spec)
-    check_and_freeze(built.module, settings.freeze)
-    if built.adapter_only and settings.freeze:
-        built.pinned = False  # an adapter that is frozen is not on the hub
-    if settings.init_from is not None and not starts_base(settings):
-        loaded, notes = start_from(built.module, settings.init_from, built.adapter_only, as_stored)
-        built.notes += notes
-        trainable = {n for n, p in built.module.named_parameters(remove_duplicate=False) if p.requires_grad}
-        built.pinned &= loaded <= trainable | {name for name, _ in built.module.named_buffers()}
+        dropped = drop_outdated_settings(base.model, spec, args)
+    if built.adapter_only:
+        task_type, revision = spec.head and spec.head.peft_type, pretrained.revision if pretrained else None
+        start = adapter.adapter_config if adapter else None
+        with meta_parameters() if on_meta else contextlib.nullcontext():
+            built.module = add_lora(base.model, settings.lora, task_type, base.fresh, revision, start)
+        built.assets.append(built.module.active_peft_config)
+    elif spec.head == CAUSAL_LM:  # text does not reach a vision tower
+        text = {weight for module in language_modules(base.model) for weight in module.parameters()}
+        for weight in set(base.model.parameters()) - text:
+            weight.requires_grad = False
+    if adapter and not on_meta:
+        for notes, moved in (
+            take_earlier_base(built.module, adapter, pretrained, as_stored),
+            start_from(built.module, adapter, spec.class_names, as_stored),
+        ):
+            built.notes += notes
+            changed |= moved
+    _freeze(built.module, settings.freeze)
+    if built.adapter_only:
+        built.origin = {"lora": _adapter_summary(built.module)}
+    if pretrained is None:
+        return built
+    built.origin = {
+        "hf": pretrained.name,
+        "revision": pretrained.revision,
+        "adapter": pretrained.adapter and {"revision": pretrained.adapter.revision},
+        "task": spec.task,
+        "lora": built.origin.get("lora"),
+        "quantize": _quantization(settings, base, adapter, built.adapter_only),
+        "unquantized": base.unquantized or (adapter.origin.get("unquantized", []) if adapter else []),
+        "quantized_files": base.quantized is not None,
+        "base_changed": changed and built.adapter_only,
+        "args": meaningful_args(args, base.model),
+        "dropped_settings": dropped,
+        "adapter_only": built.adapter_only,
+        "trust_remote_code": pretrained.trust_remote_code,
+    }
+    # An adapter that is frozen is not on the hub.
+    built.pinned = built.adapter_only and bool(pretrained.revision) and not changed and not settings.freeze
+    return _finish(built, config)
+
+
+def build_from_run(
+    config: Config,
+    spec: ModelSpec,
+    pretrained: Pretrained | None,
+    run: RunFolder,
+    weights: dict[str, Tensor] | None,
+    as_stored: bool = False,
+) -> BuiltModel:
+    """Build the model that a run describes, with its frozen weights and `weights`.
+
+    Only an adapter on a model from the hub needs its base. A model of the user's own may go without
+    `weights`, and is then left as its code made it.
+    """
+    settings, origin = config.model, read_origin(run)
+    adapted, args = run.adapter_config.is_file(), origin.get("args", {}) | settings.args
+    pinned = adapted and pretrained is not None and not run.frozen.is_file()
+    base = _base(config, spec, pretrained, args, as_stored, on_meta=not pinned)
+    built = BuiltModel(base.model, spec, origin, pinned, adapted)
+    if pretrained is not None:
+        drop_outdated_settings(base.model, spec, args)
+    if adapted:
+        with meta_parameters() if pretrained and not pinned else contextlib.nullcontext():
+            built.module = restore_lora(base.model, settings.lora, run.adapter_config, origin.get("revision"))
+    if weights is not None:
+        frozen = read_tensors(run.frozen) if run.frozen.is_file() else {}
+        fill_weights(built.module, frozen | weights, whole=not pinned, as_stored=as_stored)
+        if pretrained is not None and not adapted:
+            for name, weight in built.module.named_parameters():
+                weight.requires_grad = name not in frozen
+    _freeze(built.module, settings.freeze)
+    return _finish(built, config) if pretrained else built
+
+
+def rebuild_start(
+    config: Config,
+    spec: ModelSpec,
+    pretrained: Pretrained,
+    run: RunFolder,
+    weights: dict[str, Tensor],
+    as_stored: bool = False,
+) -> BuiltModel:
+    """Build the model that a run of `model.hf` started from. `weights` are any that the run has saved."""
+    if (start := find_starts(config.model, pretrained)[1]) is None:
+        return build_from_spec(config, spec, pretrained, as_stored)
+    built = build_from_run(config, spec, pretrained, run, weights, as_stored)
+    for name, weight in built.module.named_parameters():
+        if ".lora_B." in name:
+            weight.data = weight.new_zeros(weight.shape)
+    start_from(built.module, start, spec.class_names, as_stored)
     return built
 
 
-def check_and_freeze(module: Any, freeze: list[str]) -> None:
-    """Refuse a model that mpt cannot train, and freeze the parameters that match the globs."""
+def meaningful_args(args: dict[str, Any], model: Any) -> dict[str, Any]:
+    """Return those of `model.args` that set the model's config, and so change what it computes."""
+    return {
+        key: value
+        for key, value in args.items()
+        if key in vars(model.config) and not _IDLE_ARGUMENTS.search(key)
+    }
+
+
+def _base(
+    config: Config,
+    spec: ModelSpec,
+    pretrained: Pretrained | None,
+    args: dict[str, Any],
+    as_stored: bool,
+    on_meta: bool,
+) -> Base:
+    seed_like_a_script(config.seed)
+    if pretrained is not None:
+        return empty_base(args, spec, pretrained) if on_meta else load_base(args, spec, pretrained, as_stored)
+    if config.model.target is None:
+        return Base(build_builtin(config, spec.args))
+    module = call_target(Target(target=config.model.target, args=config.model.args), "model")
     _refuse_unsupported(module)
-    _freeze(module, freeze)
+    return Base(module)
+
+
+def _finish(built: BuiltModel, config: Config) -> BuiltModel:
+    _refuse_unsupported(built.module.train())
+    if kind := built.origin.get("quantize"):
+        mark_layers(built.module, kind, config.precision.fp32_modules, built.origin.get("unquantized", ()))
+        if not allowed_modes(with_quantization(config, built.module)):
+            raise InputError(
+                f"the model that this run starts from is in {kind}, and quantized weights cannot be cut into "
+                "shards. Leave distributed.sharding and distributed.offload at auto."
+            )
+    return built
+
+
+def _quantization(settings: ModelConfig, base: Base, adapter: Start | None, adapted: bool) -> str | None:
+    """Return how the frozen weights are quantized: as the config says, or as they were before."""
+    merged = getattr(base.model.config, MERGED_FROM, None)
+    if not adapted:
+        vars(base.model.config).pop(MERGED_FROM, None)
+        if settings.quantize:
+            raise InputError("model.quantize needs model.lora, since quantized weights cannot be trained.")
+        return None
+    before = (adapter.origin.get("quantize") if adapter else None) or base.quantized
+    if settings.quantize and before not in (None, settings.quantize):
+        raise InputError(
+            f"model.quantize is {settings.quantize}, but the model that the run starts from is in {before}. "
+            "Remove the key."
+        )
+    if merged and merged == settings.quantize and not before:
+        raise InputError(
+            f"model.hf: {settings.hf} is an adapter merged into a base in {merged}. Quantizing it again "
+            "would round most weights back to the base's, and erase that training. Name the original base "
+            "in model.hf and the earlier run or its adapter in model.init_from, or remove model.quantize."
+        )
+    return settings.quantize or before
+
+
+def _adapter_summary(module: Any) -> dict[str, Any]:
+    settings = module.active_peft_config
+    targets = settings.target_modules
+    return {
+        "rank": settings.r,
+        "alpha": settings.lora_alpha,
+        "dropout": settings.lora_dropout,
+        "targets": sorted({name.rpartition(".")[2] for name in module.targeted_module_names or targets}),
+        "modules_to_save": sorted(settings.modules_to_save or ()),
+    }
+
+
+def _assets(model: Any, spec: ModelSpec, pretrained: Pretrained | None, notes: list[Note]) -> list[Any]:
+    """Return the parts of a transformers model, other than its weights, that a run saves."""
+    if pretrained is None and not is_transformers_model(model):
+        return []
+    assets = [model.config, model.generation_config] if model.can_generate() else [model.config]
+    if pretrained is None and spec.max_length is not None:
+        message = (
+            "model.target gets text as bytes, not as the tokens of its own tokenizer. "
+            "Name the model in model.hf, or tokenize in a Dataset of your own."
+        )
+        notes.append(Note(severity="warning", code="bytes-for-transformers", message=message))
+    if pretrained is None and model.name_or_path:
+        pretrained = Pretrained(model.name_or_path, getattr(model.config, "_commit_hash", None), False)
+    if pretrained is not None:
+        # An image classifier's task saves the image processor, which this file would overrule.
+        images = spec.head is not None and spec.head.auto_class == "AutoModelForImageClassification"
+        assets.insert(0, BaseFiles(pretrained, ("processor_config.json",) if images else ()))
+        with contextlib.suppress(InputError):  # an image model has none
+            assets.append(pretrained.tokenizer)
+    return assets
 
 
 def _refuse_unsupported(module: Any) -> None:

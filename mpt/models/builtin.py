@@ -2,7 +2,7 @@
 
 import inspect
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -41,15 +41,6 @@ def sizes_from_data(config: Config, sources: Sequence[Source], classes: list[str
     if config.model.name == "gpt":
         return _gpt_sizes(sources, config.model.args)
     return _feed_forward_sizes(str(config.model.name), config, sources, classes)
-
-
-def sizes_from_weights(name: str, weights: Mapping[str, Tensor]) -> dict[str, Any]:
-    """The same from a trained model, but for the cnn's `shape`, which its weights do not show."""
-    if name == "gpt":
-        return {"vocabulary": len(weights["tokens.weight"]), "context": len(weights["positions.weight"])}
-    head = weights["head.weight"]
-    inputs = {"inputs": weights.get("body.0.weight", head).shape[1]} if name == "mlp" else {}
-    return inputs | {"outputs": len(head)}
 
 
 def _gpt_sizes(sources: Sequence[Source], args: dict[str, Any]) -> dict[str, Any]:

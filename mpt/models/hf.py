@@ -1,73 +1,163 @@
-"""Loading a Hugging Face model with the head that its task asks for."""
+"""Loading a Hugging Face model, without any adapter, with the head that its task asks for."""
 
 import contextlib
+from collections.abc import Iterator
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
+from torch import nn
 
-from mpt.config import ModelConfig
-from mpt.data.pretrained import Pretrained, quietly
+from mpt.data.pretrained import HUB_ARGS, Pretrained, quietly
 from mpt.errors import InputError
 from mpt.extras import require
-from mpt.models.lora import add_lora
-from mpt.models.spec import BuiltModel, Head, ModelSpec
-from mpt.models.stored_dtypes import StoredWeights, initialize_in_fp32
+from mpt.models.quantize import unpack_checkpoint
+from mpt.models.spec import Head, ModelSpec
+from mpt.models.stored_dtypes import StoredWeights, initialize_in_fp32, weight_files
 from mpt.runs.events import Note
 from mpt.runs.units import listed
 
 # Unasked, transformers would download kernels on a GPU and swap them in for layers that mpt has checked.
 LOADING = {"dtype": torch.float32, "use_kernels": False}
+_CONSTRUCTOR_ARGS = ("attn_implementation", "experts_implementation", "add_pooling_layer")
+_LABEL_ARGS = ("id2label", "label2id", "num_labels")
+_UNPACKED_BY_TRANSFORMERS = ("fp8", "mxfp4", "compressed-tensors")
+# These suit the answers that the base was trained on, and would overrule what a fine-tune has taught.
+_ANSWER_RULES = (
+    "min_length",
+    "min_new_tokens",
+    "length_penalty",
+    "exponential_decay_length_penalty",
+    "no_repeat_ngram_size",
+    "encoder_no_repeat_ngram_size",
+    "repetition_penalty",
+    "encoder_repetition_penalty",
+    "forced_bos_token_id",
+)
 
 
-def auto_class(head: Head) -> Any:
-    import transformers
+@dataclass
+class Base:
+    model: Any
+    fresh: list[str] = field(default_factory=list)  # the weights that its files lacked
+    notes: list[Note] = field(default_factory=list)
+    quantized: str | None = None  # `nf4` or `int8`, if its files are
+    unquantized: list[str] = field(default_factory=list)  # the layers that such files hold in full
 
-    return getattr(transformers, head.auto_class)
 
-
-def load_hf(
-    settings: ModelConfig, spec: ModelSpec, pretrained: Pretrained, as_stored: bool = False
-) -> BuiltModel:
-    """The weights are fp32, or with `as_stored` in the type of their files, which are then only mapped."""
+def load_base(args: dict[str, Any], spec: ModelSpec, pretrained: Pretrained, as_stored: bool = False) -> Base:
+    """Load the weights in fp32, or with `as_stored` in the type of their files, which are only mapped."""
     assert spec.head is not None
-    adapted = settings.lora is not None
-    if adapted:
-        require("peft", "hf", "model.lora")
-    if settings.quantize:
-        require("bitsandbytes", "bitsandbytes", "model.quantize")
-    if "trust_remote_code" in settings.args or "revision" in settings.args:
-        raise InputError(
-            "model.args: revision and trust_remote_code are keys of `model` itself. Move them up."
-        )
-    args, generator_state = LOADING | settings.args | spec.args, torch.get_rng_state()
+    loader, published = _auto_class(spec.head, pretrained), pretrained.published
+    args = LOADING | args | spec.args | published.options
+    method = _quantization(published, args).get("quant_method")
+    args |= _unpacking_args(method, published, args)
+    generator_state = torch.get_rng_state()
     with pretrained.loading(f"{spec.task} model"), quietly():
-        if stored := StoredWeights(pretrained, args) if as_stored else None:
+        files = weight_files(published, args)
+        if stored := StoredWeights(files) if as_stored and not method else None:
             args["dtype"] = stored.dtype
-        model, report = auto_class(spec.head).from_pretrained(
-            pretrained.name, **args, **pretrained.options, output_loading_info=True
-        )
+        model, report = loader.from_pretrained(published.name, **args, output_loading_info=True)
         if stored:
             initialize_in_fp32(model, generator_state)
     fresh = sorted({*report["missing_keys"], *(entry[0] for entry in report["mismatched_keys"])})
-    notes = stored.undo_rounding(model, report["unexpected_keys"]) if stored else []
-    assets = [model.config, model.generation_config] if model.can_generate() else [model.config]
-    with contextlib.suppress(InputError):  # a user who tokenizes may have none
-        assets.append(pretrained.tokenizer)
-    if settings.lora is not None:
-        model = add_lora(model, settings.lora, spec.head.peft_type, fresh, pretrained.revision)
-        assets.append(model.active_peft_config)
-    origin = {
-        "hf": pretrained.name,
-        "revision": pretrained.revision,
-        "task": spec.task,
-        "lora": settings.lora and settings.lora.model_dump(mode="json"),
-        "quantize": settings.quantize,
-        "adapter_only": adapted,
-        "trust_remote_code": pretrained.trust_remote_code,
-    }
-    pinned = adapted and pretrained.revision is not None
-    notes += _fresh_notes(pretrained.name, fresh, spec.head)
-    return BuiltModel(model.train(), spec, origin, pinned, adapted, notes, assets)
+    base = Base(model, fresh, _fresh_notes(pretrained.name, fresh, spec.head))
+    if stored:
+        base.notes += stored.undo_rounding(model, report["unexpected_keys"])
+    if method == "bitsandbytes":
+        base.quantized, base.unquantized = unpack_checkpoint(model, widen=not as_stored)
+    for settings in (model.config, model.config.get_text_config()):
+        vars(settings).pop("quantization_config", None)
+    return base
+
+
+def empty_base(args: dict[str, Any], spec: ModelSpec, pretrained: Pretrained) -> Base:
+    """Build the model from its config alone, with its parameters on the meta device."""
+    from transformers import AutoConfig, GenerationConfig
+
+    assert spec.head is not None
+    if pretrained.folder is None:
+        args = args | spec.args
+    else:  # the run's config has the classes, and lies in no subfolder
+        args = {key: value for key, value in args.items() if key not in (*_LABEL_ARGS, "subfolder")}
+    given = {key: args[key] for key in _CONSTRUCTOR_ARGS if key in args}
+    args = {key: value for key, value in args.items() if key not in (*HUB_ARGS, "dtype", "gguf_file")}
+    with pretrained.loading(f"{spec.task} model"), quietly(), meta_parameters():
+        settings = AutoConfig.from_pretrained(pretrained.files, **args, **pretrained.options)
+        packed = vars(settings).pop("quantization_config", None) or {}
+        settings.name_or_path = pretrained.files if pretrained.trust_remote_code else pretrained.name
+        model = _auto_class(spec.head, pretrained).from_config(
+            settings, dtype=torch.float32, trust_remote_code=pretrained.trust_remote_code, **given
+        )
+        model.name_or_path = pretrained.name
+        if pretrained.folder and pretrained.file("generation_config.json"):
+            model.generation_config = GenerationConfig.from_pretrained(pretrained.folder)
+    nf4 = packed.get("load_in_4bit") and packed.get("bnb_4bit_quant_type") == "nf4"
+    return Base(model, quantized="nf4" if nf4 else "int8" if packed.get("load_in_8bit") else None)
+
+
+def drop_outdated_settings(model: Any, spec: ModelSpec, args: dict[str, Any]) -> list[str]:
+    """Change the base's settings that training makes false. Returns those of `generate` that went."""
+    settings = model.config
+    if "pad_token_id" in spec.args:
+        settings.get_text_config().pad_token_id = spec.args["pad_token_id"]
+    if "id2label" in spec.args and "problem_type" not in args | spec.args:
+        settings.problem_type = None
+    if not spec.generates:
+        return []
+    vars(settings).pop("task_specific_params", None)
+    generation = model.generation_config
+    dropped = [name for name in _ANSWER_RULES if getattr(generation, name, None) is not None]
+    for name in dropped:
+        setattr(generation, name, None)
+    if settings.is_encoder_decoder and generation.max_length and spec.max_length:
+        generation.max_length = max(generation.max_length, spec.max_length)
+    return dropped
+
+
+@contextlib.contextmanager
+def meta_parameters() -> Iterator[None]:
+    """Unlike `torch.device("meta")`, this leaves buffers real, since forward passes branch on them."""
+
+    def to_meta(module: nn.Module, name: str, parameter: nn.Parameter | None) -> Any:
+        if type(parameter) is not nn.Parameter or parameter.is_meta:
+            return None
+        return nn.Parameter(parameter.detach().to("meta"), parameter.requires_grad)
+
+    with nn.modules.module.register_module_parameter_registration_hook(to_meta):
+        yield
+
+
+def _auto_class(head: Head, pretrained: Pretrained) -> Any:
+    import transformers
+
+    return getattr(transformers, pretrained.auto_class(head.auto_class))
+
+
+def _quantization(pretrained: Pretrained, args: dict[str, Any]) -> dict[str, Any]:
+    found = getattr(pretrained.config, "quantization_config", None) or args.get("quantization_config") or {}
+    packed = found.get("load_in_4bit") or found.get("load_in_8bit")
+    return {"quant_method": "bitsandbytes"} | found if packed else found
+
+
+def _unpacking_args(method: str | None, pretrained: Pretrained, args: dict[str, Any]) -> dict[str, Any]:
+    """Return what `from_pretrained` needs to give a quantized checkpoint's values on the CPU."""
+    from transformers.quantizers import AutoQuantizationConfig
+
+    if method is None:
+        return {}
+    settings = _quantization(pretrained, args)
+    if method == "bitsandbytes":
+        require("bitsandbytes", "bitsandbytes", f"{pretrained.name}, which was saved by bitsandbytes,")
+        given = {"quantization_config": AutoQuantizationConfig.from_dict(settings)}
+        return {"device_map": {"": "cpu"}} | (given if "quantization_config" in args else {})
+    if method in _UNPACKED_BY_TRANSFORMERS:
+        with pretrained.loading("quantization config"):
+            return {"quantization_config": AutoQuantizationConfig.from_dict(settings | {"dequantize": True})}
+    raise InputError(
+        f"model.hf: {pretrained.name} is quantized with {method}, which mpt cannot train. Name the model "
+        "that it was made from, and set model.quantize: nf4 to train in as little memory."
+    )
 
 
 def _fresh_notes(name: str, fresh: list[str], head: Head) -> list[Note]:

@@ -1,7 +1,7 @@
 """A Hugging Face run as a folder that `from_pretrained` loads."""
 
 import contextlib
-import re
+import json
 import shutil
 from pathlib import Path
 from typing import Any
@@ -10,20 +10,19 @@ import torch
 from torch import Tensor
 
 from mpt.checkpoint.export import cast_weights
-from mpt.config import load_config
-from mpt.data.pretrained import Pretrained, quietly
+from mpt.data.pretrained import ADAPTER_CONFIG, ORIGIN, Pretrained, quietly, read_origin
 from mpt.errors import InputError
 from mpt.extras import require
+from mpt.models.base_files import CLASS_NAMES
+from mpt.models.build import MERGED_FROM, meaningful_args
 from mpt.models.merge import merge_adapter
-from mpt.models.restore import restore_model
-from mpt.models.spec import ORIGIN, read_origin
+from mpt.models.pooling import SETTINGS
+from mpt.models.restore import RunModel
 from mpt.models.stop_tokens import known_stop_ids, stop_ids
 from mpt.runs.folder import RunFolder
 
 MODEL_FILES = ("config.json", "generation_config.json")
-ADAPTER_CONFIG = "adapter_config.json"
 MOST_NAMES_SHOWN = 50
-_IDLE_ARGUMENTS = re.compile(r"drop|dtype|label|attn_implementation|use_cache")  # after training, that is
 _QUANTIZED_BASES = {
     kind: f"The adapter was trained on a base in {kind}. For the same outputs, load that base with "
     f"quantization_config=BitsAndBytesConfig({arguments}), or export with --merge."
@@ -44,19 +43,15 @@ def export_pretrained(
     require("transformers", "hf", "exporting a Hugging Face model")
     run = RunFolder(run_dir)
     origin = read_origin(run)
-    if merge and not origin.get("lora"):
-        raise InputError(f"{run_dir} trained no adapter, so there is nothing to merge.")
-    if merge and not (run.pretrained / "config.json").is_file():
-        raise InputError(
-            "this is no transformers model, so --merge writes its state_dict. Name a .safetensors file."
-        )
+    _refuse_impossible(run, origin, merge)
+    adapter = bool(origin.get("lora")) and not merge
     with quietly():
-        model = restore_model(run, weights)
-        if merge:
-            model = merge_adapter(model)
+        saved = RunModel.read(run, weights)
+        model = merge_adapter(saved.trained()) if merge else saved.trained()
+        if merge and origin.get("quantize"):
+            setattr(model.config, MERGED_FROM, origin["quantize"])
         if dtype == torch.float16:
             cast_weights(model.state_dict(), dtype)  # refuses values that fp16 cannot hold
-        adapter = origin.get("lora") and not merge
         options = {"save_embedding_layers": False} if adapter else {}
         model.to(dtype or torch.float32).save_pretrained(str(out), **options)
     for file in out.glob("*.safetensors"):  # safetensors makes files that only their owner can read
@@ -64,31 +59,71 @@ def export_pretrained(
     for file in run.pretrained.iterdir():
         if file.name not in (*MODEL_FILES, ADAPTER_CONFIG, ORIGIN):
             (shutil.copytree if file.is_dir() else shutil.copyfile)(file, out / file.name)
-    remarks = [_QUANTIZED_BASES[origin["quantize"]]] if adapter and origin.get("quantize") else []
-    if adapter and origin.get("task", "").endswith("classification"):
-        remarks.append(_head_remark(model.config))
-    if adapter and origin.get("hf"):
-        remarks += _argument_remarks(load_config(run.config).model.args)
-    if not (run.pretrained / "generation_config.json").is_file():
-        return remarks
-    added = _save_stop_tokens(
-        model.generation_config,
-        Pretrained(str(run.pretrained), None, origin.get("trust_remote_code", False)),
-        out,
-    )
-    if not (adapter and added):
-        return remarks
-    return [
-        *remarks,
-        f"The adapter was taught to stop at {' and '.join(added)}, where its base model goes on. Pass "
-        f"generate() eos_token_id={model.generation_config.eos_token_id}, or export with --merge.",
-    ]
+    _save_input_settings(saved, out)
+    if adapter and saved.spec.class_names:
+        (out / CLASS_NAMES).write_text(json.dumps(saved.spec.class_names))
+    added = []
+    if (run.pretrained / "generation_config.json").is_file():
+        files = Pretrained(str(run.pretrained), None, origin.get("trust_remote_code", False))
+        added = _save_stop_tokens(model.generation_config, files, out)
+    return _adapter_remarks(saved, origin, model, added) if adapter else []
 
 
-def _argument_remarks(args: dict[str, Any]) -> list[str]:
-    """An adapter keeps none of `model.args`, and some of them change what its base model computes."""
-    changed = ", ".join(f"{key}={value!r}" for key, value in args.items() if not _IDLE_ARGUMENTS.search(key))
-    return [f"To load this adapter, pass from_pretrained {changed}, as the run did."] if changed else []
+def _refuse_impossible(run: RunFolder, origin: dict[str, Any], merge: bool) -> None:
+    if not run.pretrained.is_dir():
+        raise InputError(f"{run.path} has no model for from_pretrained. Name a .safetensors file.")
+    if merge and not origin.get("lora"):
+        raise InputError(f"{run.path} trained no adapter, so there is nothing to merge.")
+    if merge and not (run.pretrained / "config.json").is_file():
+        raise InputError(
+            "this is no transformers model, so --merge writes its state_dict. Name a .safetensors file."
+        )
+    if not merge and origin.get("base_changed"):
+        raise InputError(
+            f"this run's adapter does not work on {origin['hf']}, since the run began by replacing some of "
+            "that model's weights. Export with --merge."
+        )
+
+
+def _save_input_settings(saved: RunModel, out: Path) -> None:
+    """Make the export pad and cut a batch of texts as the run did."""
+    if (length := saved.config.data.max_length) and (file := out / SETTINGS).is_file():
+        file.write_text(json.dumps(json.loads(file.read_bytes()) | {"max_seq_length": length}, indent=2))
+    if saved.pretrained is None or saved.spec.generates:
+        return
+    with contextlib.suppress(InputError):  # an image model has no tokenizer
+        tokenizer = saved.pretrained.tokenizer
+        # A decoder's classifier finds the last token by the config's padding, and counts positions from 0.
+        tokenizer.pad_token = tokenizer.convert_ids_to_tokens(saved.pretrained.pad_id) or tokenizer.pad_token
+        tokenizer.padding_side = "right"
+        tokenizer.save_pretrained(str(out))
+
+
+def _adapter_remarks(saved: RunModel, origin: dict[str, Any], model: Any, added: list[str]) -> list[str]:
+    """An adapter is loaded with its base's own settings. Return what the user must pass in their place."""
+    remarks, head = [], saved.spec.head
+    if origin.get("quantize") and not origin.get("quantized_files"):
+        remarks.append(_QUANTIZED_BASES[origin["quantize"]])
+    if saved.pretrained is not None and head is not None:
+        if "id2label" in saved.spec.args or "num_labels" in saved.spec.args:
+            remarks.append(_head_remark(model.config))
+        if args := meaningful_args(origin.get("args", {}) | saved.config.model.args, model):
+            changed = ", ".join(f"{key}={value!r}" for key, value in args.items())
+            remarks.append(f"To load this adapter, pass from_pretrained {changed}, as the run did.")
+        if (whole := saved.pretrained.auto_class(head.auto_class)) != head.auto_class:
+            remarks.append(f"Load this adapter's base with {whole}, which gives the whole model.")
+    if dropped := origin.get("dropped_settings"):
+        remarks.append(
+            f"The base's settings for generate ({', '.join(dropped)}) would overrule the training. Set the "
+            "model's generation_config to GenerationConfig.from_pretrained of this folder, or export with "
+            "--merge."
+        )
+    if added:
+        remarks.append(
+            f"The adapter was taught to stop at {' and '.join(added)}, where its base model goes on. Pass "
+            f"generate() eos_token_id={model.generation_config.eos_token_id}, or export with --merge."
+        )
+    return remarks
 
 
 def _head_remark(config: Any) -> str:

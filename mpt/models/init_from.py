@@ -1,62 +1,226 @@
-"""Starting from saved weights."""
+"""Starting from saved weights: a file, an earlier run or a peft adapter."""
 
+import json
+import re
+from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from mpt.checkpoint.tensors import read_tensors
 from mpt.checkpoint.weights import load_weights
+from mpt.config import ModelConfig
+from mpt.data.pretrained import ADAPTER_CONFIG, Pretrained, read_origin, run_of
 from mpt.errors import InputError
+from mpt.models.base_files import CLASS_NAMES
 from mpt.models.mapped import releasing_files
+from mpt.models.spec import ModelSpec
 from mpt.runs.events import Note
+from mpt.runs.folder import RunFolder
 from mpt.runs.units import listed
 
 WRAPPER_PREFIXES = ("module.", "_orig_mod.")  # left by DistributedDataParallel and torch.compile
+_ADAPTER_FILES = ("adapter_model.safetensors", "adapter_model.bin")
+_ADAPTER_NAME = re.compile(r"(\.modules_to_save)?\.default(?=\.|$)")  # which peft's files leave out
+
+
+@dataclass(frozen=True)
+class Start:
+    """Weights to start from, with what is known of their meaning."""
+
+    key: str  # that names them in the config
+    path: Path
+    run: RunFolder | None = None
+    peft: Pretrained | None = None  # the folder or repository of an adapter that peft saved
+
+    @cached_property
+    def origin(self) -> dict[str, Any]:
+        return read_origin(self.run) if self.run else {}
+
+    @cached_property
+    def adapter_config(self) -> Path | None:
+        if self.peft is not None:
+            return self.peft.file(ADAPTER_CONFIG)
+        return self.run.adapter_config if self.run and self.run.adapter_config.is_file() else None
+
+    @cached_property
+    def weights(self) -> dict[str, Tensor]:
+        if self.peft is None:
+            return load_weights(self.path)
+        file = (
+            self.path
+            if self.path.is_file()
+            else next(filter(None, map(self.peft.file, _ADAPTER_FILES)), None)
+        )
+        if file is None:
+            raise InputError(f"{self.key}: {self.path} has no {_ADAPTER_FILES[0]}.")
+        return torch.load(file, "cpu", weights_only=True) if file.suffix == ".bin" else read_tensors(file)
+
+    @property
+    def is_adapter(self) -> bool:
+        return self.adapter_config is not None or any(".lora_" in name for name in self.weights)
+
+    @property
+    def class_names(self) -> list[str] | None:
+        if self.peft is not None:
+            return self.peft.read_json(CLASS_NAMES)
+        if self.run is not None:
+            return spec.class_names if (spec := ModelSpec.read(self.run)) else None
+        config = self.path.with_name("config.json")  # of an exported classifier
+        names = json.loads(config.read_bytes()).get("id2label") if config.is_file() else None
+        return names and [names[index] for index in sorted(names, key=int)]
+
+
+def find_starts(settings: ModelConfig, pretrained: Pretrained | None) -> tuple[Start | None, Start | None]:
+    """Return the weights that replace the base's own, and the adapter to go on training."""
+    adapter = None
+    if pretrained is not None and pretrained.adapter is not None:
+        adapter = Start("model.hf", Path(pretrained.adapter.name), peft=pretrained.adapter)
+    if (path := settings.init_from) is None:
+        return None, adapter
+    if not path.exists():
+        raise InputError(f"model.init_from: there is no {path}.")
+    folder = path.parent if path.name in _ADAPTER_FILES else path
+    peft = Pretrained(str(folder), None, False) if (folder / ADAPTER_CONFIG).is_file() else None
+    start = Start("model.init_from", path, None if peft else run_of(path), peft)
+    if not start.is_adapter:
+        return start, adapter
+    if start.adapter_config is None and settings.lora is None:
+        raise InputError(
+            f"model.init_from: {path} holds an adapter without its settings. Name the adapter's folder or "
+            "its run, or repeat its settings under model.lora."
+        )
+    return None, start
 
 
 def start_from(
-    module: nn.Module, path: Path, adapter_only: bool, as_stored: bool = False
-) -> tuple[set[str], list[Note]]:
-    """Load what fits by name and shape, so that a new head is allowed. Returns the names loaded.
+    module: nn.Module, start: Start, class_names: list[str] | None, as_stored: bool = False
+) -> tuple[list[Note], bool]:
+    """Load what fits by name and shape, so that a new head is allowed, and say what did not fit.
 
-    `as_stored` says that the module may be in a half type, which must not round what is loaded.
+    Also returns whether a frozen weight has changed. `as_stored` says that the module may be in a half
+    type, which must not round what is loaded.
     """
-    if not path.exists():
-        raise InputError(f"model.init_from: there is no {path}.")
     own = module.state_dict(keep_vars=True)
-    saved = {_unwrapped(name, own): tensor for name, tensor in load_weights(path).items()}
-    fitting = {
-        name: tensor for name, tensor in saved.items() if name in own and own[name].shape == tensor.shape
-    }
+    saved = _by_own_names(module, start, own)
+    notes = _follow_classes(module, saved, start, class_names)
+    fitting = {name: t for name, t in saved.items() if name in own and own[name].shape == t.shape}
     if not fitting:
         raise InputError(
-            f"model.init_from: nothing in {path} fits the model by name and shape. "
+            f"{start.key}: nothing in {start.path} fits the model by name and shape. "
             f"It has {listed(list(saved))}; the model has {listed(list(own))}."
         )
-    for tensor in (own[name] for name in fitting if as_stored and own[name].is_floating_point()):
-        tensor.data = torch.empty_like(tensor, dtype=torch.float32)
-    with releasing_files(fitting.values()):
-        module.load_state_dict(fitting, strict=False)
+    if start.is_adapter and (lost := [n for n in saved if n not in fitting and not _is_head(n, own)]):
+        raise InputError(
+            f"{start.key}: the adapter in {start.path} does not fit this model, which has no place of the "
+            f"right shape for {listed(lost)}. Name the base and the settings that it was trained with."
+        )
+    frozen = {name for name in fitting if isinstance(own[name], nn.Parameter) and not own[name].requires_grad}
+    same = {name for name in frozen if torch.equal(own[name].float(), fitting[name].float())}
+    _copy(module, own, {name: t for name, t in fitting.items() if name not in same}, as_stored)
     loaded = {id(own[name]) for name in fitting}  # a tied weight may be saved under any one of its names
-    fresh = [n for n, t in own.items() if id(t) not in loaded and (t.requires_grad or not adapter_only)]
+    fresh = [n for n, t in own.items() if id(t) not in loaded and (t.requires_grad or not start.is_adapter)]
     remarks = {
         "have another shape, and start fresh": [name for name in fresh if name in saved],
         "are missing, and start fresh": [name for name in fresh if name not in saved],
         "have no place in the model": [name for name in saved if name not in own],
     }
-    notes = [
-        Note(
-            severity="warning",
-            code="init-from",
-            message=f"model.init_from: these tensors of {path.name} {remark}: {listed(names)}.",
+    for remark, names in remarks.items():
+        if names:
+            message = f"{start.key}: these tensors of {start.path.name} {remark}: {listed(names)}."
+            notes.append(Note(severity="warning", code="init-from", message=message))
+    return notes, frozen != same
+
+
+def take_earlier_base(
+    module: nn.Module, start: Start, pretrained: Pretrained | None, as_stored: bool
+) -> tuple[list[Note], bool]:
+    """Give an adapter the frozen weights that its run kept. Also returns whether any has changed."""
+    earlier = start.origin.get("hf") or ((start.peft and start.peft.read_json(ADAPTER_CONFIG)) or {}).get(
+        "base_model_name_or_path"
+    )
+    is_other = pretrained is not None and earlier not in (None, "", pretrained.name)
+    if start.run is None or not start.run.frozen.is_file():
+        message = (
+            f"{start.key}: this adapter was trained on {earlier}, and model.hf names another model. "
+            "That is right only if it is a copy."
         )
-        for remark, names in remarks.items()
-        if names
-    ]
-    return set(fitting), notes
+        return [Note(severity="warning", code="init-from", message=message)] if is_other else [], False
+    own, saved = module.state_dict(keep_vars=True), read_tensors(start.run.frozen)
+    with releasing_files([*own.values(), *saved.values()]):
+        unlike = {
+            name: tensor
+            for name, tensor in saved.items()
+            if name in own and ".original_module." not in name and own[name].shape == tensor.shape
+            if not torch.equal(own[name].float(), tensor.float())
+        }
+    base = [name for name in unlike if ".lora_" not in name]
+    if base and is_other and not start.origin.get("base_changed"):
+        raise InputError(
+            f"{start.key}: {start.path} trained its adapter on {earlier}, and model.hf has other weights, "
+            f"such as {base[0]}. Name that base in model.hf."
+        )
+    _copy(module, own, unlike, as_stored)
+    return [], bool(base)
+
+
+def _copy(module: nn.Module, own: dict[str, Tensor], weights: dict[str, Tensor], as_stored: bool) -> None:
+    for tensor in (own[name] for name in weights if as_stored and own[name].is_floating_point()):
+        tensor.data = torch.empty_like(tensor, dtype=torch.float32)
+    with releasing_files(weights.values()):
+        module.load_state_dict(weights, strict=False)
+
+
+def _by_own_names(module: Any, start: Start, own: dict[str, Tensor]) -> dict[str, Tensor]:
+    if start.peft is None:
+        return {_unwrapped(name, own): tensor for name, tensor in start.weights.items()}
+    from peft.utils.transformers_weight_conversion import convert_peft_adapter_state_dict_for_transformers
+
+    names = {_ADAPTER_NAME.sub("", name): name for name in own}
+    names |= {name.removesuffix(".weight"): names[name] for name in names if "lora_magnitude_vector" in name}
+    names |= {name.replace(".base_layer", ""): names[name] for name in names if ".lora_" not in name}
+    # Some adapters of a multimodal model were trained on its language model alone.
+    names = {name.replace(".language_model.", ".", 1): each for name, each in names.items()} | names
+    # transformers 5 has renamed some weights, and stacked those of a mixture's experts.
+    saved = convert_peft_adapter_state_dict_for_transformers(
+        module, module.active_peft_config, dict(start.weights)
+    )
+    return {names.get(name, name): tensor for name, tensor in saved.items()}
 
 
 def _unwrapped(name: str, own: dict[str, Tensor]) -> str:
     while name not in own and name.startswith(WRAPPER_PREFIXES):
         name = name.partition(".")[2]
     return name
+
+
+def _is_head(name: str, own: dict[str, Tensor]) -> bool:
+    """Whether an adapter's tensor belongs to a head, which another task may lack or size otherwise."""
+    return ".lora_" not in name and (name not in own or ".modules_to_save." in name)
+
+
+def _follow_classes(
+    module: nn.Module, saved: dict[str, Tensor], start: Start, names: list[str] | None
+) -> list[Note]:
+    """Move each row of the saved head to the place that its class has now. A new class gets a fresh row."""
+    if not names or not (earlier := start.class_names) or earlier == names:
+        return []
+    heads = [
+        n for n, m in module.named_modules() if isinstance(m, nn.Linear) and m.out_features == len(names)
+    ]
+    heads = [name for name in heads if ".lora_" not in name]
+    if not heads:
+        return []
+    now = [index for index, name in enumerate(names) if name in earlier]
+    for name, own in module.get_submodule(heads[-1]).named_parameters(heads[-1], recurse=False):
+        if name in saved and saved[name].shape == (len(earlier), *own.shape[1:]):
+            rows = own.detach().to(torch.float32, copy=True)
+            rows[now] = saved[name][[earlier.index(names[index]) for index in now]].float()
+            saved[name] = rows
+    new = [name for name in names if name not in earlier]
+    message = f"{start.key}: {start.path.name} has other classes. Each class keeps what was learnt for it"
+    message += f", and these start fresh: {listed(new)}." if new else "."
+    return [Note(severity="info", code="init-from", message=message)]

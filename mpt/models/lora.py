@@ -1,6 +1,7 @@
 """Low-rank adapters, through peft."""
 
 import contextlib
+import fnmatch
 import functools
 import logging
 import re
@@ -16,8 +17,13 @@ from torch import nn
 from mpt.config import Lora
 from mpt.config.globs import select
 from mpt.errors import InputError
+from mpt.extras import require
 from mpt.precision.emulation import HALVES
+from mpt.runs.units import listed
 
+RANK, ALPHA = 8, 16.0
+FUSED = "gate_up_proj"
+_HELD = {FUSED: ("gate_proj", "up_proj", "w1", "w3"), "down_proj": ("w2",)}  # by a stacked weight
 HEADS = ("classifier", "score")  # transformers' names for the layer that scores the classes
 
 # peft imports bitsandbytes if it is installed, which on some CPUs then warns of a kernel for inference.
@@ -28,30 +34,97 @@ def is_transformers_model(model: nn.Module) -> bool:
     return "transformers" in sys.modules and isinstance(model, sys.modules["transformers"].PreTrainedModel)
 
 
-def add_lora(model: Any, lora: Lora, task_type: str | None, fresh: list[str], revision: str | None) -> Any:
-    """`fresh` names the weights that the pretrained model lacked. They train with the adapter."""
-    import peft
+def add_lora(
+    model: Any,
+    lora: Lora | None,
+    task_type: str | None,
+    fresh: list[str],
+    revision: str | None,
+    start: Path | None = None,
+) -> Any:
+    """Put a new adapter on the model, or one like that whose adapter_config.json is `start`.
 
+    `fresh` names the weights that the pretrained model lacked. They train with the adapter.
+    """
+    peft, lora = require("peft", "hf", "model.lora"), lora or Lora()
     whole = _trained_in_full(model, lora, task_type, fresh)
+    if start is not None:
+        return _continue_lora(model, lora, task_type, whole, revision, start)
+    rank, alpha = lora.rank or RANK, lora.alpha or ALPHA
+    experts, fused = _expert_targets(model, lora)
     settings = peft.LoraConfig(
         task_type=task_type,
-        r=lora.rank,
-        lora_alpha=lora.alpha,
-        lora_dropout=lora.dropout,
+        r=rank,
+        lora_alpha=alpha,
+        lora_dropout=lora.dropout or 0.0,
         target_modules=_targets(model, lora, whole),
         modules_to_save=whole or None,
+        target_parameters=experts or None,
+        # As in peft, a weight that holds two projections gets both their ranks, at the same scale.
+        rank_pattern={rf".*\.{name}": 2 * rank for name in fused},
+        alpha_pattern={rf".*\.{name}": 2 * alpha for name in fused},
     )
+    return _wrap(model, settings, revision)
+
+
+def restore_lora(model: nn.Module, lora: Lora | None, file: Path, revision: str | None) -> Any:
+    """Return the model with the adapter that a run's adapter_config.json describes, without its weights."""
+    settings = _read_settings(file, lora or Lora())
+    settings.lora_alpha = (lora and lora.alpha) or settings.lora_alpha
+    return _wrap(model, settings, revision)
+
+
+def language_modules(model: Any) -> set[nn.Module]:
+    """Return the modules that text passes through: all of them, unless the model is multimodal."""
+    if not is_transformers_model(model) or model.config.is_encoder_decoder or not model.can_generate():
+        return set(model.modules())
+    if model.config.get_text_config() is model.config:
+        return set(model.modules())
+    parts = (model.get_decoder(), model.get_input_embeddings(), model.get_output_embeddings())
+    return {module for part in parts if part is not None for module in part.modules()}
+
+
+def _read_settings(file: Path, lora: Lora) -> Any:
+    peft = require("peft", "hf", "loading an adapter")
     try:
-        return _wrap(model, settings, revision)
-    except ValueError as error:
-        raise InputError(f"model.lora: {error}") from None
+        settings = peft.PeftConfig.from_pretrained(str(file.parent))
+    except (ValueError, TypeError, KeyError) as error:
+        raise InputError(f"{file} is not the config of a peft adapter: {error}") from None
+    if not isinstance(settings, peft.LoraConfig):
+        raise InputError(
+            f"{file} describes a {settings.peft_type.value} adapter, and mpt trains LoRA only. "
+            "Merge it with peft, and name the result in model.hf."
+        )
+    settings.inference_mode, settings.base_model_name_or_path = False, None
+    settings.lora_dropout = settings.lora_dropout if lora.dropout is None else lora.dropout
+    return settings
 
 
-def restore_lora(model: nn.Module, folder: Path, revision: str | None = None) -> Any:
-    """The model with the adapter whose config is in `folder`, and not yet with its weights."""
-    import peft
-
-    return _wrap(model, peft.LoraConfig.from_pretrained(str(folder)), revision)
+def _continue_lora(
+    model: Any, lora: Lora, task_type: str | None, whole: list[str], revision: str | None, file: Path
+) -> Any:
+    """The settings of an adapter give its weights their meaning, so the config may only repeat them."""
+    settings = _read_settings(file, lora)
+    advice = "Remove the key. For other settings, merge that adapter and name the result in model.hf."
+    for key, given, own in (("rank", lora.rank, settings.r), ("alpha", lora.alpha, settings.lora_alpha)):
+        if given not in (None, own):
+            raise InputError(
+                f"model.lora.{key} is {given:g}, but the adapter that the run starts from has {own:g}. "
+                + advice
+            )
+    wanted = _targets(model, lora, whole) if lora.targets else None
+    settings.task_type = task_type
+    settings.modules_to_save = sorted({*(settings.modules_to_save or ()), *whole}) or None
+    adapted = _wrap(model, settings, revision)
+    if wanted is not None:
+        own = set(adapted.targeted_module_names)
+        names = set(wanted.replace("\\", "").split("|") if isinstance(wanted, str) else wanted)
+        if unlike := sorted(names ^ own):
+            raise InputError(
+                "model.lora.targets differs from the targets of the adapter that the run starts from, in "
+                f"{listed(unlike)}. {advice}"
+            )
+    return adapted
 
 
 def _wrap(model: nn.Module, settings: Any, revision: str | None) -> Any:
@@ -60,9 +133,19 @@ def _wrap(model: nn.Module, settings: Any, revision: str | None) -> Any:
     if any(isinstance(module, nn.TransformerEncoderLayer) for module in model.modules()):
         # In eval mode its fused kernel reads the layers' weights, and would pass their adapters by.
         torch.backends.mha.set_fastpath_enabled(False)
-    with warnings.catch_warnings(), _keeping_drawn_values():
-        warnings.filterwarnings("ignore", "fan_in_fan_out")  # peft corrects it for each layer
-        adapted = peft.get_peft_model(model, settings, revision=revision)
+    method = settings.init_lora_weights
+    if next(model.parameters()).is_meta:  # PiSSA and its like read the base, and change it
+        settings.init_lora_weights = True
+    try:
+        with warnings.catch_warnings(), _keeping_drawn_values():
+            warnings.filterwarnings("ignore", "fan_in_fan_out")  # peft corrects it for each layer
+            adapted = peft.get_peft_model(model, settings, revision=revision)
+    except ValueError as error:
+        raise InputError(f"model.lora: {error}") from None
+    adapted.active_peft_config.init_lora_weights = method
+    if _expert_weights(model):
+        # peft shortens the names, and on loading would take a short one to mean the experts too.
+        adapted.active_peft_config.target_modules = set(adapted.targeted_module_names)
     for module in adapted.modules():
         if isinstance(module, peft.tuners.lora.layer.MultiheadAttention):
             module.forward = functools.partial(_adapted_attention, module)
@@ -113,18 +196,39 @@ def _trained_in_full(model: nn.Module, lora: Lora, task_type: str | None, fresh:
 
 
 def _targets(model: Any, lora: Lora, whole: list[str]) -> list[str] | str:
+    """Return the names of the modules to adapt. For a user's model they are joined into a pattern."""
     from peft.utils import TRANSFORMERS_MODELS_TO_LORA_TARGET_MODULES_MAPPING as USUAL_TARGETS
 
-    every_linear = lora.targets == ["all-linear"]
+    every_linear, text = lora.targets == ["all-linear"], language_modules(model)
+    modules = {n: m for n, m in model.named_modules() if n and m in text and not _inside(n, whole)}
     if lora.targets and not every_linear:
-        names = _select(lora.targets, model, "model.lora.targets")
+        names: list[str] = []
+        for target in lora.targets:
+            try:
+                found = _select([target], model, "model.lora.targets")
+            except InputError:
+                if not _experts_named(model, target):
+                    raise
+                continue
+            # A name that the language model has does not also mean the vision tower's.
+            names += [name for name in found if name in modules] or found
         return names if is_transformers_model(model) else "|".join(map(re.escape, names))
-    modules = {name: module for name, module in model.named_modules() if name and not _inside(name, whole)}
     convolutions = [name for name, module in modules.items() if _is_plain_convolution(module)]
     if is_transformers_model(model):
         if convolutions and not every_linear and not any(isinstance(m, nn.Linear) for m in modules.values()):
             return convolutions
-        return "all-linear" if every_linear else USUAL_TARGETS.get(model.config.model_type, "all-linear")
+        usual = None if every_linear else USUAL_TARGETS.get(model.config.model_type)
+        if isinstance(usual, str) or (usual and len(text) == len(list(model.modules()))):
+            return usual
+        head = model.get_output_embeddings()
+        return [
+            name
+            for name, module in modules.items()
+            if (isinstance(module, nn.Linear) or type(module).__name__ == "Conv1D")
+            and module is not head
+            and not _inside(name, HEADS)
+            and (not usual or name.rpartition(".")[2] in usual)
+        ]
     # MultiheadAttention never calls its out_proj, so the adapter goes on the whole.
     attentions = [name for name, module in modules.items() if isinstance(module, nn.MultiheadAttention)]
     linears = [
@@ -133,6 +237,35 @@ def _targets(model: Any, lora: Lora, whole: list[str]) -> list[str] | str:
     if not (names := attentions + linears + ([] if every_linear else convolutions)):
         raise InputError("model.lora: the model holds no linear layer or convolution to put an adapter on.")
     return "|".join(map(re.escape, names))
+
+
+def _expert_weights(model: nn.Module) -> list[str]:
+    """A mixture of experts stacks each projection of all its experts in one weight, which is no module."""
+    return [name for name, weight in model.named_parameters() if weight.ndim == 3 and "experts" in name]
+
+
+def _experts_named(model: nn.Module, target: str) -> list[str]:
+    """Return the stacked weights that hold the projection `target`."""
+    glob = target if "*" in target else f"*{target}" if "." in target else f"*.{target}"
+    return [
+        name
+        for name in _expert_weights(model)
+        for parent, _, own in [name.rpartition(".")]
+        if any(fnmatch.fnmatchcase(f"{parent}.{each}", glob) for each in (own, *_HELD.get(own, ())))
+    ]
+
+
+def _expert_targets(model: Any, lora: Lora) -> tuple[list[str], list[str]]:
+    """Return the stacked weights to adapt, and the last names of those that hold two projections."""
+    from peft.utils import TRANSFORMERS_MODELS_TO_LORA_TARGET_MODULES_MAPPING as USUAL_TARGETS
+
+    if not is_transformers_model(model):
+        return [], []
+    if lora.targets == ["all-linear"] or not (lora.targets or model.config.model_type in USUAL_TARGETS):
+        names = _expert_weights(model)
+    else:
+        names = sorted({name for target in lora.targets for name in _experts_named(model, target)})
+    return names, [FUSED] if any(name.endswith(FUSED) for name in names) else []
 
 
 def _select(given: list[str], model: nn.Module, key: str) -> list[str]:

@@ -54,7 +54,7 @@ class Pooling:
         return cls(
             modes[0],
             "Normalize" in paths,
-            pretrained.config.hidden_size,
+            pretrained.config.get_text_config().hidden_size,
             settings.get("max_seq_length"),
             settings.get("do_lower_case", False),
             pretrained.read_json(PROMPTS),

@@ -1,21 +1,24 @@
 """Frozen linear layers in 4 or 8 bits (QLoRA), through bitsandbytes.
 
-A model is built, saved and planned for with its weights as they were published. They are quantized a
-layer at a time, on their way to the device.
+A model is built, saved and planned for with floating-point weights. The loader marks the layers to
+quantize, and they are quantized one at a time, on their way to the device.
 """
 
+import contextlib
 import logging
-from collections.abc import Sequence
+from collections.abc import Collection, Iterator, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from mpt.config import Config
 from mpt.errors import InputError
 from mpt.extras import require
 from mpt.precision.modules import fp32_members, repeated_blocks
 
 OUTLIER_THRESHOLD = 6.0  # of LLM.int8(), as in transformers
+_MARK = "quantize_to"  # the attribute of a layer that is to be quantized
 
 
 def linear_layers(model: nn.Module, fp32_modules: Sequence[str] = ()) -> dict[str, Any]:
@@ -32,25 +35,90 @@ def linear_layers(model: nn.Module, fp32_modules: Sequence[str] = ()) -> dict[st
     }
 
 
-def quantize_layers(model: nn.Module, kind: str, device: torch.device, fp32_modules: Sequence[str]) -> None:
-    """Replace the frozen linear layers by quantized ones on `device`. State dicts leave their weights out."""
+def mark_layers(model: nn.Module, kind: str, fp32_modules: Sequence[str], kept: Collection[str]) -> None:
+    """Mark the frozen linear layers for quantizing. `kept` names layers of the bare model to leave out."""
+    _bitsandbytes()
+    layers = [
+        layer
+        for name, layer in linear_layers(model, fp32_modules).items()
+        if not layer.weight.requires_grad
+        and name.removeprefix("base_model.model.").removesuffix(".base_layer") not in kept
+    ]
+    if not layers:
+        raise InputError("model.quantize: this model's blocks have no frozen linear layer. Remove the key.")
+    for layer in layers:
+        setattr(layer, _MARK, kind)
+
+
+def marked_layers(model: nn.Module) -> dict[str, Any]:
+    return {name: module for name, module in model.named_modules() if _MARK in vars(module)}
+
+
+def quantization_of(model: nn.Module) -> str | None:
+    """Return `nf4` or `int8` if layers are still to be quantized. `model.quantize` need not be set."""
+    return next((getattr(layer, _MARK) for layer in marked_layers(model).values()), None)
+
+
+def with_quantization(config: Config, model: nn.Module) -> Config:
+    """Return the config with the `model.quantize` that the model has, for the rules that go by that key."""
+    settings = config.model.model_copy(update={"quantize": quantization_of(model)})
+    return config.model_copy(update={"model": settings})
+
+
+def quantize_layers(model: nn.Module, *args: Any) -> None:
+    """Replace the marked layers by quantized ones on `device`. State dicts leave their weights out."""
+    device = next(each for each in args if isinstance(each, torch.device))
     # LLM.int8() would say at every call that it rounds its input to fp16.
     logging.getLogger("bitsandbytes.autograd._functions").setLevel(logging.ERROR)
-    for name in _frozen_layers(model, fp32_modules):
-        model.set_submodule(name, _quantized(model.get_submodule(name), kind, device))
+    for name in list(marked_layers(model)):
+        model.set_submodule(name, _quantized(model.get_submodule(name), device))
 
 
-def round_layers(model: nn.Module, kind: str, fp32_modules: Sequence[str]) -> None:
-    """Give the frozen linear layers the values that quantizing leaves, so that an adapter can be merged."""
-    bnb = _bitsandbytes()
-    for name in _frozen_layers(model, fp32_modules):
-        layer: Any = model.get_submodule(name)
-        weight = _quantized(layer, kind, torch.device("cpu")).weight
-        if kind == "nf4":
-            rounded = bnb.functional.dequantize_4bit(weight.data, weight.quant_state)
-        else:
-            rounded = bnb.functional.int8_vectorwise_dequant(weight.data, weight.SCB)
+@contextlib.contextmanager
+def quantized_for_now(model: nn.Module, device: torch.device) -> Iterator[None]:
+    """Let the model compute as it will once it is quantized, and then put its layers back."""
+    layers = marked_layers(model)
+    try:
+        quantize_layers(model, device)
+        yield
+    finally:
+        for name, layer in layers.items():
+            model.set_submodule(name, layer)
+
+
+def round_layers(model: nn.Module) -> None:
+    """Give the marked layers the values that quantizing leaves, so that an adapter can be merged."""
+    for layer in marked_layers(model).values():
+        rounded = _values(_quantized(layer, torch.device("cpu")))
         layer.weight.data = (rounded.T if _is_transposed(layer) else rounded).contiguous().to(layer.weight)
+        delattr(layer, _MARK)
+
+
+def unpack_checkpoint(model: Any, widen: bool) -> tuple[str | None, list[str]]:
+    """Turn the layers that transformers loaded with bitsandbytes into plain ones of the same values.
+
+    Returns the kind of quantizing that gives those values again, if any, and the layers that had none.
+    """
+    from transformers.pytorch_utils import Conv1D
+
+    bnb, kinds, kept = _bitsandbytes().nn, set(), list(linear_layers(model))
+    for name in [n for n, m in model.named_modules() if isinstance(m, bnb.Linear4bit | bnb.Linear8bitLt)]:
+        layer = model.get_submodule(name)
+        state = getattr(layer.weight, "quant_state", None)
+        kinds.add(
+            "int8" if not state else "nf4" if (state.quant_type, state.blocksize) == ("nf4", 64) else None
+        )
+        weight = _values(layer).float() if widen else _values(layer)
+        transposed = getattr(layer, "source_cls", None) is Conv1D
+        with torch.device("meta"):
+            plain = Conv1D(*weight.shape) if transposed else nn.Linear(weight.shape[1], len(weight))
+        plain.weight = nn.Parameter((weight.T if transposed else weight).contiguous())
+        plain.bias = layer.bias if layer.bias is None else nn.Parameter(layer.bias.detach().float())
+        model.set_submodule(name, plain)
+    model.hf_quantizer.remove_quantization_config(model)
+    for flag in ("is_loaded_in_4bit", "is_loaded_in_8bit"):
+        vars(model).pop(flag, None)
+    return kinds.pop() if len(kinds) == 1 else None, kept
 
 
 def element_count(parameter: nn.Parameter) -> int:
@@ -68,15 +136,15 @@ def _is_transposed(layer: nn.Module) -> bool:
     return type(layer).__name__ == "Conv1D"
 
 
-def _frozen_layers(model: nn.Module, fp32_modules: Sequence[str]) -> list[str]:
-    layers = linear_layers(model, fp32_modules)
-    if not (names := [name for name, layer in layers.items() if not layer.weight.requires_grad]):
-        raise InputError("model.quantize: this model's blocks have no frozen linear layer. Remove the key.")
-    return names
+def _values(layer: Any) -> Tensor:
+    functional, weight = _bitsandbytes().functional, layer.weight
+    if getattr(weight, "quant_state", None):
+        return functional.dequantize_4bit(weight.data, weight.quant_state)
+    return functional.int8_vectorwise_dequant(weight.data, weight.SCB)
 
 
-def _quantized(layer: Any, kind: str, device: torch.device) -> Any:
-    bnb = _bitsandbytes().nn
+def _quantized(layer: Any, device: torch.device) -> Any:
+    bnb, kind = _bitsandbytes().nn, getattr(layer, _MARK)
     weight = (layer.weight.T if _is_transposed(layer) else layer.weight).detach().to(device).float()
     outputs, inputs = weight.shape
     options = {"bias": False, "device": "meta"}

@@ -2,17 +2,16 @@
 
 import dataclasses
 import json
+import shutil
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from torch import nn
 
-from mpt.errors import InputError
+from mpt.data.pretrained import ORIGIN
 from mpt.runs.events import Note
 from mpt.runs.folder import RunFolder
-
-ORIGIN = "origin.json"
 
 
 class Head(NamedTuple):
@@ -40,17 +39,26 @@ class ModelSpec:
 
     @classmethod
     def read(cls, run: RunFolder) -> "ModelSpec | None":
-        """The saved spec. Runs of release 0.1 have none, but those of `model.hf` keep the same facts."""
-        if run.model_spec.is_file():
-            saved = json.loads(run.model_spec.read_bytes())
-            return cls(**saved | {"head": saved["head"] and Head(*saved["head"])})
-        if not run.pretrained.is_dir():
+        """Read a run's model.json, if it has one."""
+        if not run.model_spec.is_file():
             return None
-        if (task := read_origin(run)["task"]) == "causal-lm":
-            return cls(task, CAUSAL_LM)
-        labels = json.loads((run.pretrained / "config.json").read_bytes()).get("id2label", {})
-        names = [labels[str(index)].removeprefix("LABEL_") for index in range(len(labels))]
-        return cls(task, SEQUENCE_CLASSIFIER, class_names=names or None)
+        saved = json.loads(run.model_spec.read_bytes())
+        if names := saved["args"].get("id2label"):  # JSON has turned its keys into text
+            saved["args"]["id2label"] = {int(index): name for index, name in names.items()}
+        return cls(**saved | {"head": saved["head"] and Head(*saved["head"])})
+
+    @property
+    def generates(self) -> bool:
+        return self.head is not None and self.head.peft_type in ("CAUSAL_LM", "SEQ_2_SEQ_LM")
+
+
+@dataclass(frozen=True)
+class SavedModel:
+    """The model of a run that is being resumed. Only the first host has the run's folder."""
+
+    origin: dict[str, Any]
+    run: RunFolder | None = None
+    checkpoint: Path | None = None
 
 
 @dataclass
@@ -64,18 +72,11 @@ class BuiltModel:
     assets: list[Any] = field(default_factory=list)  # each has save_pretrained
 
     def save_assets(self, run_dir: Path) -> None:
-        """Write what an export or an evaluation needs beside the weights."""
+        """Write the model's description: all that loading it again needs beside the weights."""
         RunFolder(run_dir).model_spec.write_text(json.dumps(dataclasses.asdict(self.spec), indent=2))
         folder = RunFolder(run_dir).pretrained
+        shutil.rmtree(folder, ignore_errors=True)  # of an attempt that ended before its first checkpoint
         for asset in self.assets:
             asset.save_pretrained(str(folder))
         if self.assets:
             (folder / ORIGIN).write_text(json.dumps(self.origin, indent=2))
-
-
-def read_origin(run: RunFolder) -> dict[str, Any]:
-    if not (run.pretrained / ORIGIN).is_file():
-        raise InputError(
-            f"{run.path} has no model for from_pretrained: it has no {run.pretrained.name}/{ORIGIN}."
-        )
-    return json.loads((run.pretrained / ORIGIN).read_bytes())

@@ -3,6 +3,7 @@
 import re
 from collections import Counter
 from collections.abc import Collection
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -15,22 +16,29 @@ from mpt.precision.emulation import HALVES, widen
 from mpt.runs.events import Note
 from mpt.runs.units import listed
 
-_FILE_ARGS = {"subfolder", "variant", "use_safetensors", "gguf_file", "cache_dir", "local_files_only"}
+_FILE_ARGS = {"subfolder", "variant", "use_safetensors", "gguf_file"}
+
+
+def weight_files(pretrained: Pretrained, args: Collection[str]) -> list[Path]:
+    """Return the model's safetensors files, which are downloaded, with a progress bar, if need be.
+
+    There are none where `args` of `from_pretrained` choose other files.
+    """
+    if not _FILE_ARGS.isdisjoint(args):
+        return []
+    names = ["model.safetensors"]
+    if not pretrained.file(names[0]) and (index := pretrained.read_json(f"{names[0]}.index.json")):
+        names = sorted(set(index["weight_map"].values()))
+    return [file for file in map(pretrained.file, names) if file]
 
 
 class StoredWeights:
     """The floating-point tensors of a model's safetensors files, mapped and not read."""
 
-    def __init__(self, pretrained: Pretrained, args: Collection[str]) -> None:
-        """It finds none where the model is quantized, or `args` of `from_pretrained` choose other files."""
-        names = ["model.safetensors"]
-        if not _FILE_ARGS.isdisjoint(args) or getattr(pretrained.config, "quantization_config", None):
-            names = []
-        elif not pretrained.file(names[0]) and (index := pretrained.read_json(f"{names[0]}.index.json")):
-            names = sorted(set(index["weight_map"].values()))
+    def __init__(self, files: list[Path]) -> None:
         self._tensors: dict[str, Tensor] = {
             name: tensor
-            for file in filter(None, map(pretrained.file, names))
+            for file in files
             for name, tensor in read_tensors(file).items()
             if tensor.dtype in (torch.float32, torch.float16, torch.bfloat16)
         }

@@ -50,6 +50,11 @@ class RunFolder:
         return self.path / "pretrained"
 
     @property
+    def adapter_config(self) -> Path:
+        """Only a run that trains an adapter has it."""
+        return self.pretrained / "adapter_config.json"
+
+    @property
     def model_spec(self) -> Path:
         return self.path / "model.json"
 

@@ -15,7 +15,8 @@ from mpt.data.records.labels import LabelIndex
 from mpt.data.source import Source
 from mpt.errors import InputError
 from mpt.models.build import build_from_spec
-from mpt.models.spec import BuiltModel
+from mpt.models.resume import resumed_model, resumed_pretrained
+from mpt.models.spec import BuiltModel, SavedModel
 from mpt.runs.events import Note
 from mpt.runs.units import plural
 from mpt.tasks.objective import Objective
@@ -40,9 +41,9 @@ class Data:
     sample_weights: np.ndarray | None
 
 
-def build_data(config: Config) -> Data:
+def build_data(config: Config, saved: SavedModel | None = None) -> Data:
     """Open the sources. The first records choose the task; without any, the first sample does."""
-    pretrained = find_pretrained(config)
+    pretrained = resumed_pretrained(config, saved) if saved else find_pretrained(config)
     labels = LabelIndex(config, pretrained.class_names if pretrained else ())
     task: Task | None = None
     kinds: set[Kind] = set()
@@ -89,10 +90,16 @@ def build_data(config: Config) -> Data:
     )
 
 
-def build_model(config: Config, data: Data, as_stored: bool = False) -> BuiltModel:
+def build_model(
+    config: Config, data: Data, as_stored: bool = False, saved: SavedModel | None = None
+) -> BuiltModel:
     with data.train.preserved(), (data.val or data.train).preserved():
         spec = data.task.model_spec([data.train] if data.val is None else [data.train, data.val])
-    built = build_from_spec(config, spec, data.pretrained, as_stored)
+    if saved is None:
+        built = build_from_spec(config, spec, data.pretrained, as_stored)
+    else:
+        at_start = getattr(data.task, "needs_starting_model", False)
+        built = resumed_model(config, spec, data.pretrained, saved, as_stored, at_start)
     data.task.adapt(built)
     return built
 

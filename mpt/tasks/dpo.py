@@ -25,9 +25,9 @@ from mpt.data.text.tokenizing import RecordEncoding, Sample
 from mpt.devices.local import device_for
 from mpt.errors import InputError
 from mpt.fastpath.path import FastPath
+from mpt.models.quantize import marked_layers, quantization_of, quantized_for_now
 from mpt.models.spec import CAUSAL_LM, BuiltModel
 from mpt.precision.placement import placed_in_fp32
-from mpt.runs.events import Note
 from mpt.tasks.causal_lm import CausalLM
 from mpt.tasks.continuation import continue_records, split_last_answers
 from mpt.tasks.output import LossOutput
@@ -121,7 +121,13 @@ class DPO(Task):
     @property
     def _base_is_reference(self) -> bool:
         """An adapter that starts from zero leaves the starting model at hand."""
-        return self.config.model.lora is not None and self.config.model.init_from is None
+        assert self.pretrained is not None
+        settings = self.config.model
+        return settings.lora is not None and settings.init_from is None and self.pretrained.adapter is None
+
+    @property
+    def needs_starting_model(self) -> bool:
+        return not self._base_is_reference
 
     def encode(self, records: RecordSet) -> Source:
         self.require(records)
@@ -135,12 +141,6 @@ class DPO(Task):
 
     def adapt(self, built: BuiltModel) -> None:
         """Turn the base model's dropout off, since its noise would count as reward."""
-        if self.config.model.quantize and not self._base_is_reference:
-            message = (
-                "The reference is the adapter of model.init_from on the unquantized base, so the rewards "
-                "do not start at 0. To avoid that, export that run with --merge and name it in model.hf."
-            )
-            built.notes.append(Note(severity="warning", code="unquantized-reference", message=message))
         for name, module in built.module.named_modules():
             if isinstance(module, nn.Dropout) and "lora_dropout" not in name:
                 module.p = 0.0
@@ -154,7 +154,9 @@ class DPO(Task):
             return
         model: Any = start()
         settings = {k: v for k, v in model.config.to_dict().items() if k not in ("_name_or_path", "dtype")}
-        marks = [weights_digest(model), settings]
+        marks = [weights_digest(model), settings, quantization_of(model), list(marked_layers(model))]
+        if adapter := getattr(model, "active_peft_config", None):
+            marks += [adapter.lora_alpha, adapter.use_rslora, adapter.alpha_pattern]
         with _scoring_on(model, device) as score:
             for source in waiting:
                 compute = functools.partial(_reference_rows, score, source)
@@ -216,6 +218,7 @@ def _scoring_on(model: nn.Module, device: torch.device) -> Iterator[Scorer]:
         nonlocal is_placed
         try:
             if not is_placed:
+                placement.enter_context(quantized_for_now(model, ways[0][0]))
                 placement.enter_context(placed_in_fp32(model, *ways[0]))
                 is_placed = True
             return _log_probabilities(FastPath(model), to_device(batch, ways[0][0])).cpu()

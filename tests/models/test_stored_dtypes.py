@@ -6,11 +6,10 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from mpt.config import ModelConfig
 from mpt.data.pretrained import Pretrained
 from mpt.errors import InputError
-from mpt.models.hf import load_hf
-from mpt.models.init_from import start_from
+from mpt.models.hf import load_base
+from mpt.models.init_from import Start, start_from
 from mpt.models.spec import CAUSAL_LM, Head, ModelSpec
 from tests.support.tiny_lms import tiny_lm
 
@@ -18,9 +17,8 @@ transformers = pytest.importorskip("transformers")
 
 
 def load(folder, **args):
-    settings = ModelConfig(hf=str(folder), args=args)
     spec = ModelSpec("causal-lm", CAUSAL_LM, {}, None, None, None)
-    return load_hf(settings, spec, Pretrained.find(str(folder), None, False), as_stored=True)
+    return load_base(args, spec, Pretrained.find(str(folder), None, False), as_stored=True)
 
 
 def store_in_half_except(folder, kept):
@@ -36,13 +34,13 @@ def test_the_files_type_wins_over_the_configs(tmp_path, stored, named, shard_siz
     model, config = tiny_lm("llama").to(stored), tmp_path / "config.json"
     model.save_pretrained(tmp_path, max_shard_size=shard_size)
     config.write_text(json.dumps(json.loads(config.read_text()) | {"dtype": named}))
-    torch.testing.assert_close(load(tmp_path).module.state_dict(), model.state_dict(), atol=0, rtol=0)
+    torch.testing.assert_close(load(tmp_path).model.state_dict(), model.state_dict(), atol=0, rtol=0)
 
 
 def test_a_few_fp32_tensors_among_half_ones_stay_exact(tmp_path):
     tiny_lm("llama").save_pretrained(tmp_path)
     stored, built = store_in_half_except(tmp_path, "k_proj"), load(tmp_path)
-    torch.testing.assert_close(dict(built.module.state_dict()), stored, atol=0, rtol=0)
+    torch.testing.assert_close(dict(built.model.state_dict()), stored, atol=0, rtol=0)
     assert not built.notes
 
 
@@ -63,7 +61,7 @@ def test_files_that_are_not_loaded_lend_no_values(tmp_path):
     store_in_half_except(tmp_path, "k_proj")
     wanted = tiny_lm("llama")
     wanted.save_pretrained(tmp_path / "later")
-    torch.testing.assert_close(load(tmp_path, subfolder="later").module.state_dict(), wanted.state_dict())
+    torch.testing.assert_close(load(tmp_path, subfolder="later").model.state_dict(), wanted.state_dict())
 
 
 SEQ2SEQ = {"vocab_size": 96, "d_model": 24, "encoder_layers": 1, "decoder_layers": 1, "pad_token_id": 1}
@@ -87,7 +85,7 @@ def test_what_is_in_no_file_is_as_an_fp32_load_makes_it(tmp_path, make, auto_cla
     for as_stored in (False, True):
         torch.manual_seed(0)
         pretrained = Pretrained.find(str(tmp_path), None, False)
-        model = load_hf(ModelConfig(hf=str(tmp_path)), spec, pretrained, as_stored).module
+        model = load_base({}, spec, pretrained, as_stored).model
         found.append({**dict(model.named_parameters()), **dict(model.named_buffers()), "next": torch.rand(1)})
     assert any(tensor.dtype == torch.bfloat16 for tensor in found[1].values())
     torch.testing.assert_close(*found, atol=0, rtol=0, check_dtype=False)
@@ -95,8 +93,8 @@ def test_what_is_in_no_file_is_as_an_fp32_load_makes_it(tmp_path, make, auto_cla
 
 def test_weights_from_init_from_are_not_rounded_to_the_files_type(tmp_path):
     tiny_lm("llama").bfloat16().save_pretrained(tmp_path)
-    exact, model = {"lm_head.weight": torch.rand(96, 16)}, load(tmp_path).module
+    exact, model = {"lm_head.weight": torch.rand(96, 16)}, load(tmp_path).model
     save_file(exact, tmp_path / "earlier.safetensors")
-    start_from(model, tmp_path / "earlier.safetensors", adapter_only=False, as_stored=True)
+    start_from(model, Start("model.init_from", tmp_path / "earlier.safetensors"), None, as_stored=True)
     assert torch.equal(model.lm_head.weight, exact["lm_head.weight"])
     assert model.model.norm.weight.dtype == torch.bfloat16

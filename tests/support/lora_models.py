@@ -20,5 +20,11 @@ def language_model(folder):
     return AutoModelForCausalLM.from_pretrained(folder)
 
 
+def speech_model(folder):
+    from transformers import AutoModelForSpeechSeq2Seq
+
+    return AutoModelForSpeechSeq2Seq.from_pretrained(folder)
+
+
 def step(model, batch):
     return model(input_ids=batch[0], labels=batch[0]).loss

@@ -1,5 +1,6 @@
 """What must match between hosts, and between a checkpoint and the run that resumes it."""
 
+import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -20,6 +21,12 @@ _FIXED_KEYS = (
     "data.drop_last",
     "optimizer.name",
     "optimizer.target",
+)
+# These give the saved weights their meaning, and the run's description of its model is written once.
+_MODEL_KEYS = re.compile(r"config\.(model\.(hf|name|revision|quantize|lora(?!\.dropout))|data\.image_size)\b")
+# Those of a Hugging Face model's `args` that a resume may set anew.
+_FREE_ARGS = re.compile(
+    r"drop|dtype|_implementation|use_cache|use_kernels|^(token|cache_dir|local_files_only)$"
 )
 _MOST_SHOWN = 8
 
@@ -56,6 +63,7 @@ def check_resume(saved: Mapping[str, Any], identity: Mapping[str, Any], total_st
         if key in ("train samples", "steps an epoch")
         or key.startswith("model.")
         or key.removeprefix("config.") in _FIXED_KEYS
+        or (_changes_model(key, pair[1], identity["config"]) and not _is_new_key(key, saved["identity"]))
     }
     if fixed:
         raise InputError(
@@ -78,6 +86,17 @@ def check_resume(saved: Mapping[str, Any], identity: Mapping[str, Any], total_st
         message = f"Resumed at step {saved['step']} with changes: {'; '.join(changed)}."
         notes.append(Note(severity="info", code="config-changed", message=message, step=saved["step"]))
     return notes
+
+
+def _changes_model(key: str, now: Any, config: Mapping[str, Any]) -> bool:
+    if _MODEL_KEYS.match(key):
+        return True
+    if config["model"]["hf"] is None:  # a model of the user's own is built from the latest config
+        return False
+    if (name := key.removeprefix("config.model.args.")) != key:
+        # The run's config.json keeps a dropout that is no longer given.
+        return not _FREE_ARGS.search(name) or (now is None and "drop" in name)
+    return key == "config.model.freeze" or (key == "config.data.chat_template" and now is None)
 
 
 def _is_new_key(key: str, saved: Mapping[str, Any]) -> bool:

@@ -1,5 +1,7 @@
 """The weights that every worker starts from."""
 
+from typing import Any
+
 import torch
 from torch import nn
 
@@ -11,6 +13,7 @@ from mpt.distributed.checkpoint_reader import CheckpointReader
 from mpt.distributed.group import Group
 from mpt.engine.weights import frozen_weights, saved_tensors
 from mpt.errors import InputError
+from mpt.models.spec import SavedModel
 from mpt.precision.autocast import is_native
 from mpt.precision.emulation import HALVES
 from mpt.runs.events import Note
@@ -31,6 +34,18 @@ def check_dtypes(model: nn.Module) -> list[Note]:
     doubles = sum(parameter.dtype == torch.float64 for parameter in trainable.values())
     message = f"{doubles} float64 weights are trained in fp32, the widest precision that mpt has."
     return [Note(severity="warning", code="float64", message=message)] if doubles else []
+
+
+def saved_model(job: Job, state: dict[str, Any] | None) -> SavedModel | None:
+    """Return what is kept of the model of a run that resumes from a checkpoint with this `state`."""
+    if state is None:
+        return None
+    if job.checkpoint is None:
+        return SavedModel(state["model_origin"])
+    run = RunFolder(job.run_dir)
+    if state["frozen_sha256"] and not run.frozen.is_file():
+        read_frozen(run, state["frozen_sha256"])  # raises
+    return SavedModel(state["model_origin"], run, job.checkpoint)
 
 
 def loads_as_stored(config: Config, spec: WorkerSpec, group: Group) -> bool:
@@ -57,6 +72,8 @@ def load_initial_weights(
     module, folder = built.module, RunFolder(job.run_dir)
     frozen = frozen_weights(module)
     from_hub = built.pinned and built.adapter_only  # fetched by revision, so neither saved nor sent
+    if checkpoint:
+        from_hub = built.adapter_only and not checkpoint.state["frozen_sha256"]
     checksum = None
     if group.rank == 0 and job.checkpoint and checkpoint:
         checksum = checkpoint.state["frozen_sha256"]
