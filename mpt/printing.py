@@ -6,7 +6,7 @@ from typing import Any, TextIO
 
 from mpt.redaction import redact
 
-_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\udc80-\udc9f]")  # the last: such bytes in a file's name
 _COLOUR = re.compile(r"\x1b\[[0-9;]*m")
 # What progress bars write: a return to the start of the line, or a move up and nothing else.
 _REDRAW = re.compile(r"(\A(?:\x1b\[A)+\Z|\A\r|\r\Z|\r\n)")

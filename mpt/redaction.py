@@ -17,7 +17,7 @@ _CREDENTIAL = re.compile(
     r"|(api|access|secret|private|account|auth|client|licen[cs]e|subscription|encryption|signing|wandb)_?keys?"
     r"|(api|access|secret|private|auth|bearer|refresh|session|join|hf|hub|github|tracking)_?token)"
 )
-_BARE = re.compile(r"token|pwd|pass|(.*_)?auth")
+_BARE = re.compile(r"pwd|pass|(.*_)?auth")
 _DOUBTFUL = re.compile(r"(.*_)?(token|key|sig|signature|pat)")
 _ORDINARY = re.compile(r"(.*_)?((pad|eos|bos|unk|sep|cls|mask|start|end|stop)_token|(metric|sort|cache)_key)")
 _VOCABULARY = re.compile(r"<.*>|\[.*]", re.DOTALL)
@@ -50,7 +50,7 @@ def is_secret(name: str, value: object) -> bool:
         return True
     if _ORDINARY.fullmatch(name) or _VOCABULARY.fullmatch(value) or _KEY_FILE.fullmatch(value):
         return False
-    if _CREDENTIAL.fullmatch(name):
+    if name == "token" or _CREDENTIAL.fullmatch(name):
         return True
     if _BARE.fullmatch(name):
         return len(value) > 5 and not value.startswith("/")

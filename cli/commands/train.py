@@ -1,6 +1,7 @@
 """`mpt train`."""
 
 import contextlib
+import gc
 import sys
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
@@ -70,9 +71,12 @@ def train(
     ] = None,
 ) -> None:
     """Train a model from a config, or resume a run."""
+    gc.disable()  # the workers wait for these imports, which make little garbage
     from mpt.launch import launcher
     from mpt.launch.multinode.cluster import parse_cluster
 
+    gc.freeze()
+    gc.enable()
     cluster = parse_cluster(nnodes, node_rank, rdzv_endpoint)
     config = _read_config(arguments or [], run_dir, resume, auto_resume)
     if cluster and cluster.node_rank:

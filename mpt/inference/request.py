@@ -15,6 +15,7 @@ from mpt.devices.kinds import is_host
 from mpt.errors import InputError, MptError
 from mpt.inference.inputs import source_named
 from mpt.launch.placement import place_workers
+from mpt.printing import printable
 from mpt.runs.events import Note
 from mpt.runs.folder import RunFolder
 from mpt.runs.saved_config import load_saved_config
@@ -142,7 +143,7 @@ _USEFUL_KEYS = (
 
 def say(message: str) -> None:
     """Tell the user, on standard error, since standard output holds the results."""
-    print(message, file=sys.stderr, flush=True)
+    print(printable(message), file=sys.stderr, flush=True)
 
 
 def say_notes(notes: Iterable[Note]) -> None:

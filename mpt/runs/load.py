@@ -9,7 +9,8 @@ import yaml
 
 from mpt.config.secrets import remember_secrets, without_secrets
 from mpt.errors import InputError
-from mpt.runs.events import Event, Started
+from mpt.redaction import redact
+from mpt.runs.events import Event, Launched, Started
 from mpt.runs.folder import RunFolder
 from mpt.runs.reader import EventReader
 from mpt.runs.run import Run
@@ -54,6 +55,8 @@ class RunFollower:
             run.apply(event)
             yield event
         for event in launcher_events:
+            if isinstance(event, Launched):
+                event.command = [redact(word) for word in event.command]
             run.apply(event, from_launcher=True)
             yield event
         run.gaps = self._gaps()

@@ -63,6 +63,9 @@ class Run:
     comparisons: dict[int, Compared] = field(default_factory=dict)
     gaps: list[str] = field(default_factory=list)  # what could not be read
 
+    def __repr__(self) -> str:
+        return f"<Run {self.folder.path}: {self.status} at step {self.step:,}>"
+
     def __post_init__(self) -> None:
         self.series = Series(self.row_limit)
 

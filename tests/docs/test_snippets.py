@@ -124,6 +124,7 @@ class Shell:
         config = load_config(words[0], words[1:]) if words and "=" not in words[0] else None
         self.needs_hub |= bool(config and config.model.hf)
         if "--nnodes" in arguments:
+            self.monkeypatch.setenv("MPT_JOIN_TOKEN", "as node 0 printed it")
             assert parse_cluster(options["nnodes"], options["node_rank"], options["rdzv_endpoint"])
         elif self.slow and not self.needs_hub:
             if arguments[0] == "bench":
@@ -252,6 +253,8 @@ def test_python_runs(block, stock, tmp_path, monkeypatch):
     if "my-model" in block.text:
         pytest.importorskip("transformers")
         tiny_hf.save_gpt(tmp_path / "my-model")
+    if "mpt.train(" in block.text:
+        sandbox.write_project(tmp_path)
     names = assumed_names()
     exec(compile("\n" * block.line + block.text, block.page, "exec"), names)
     if defined := re.search(r"^def (\w+)", block.text, re.MULTILINE):

@@ -44,7 +44,7 @@ class Hello(BaseModel):
     workers: int
 
 
-class Start(BaseModel):
+class Start(BaseModel, defer_build=True):
     kind: Literal["start"] = "start"
     nnodes: int  # without the hosts whose workers are all left out
     node_rank: int  # among those

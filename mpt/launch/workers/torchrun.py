@@ -71,13 +71,7 @@ def start_torchrun(job: Job, worker: Sequence[str], rendezvous: Rendezvous | Non
     # -P keeps a file such as the user's own random.py out of the imports.
     script.write_text(entry_script(os.environ, job, [sys.executable, "-u", "-P", "-m", *worker]))
     if rendezvous is None:
-        options = [
-            "--nnodes=1",
-            "--rdzv-backend=c10d",
-            "--rdzv-conf=store_type=file",
-            f"--rdzv-endpoint={job.scratch / 'rendezvous'}",
-            "--local-addr=127.0.0.1",
-        ]
+        options = ["--nnodes=1", "--rdzv-backend=one-host", "--local-addr=127.0.0.1"]
     else:
         options = [
             f"--nnodes={rendezvous.nnodes}",
@@ -134,8 +128,6 @@ def worker_environment(
     environment["PET_SIGNALS_TO_HANDLE"] = "SIGQUIT"
     # Left alone, gloo listens wherever the host's name resolves, if it does.
     interface = interface_of(rendezvous.address if rendezvous else "127.0.0.1")
-    if rendezvous is None:
-        environment["TORCH_DISABLE_SHARE_RDZV_TCP_STORE"] = "1"
     local = rendezvous is None or ipaddress.ip_address(rendezvous.address).is_loopback
     for name in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"):
         if interface and (local or name not in environment):

@@ -34,7 +34,7 @@ _POLL_SECONDS = 0.5
 _RETRY_SECONDS = 30.0
 
 
-class TrackerJob(BaseModel):
+class TrackerJob(BaseModel, defer_build=True):
     name: str
     run_dir: Path
     config: Config
