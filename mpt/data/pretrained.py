@@ -286,7 +286,7 @@ def _download_bar() -> type:
 
     class DownloadBar(tqdm):
         def __init__(self, *args: Any, name: str | None = None, **options: Any) -> None:
-            pace = {"delay": 2, "mininterval": 1 if sys.stderr.isatty() else 10}
+            pace = {"delay": 2, "mininterval": 1 if sys.stderr.isatty() else 5}
             super().__init__(*args, **options | pace | {"disable": False, "file": sys.stderr})
 
         def display(self, msg: str | None = None, pos: int | None = None) -> Any:

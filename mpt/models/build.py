@@ -26,7 +26,6 @@ from mpt.models.lora import add_lora, is_transformers_model, language_modules, r
 from mpt.models.quantize import mark_layers, with_quantization
 from mpt.models.spec import CAUSAL_LM, BuiltModel, ModelSpec
 from mpt.models.weights import fill_weights
-from mpt.runs.events import Note
 from mpt.runs.folder import RunFolder
 
 MERGED_FROM = "merged_from_quantized"  # in the config.json of a merged QLoRA: the kind of its base
@@ -55,7 +54,7 @@ def build_from_spec(
     if under and not on_meta:
         built.notes += start_from(base.model, under, spec.class_names, as_stored)[0]
         changed = True
-    built.assets, dropped = _assets(base.model, spec, pretrained, built.notes), []
+    built.assets, dropped = _assets(base.model, spec, pretrained), []
     if pretrained is not None:
         dropped = drop_outdated_settings(base.model, spec, args)
     if built.adapter_only:
@@ -116,6 +115,10 @@ def build_from_run(
     settings, origin = config.model, read_origin(run)
     adapted, args = run.adapter_config.is_file(), origin.get("args", {}) | settings.args
     pinned = adapted and pretrained is not None and not run.frozen.is_file()
+    if pinned and origin.get("base_changed"):
+        raise InputError(
+            f"{run.frozen} holds this run's frozen weights, and is missing. Restore it from a copy."
+        )
     base = _base(config, spec, pretrained, args, as_stored, on_meta=not pinned)
     built = BuiltModel(base.model, spec, origin, pinned, adapted)
     if pretrained is not None:
@@ -226,25 +229,27 @@ def _adapter_summary(module: Any) -> dict[str, Any]:
     }
 
 
-def _assets(model: Any, spec: ModelSpec, pretrained: Pretrained | None, notes: list[Note]) -> list[Any]:
+def _assets(model: Any, spec: ModelSpec, pretrained: Pretrained | None) -> list[Any]:
     """Return the parts of a transformers model, other than its weights, that a run saves."""
     if pretrained is None and not is_transformers_model(model):
         return []
     assets = [model.config, model.generation_config] if model.can_generate() else [model.config]
-    if pretrained is None and spec.max_length is not None:
-        message = (
-            "model.target gets text as bytes, not as the tokens of its own tokenizer. "
-            "Name the model in model.hf, or tokenize in a Dataset of your own."
-        )
-        notes.append(Note(severity="warning", code="bytes-for-transformers", message=message))
+    reads_bytes = pretrained is None and spec.max_length is not None
     if pretrained is None and model.name_or_path:
         pretrained = Pretrained(model.name_or_path, getattr(model.config, "_commit_hash", None), False)
     if pretrained is not None:
         # An image classifier's task saves the image processor, which this file would overrule.
         images = spec.head is not None and spec.head.auto_class == "AutoModelForImageClassification"
         assets.insert(0, BaseFiles(pretrained, ("processor_config.json",) if images else ()))
-        with contextlib.suppress(InputError):  # an image model has none
+        try:
             assets.append(pretrained.tokenizer)
+        except InputError:  # an image model has none
+            return assets
+        if reads_bytes:
+            raise InputError(
+                f"model.target would get text as bytes, and {pretrained.name} has learnt the tokens of its "
+                "own tokenizer. Name the model in model.hf, or tokenize in a Dataset of your own."
+            )
     return assets
 
 

@@ -49,7 +49,7 @@ def load_base(args: dict[str, Any], spec: ModelSpec, pretrained: Pretrained, as_
     """Load the weights in fp32, or with `as_stored` in the type of their files, which are only mapped."""
     assert spec.head is not None
     loader, published = _auto_class(spec.head, pretrained), pretrained.published
-    args = LOADING | args | spec.args | published.options
+    given, args = args, LOADING | args | spec.args | published.options
     method = _quantization(published, args).get("quant_method")
     args |= _unpacking_args(method, published, args)
     generator_state = torch.get_rng_state()
@@ -62,8 +62,16 @@ def load_base(args: dict[str, Any], spec: ModelSpec, pretrained: Pretrained, as_
             initialize_in_fp32(model, generator_state)
     fresh = sorted({*report["missing_keys"], *(entry[0] for entry in report["mismatched_keys"])})
     base = Base(model, fresh, _fresh_notes(pretrained.name, fresh, spec.head))
-    if stored:
-        base.notes += stored.undo_rounding(model, report["unexpected_keys"])
+    if stored and (rounded := stored.undo_rounding(model, report["unexpected_keys"])):
+        del model, base, stored
+        torch.set_rng_state(generator_state)
+        base = load_base(given, spec, pretrained)
+        message = (
+            f"The model's files hold {listed(rounded)} in another type than the rest. To keep them exact, "
+            "it is loaded in fp32, which takes more host memory."
+        )
+        base.notes.append(Note(severity="info", code="loaded-in-fp32", message=message))
+        return base
     if method == "bitsandbytes":
         base.quantized, base.unquantized = unpack_checkpoint(model, widen=not as_stored)
     for settings in (model.config, model.config.get_text_config()):

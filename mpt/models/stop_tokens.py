@@ -40,7 +40,7 @@ def new_stop_token_notes(settings: ModelConfig, pretrained: Pretrained) -> list[
     known = [tokenizer.eos_token_id, *known_stop_ids(pretrained.config.get_text_config())]
     with contextlib.suppress(OSError, ValueError):
         known += known_stop_ids(
-            GenerationConfig.from_pretrained(pretrained.name, revision=pretrained.revision)
+            GenerationConfig.from_pretrained(pretrained.files, revision=pretrained.revision, **pretrained.hub)
         )
     end = next(iter(ChatTemplate(tokenizer).format.stop_tokens), None)
     if end is None or tokenizer.convert_tokens_to_ids(end) in known:

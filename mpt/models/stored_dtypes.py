@@ -13,8 +13,6 @@ from mpt.checkpoint.tensors import read_tensors
 from mpt.data.pretrained import Pretrained
 from mpt.models.mapped import is_mapped
 from mpt.precision.emulation import HALVES, widen
-from mpt.runs.events import Note
-from mpt.runs.units import listed
 
 _FILE_ARGS = {"subfolder", "variant", "use_safetensors", "gguf_file"}
 
@@ -48,8 +46,11 @@ class StoredWeights:
         # That of most weights. Without such files, transformers goes by config.json.
         self.dtype: torch.dtype | str = max(sizes, key=sizes.__getitem__, default="auto")
 
-    def undo_rounding(self, model: Any, unused: Collection[str]) -> list[Note]:
-        """Give back their precision to the few tensors that the files hold in a type other than `dtype`."""
+    def undo_rounding(self, model: Any, unused: Collection[str]) -> list[str]:
+        """Give back their precision to the few tensors that the files hold in a type other than `dtype`.
+
+        Returns those that transformers has renamed or stacked, which stay rounded.
+        """
         own, prefix, rounded = model.state_dict(keep_vars=True), f"{model.base_model_prefix}.", []
         ignored = ["inv_freq$", *(model._keys_to_ignore_on_load_unexpected or ())]
         for name, stored in self._tensors.items():
@@ -60,11 +61,7 @@ class StoredWeights:
                 found[0].data = stored.to(torch.float32, copy=True)
             elif not found and not any(re.search(pattern, name) for pattern in ignored):
                 rounded.append(name)
-        message = (
-            f"The model's files hold {listed(rounded)} in another type than the rest, and loading may have "
-            "rounded them. model.args.dtype=float32 keeps them exact, and takes more host memory."
-        )
-        return [Note(severity="warning", code="rounded-weights", message=message)] if rounded else []
+        return rounded
 
 
 def initialize_in_fp32(model: Any, generator_state: Tensor) -> None:

@@ -4,6 +4,7 @@ import torch.nn.functional as F
 from safetensors.torch import load_file, save_file
 
 from mpt.checkpoint.weights import load_weights
+from mpt.errors import InputError
 from mpt.models.restore import merged_weights
 from mpt.tasks.trained import load_trained
 from tests.support import fine_tunes, lora_models, oracle, tiny_hf
@@ -58,10 +59,10 @@ def test_a_target_that_returns_a_transformers_model_exports_as_a_folder(pool, tm
     assert not lora or all("lora_" in name for name in load_file(f"{out}/adapter_model.safetensors"))
 
 
-def test_text_for_a_targets_transformers_model_is_said_to_be_bytes(tmp_path):
+def test_a_targets_pretrained_model_is_not_given_text_as_bytes(tmp_path):
     model = {
         "target": "tests.support.lora_models:language_model",
         "args": {"folder": tiny_hf.save_gpt(tmp_path)},
     }
-    built = everything_of(tiny_hf.write_records(tmp_path / "a.jsonl", [{"text": "a cat"}]), model=model)[1]
-    assert [note.code for note in built.notes] == ["bytes-for-transformers"]
+    with pytest.raises(InputError, match="would get text as bytes"):
+        everything_of(tiny_hf.write_records(tmp_path / "a.jsonl", [{"text": "a cat"}]), model=model)

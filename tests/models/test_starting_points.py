@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from safetensors.torch import save_file
 
 from mpt.errors import InputError
 from mpt.models.quantize import marked_layers, quantization_of, round_layers
@@ -179,6 +180,19 @@ def test_a_bitsandbytes_checkpoint_keeps_its_values(tmp_path, built, family, set
     assert any("o_proj" in name for name in marked_layers(ours)) == (kind == "int8")
     round_layers(ours)
     assert_same(ours, model_class(family).from_pretrained(packed, device_map="cpu").dequantize(), 2e-3)
+
+
+def test_an_fp8_checkpoint_is_trained_on_its_values(llama, tmp_path, built):
+    folder, theirs = shutil.copytree(llama, tmp_path / "fp8"), model_class("llama").from_pretrained(llama)
+    weights = theirs.state_dict()
+    for name in [name for name in weights if name.endswith("proj.weight")]:
+        packed = (100 * weights[name]).to(torch.float8_e4m3fn)
+        weights[name].copy_(packed.float() / 100)
+        weights |= {name: packed, f"{name}_scale_inv": torch.full([n // 32 for n in packed.shape], 0.01)}
+    save_file(weights, folder / "model.safetensors", {"format": "pt"})
+    theirs.config.quantization_config = {"quant_method": "fp8", "weight_block_size": [32, 32]}
+    theirs.config.save_pretrained(folder)
+    assert_same(built(hf=str(folder), lora={}).module, theirs, 1e-4)
 
 
 def test_another_kind_of_quantizing_is_refused_with_the_way_on(llama, tmp_path, built):

@@ -44,10 +44,12 @@ def test_a_few_fp32_tensors_among_half_ones_stay_exact(tmp_path):
     assert not built.notes
 
 
-def test_such_a_tensor_that_transformers_renames_is_warned_of(tmp_path):
+def test_such_a_tensor_that_transformers_renames_stays_exact_too(tmp_path):
     tiny_lm("mixtral", num_local_experts=2).save_pretrained(tmp_path)
-    store_in_half_except(tmp_path, "layers.0.block_sparse_moe.experts.0.w2")
-    assert [note.code for note in load(tmp_path).notes] == ["rounded-weights"]
+    name = "model.layers.0.block_sparse_moe.experts.0.w2.weight"
+    stored, base = store_in_half_except(tmp_path, name), load(tmp_path)
+    assert base.model.model.layers[0].mlp.experts.down_proj[0].equal(stored[name])
+    assert [note.code for note in base.notes] == ["loaded-in-fp32"]
 
 
 def test_a_folder_that_has_only_a_config_is_told_from_a_broken_model(tmp_path):
