@@ -3,10 +3,10 @@
 from collections.abc import Iterator
 from typing import Annotated, Any, Literal
 
-from pydantic import Field, PlainValidator, SerializeAsAny
+from pydantic import Field, PlainValidator, SerializeAsAny, TypeAdapter
 
 from mpt.config.section import Conflict, Section
-from mpt.config.sources import FileSource, Reading
+from mpt.config.sources import FileSource, Reading, SourceName, Weight
 from mpt.config.targets import Target, is_target
 from mpt.config.values import AutoNatural, BelowOne, Count, Folded, Text, fold_name
 
@@ -18,6 +18,13 @@ def target_or_path(given: Any) -> Any:
     return given
 
 
+class ListedTarget(Target):
+    """A target in a list of sources."""
+
+    weight: Weight = None
+    name: SourceName = None
+
+
 def _read_source(given: Any) -> Target | FileSource:
     if isinstance(given, Target | FileSource):
         return given
@@ -25,7 +32,7 @@ def _read_source(given: Any) -> Target | FileSource:
     if not isinstance(given, dict):
         raise ValueError(f"expected a target (data.py:train_set) or {{path: FILE}}, got {given!r}")
     if "target" in given or ("args" in given and "path" not in given):
-        return Target.model_validate(given)
+        return (ListedTarget if {"weight", "name"} & set(given) else Target).model_validate(given)
     return FileSource.model_validate(given)
 
 
@@ -34,6 +41,30 @@ DataSource = Annotated[
     PlainValidator(_read_source, json_schema_input_type=str | Target | FileSource),
     SerializeAsAny(),
 ]
+
+
+def _read_sources(given: Any) -> Any:
+    if not isinstance(given, list | tuple):
+        return _read_source(given)
+    if not given:
+        raise ValueError("expected at least one source, got an empty list")
+    return TypeAdapter(list[DataSource]).validate_python(given)
+
+
+Sources = Target | FileSource | list[Target | FileSource]
+DataSources = Annotated[
+    Sources,
+    PlainValidator(
+        _read_sources,
+        json_schema_input_type=str | Target | FileSource | list[str | ListedTarget | FileSource],
+    ),
+    SerializeAsAny(),
+]
+
+
+def listed_sources(given: Sources | None) -> list[Target | FileSource]:
+    """Return the sources of `data.train` or `data.val` as a list, however many there are."""
+    return given if isinstance(given, list) else [] if given is None else [given]
 
 
 def _read_weights(given: Any) -> Any:
@@ -52,8 +83,10 @@ SampleWeights = Annotated[
 
 
 class DataConfig(Section):
-    train: DataSource = Field(description="A target that returns a torch `Dataset`, or a file source.")
-    val: DataSource | None = Field(None, description="The validation data, in the same forms.")
+    train: DataSources = Field(
+        description="A target that returns a torch `Dataset`, a file source, or a list of them."
+    )
+    val: DataSources | None = Field(None, description="The validation data, in the same forms.")
     val_fraction: BelowOne = Field(
         0.0, description="The fraction of `train` to hold out, if there is no `val`."
     )
@@ -84,5 +117,17 @@ class DataConfig(Section):
     def _conflicts(self) -> Iterator[Conflict]:
         if self.val is not None and self.val_fraction:
             yield "val_fraction", "does nothing beside data.val; keep one"
+        weighed = [getattr(source, "weight", None) is not None for source in listed_sources(self.train)]
+        if any(weighed) and not all(weighed):
+            yield f"train.{weighed.index(False)}", "has no weight, and others do; give all one, or none"
+        if any(weighed) and not isinstance(self.train, list):
+            yield "train.weight", "does nothing outside a list of sources; remove it"
+        if any(weighed) and self.sample_weights is not None:
+            yield "sample_weights", "draws the samples, and so do the sources' weights; keep one"
+        if any(getattr(source, "weight", None) for source in listed_sources(self.val)):
+            yield "val", "has a weight, but validation scores every sample once; remove it"
+        names = [name for source in listed_sources(self.val) if (name := getattr(source, "name", None))]
+        if len(set(names)) < len(names):
+            yield "val", "has two sources of one name; rename one"
         if self.sample_weights is not None and not self.shuffle:
             yield "sample_weights", "draws at random, and data.shuffle is false; keep one"

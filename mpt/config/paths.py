@@ -58,14 +58,20 @@ def anchored(mapping: Mapping[str, Any], folder: Path) -> dict[str, Any]:
     return tree
 
 
-def text_at(tree: dict[str, Any], key: str) -> Iterator[tuple[dict[str, Any], str]]:
-    """The mapping and name under which a dotted key holds text, if it does."""
-    *sections, name = key.split(".")
-    parent: Any = tree
-    for section in sections:
-        parent = parent.get(section) if isinstance(parent, dict) else None
-    if isinstance(parent, dict) and isinstance(parent.get(name), str | Path) and parent[name]:
-        yield parent, name
+def text_at(tree: Any, key: str) -> Iterator[tuple[Any, Any]]:
+    """Yield each container and name under which a dotted key holds text. A list of sources has several."""
+    section, _, rest = key.partition(".")
+    value = tree.get(section) if isinstance(tree, dict) else None
+    entries = value if isinstance(value, list) and section in ("train", "val") else None
+    if rest:
+        for inner in entries or [value]:
+            yield from text_at(inner, rest)
+    elif entries:
+        yield from (
+            (entries, at) for at, entry in enumerate(entries) if isinstance(entry, str | Path) and entry
+        )
+    elif isinstance(value, str | Path) and value:
+        yield tree, section
 
 
 def _absolute(text: str, folder: Path) -> str:

@@ -63,7 +63,8 @@ def relocated(config: Config, old: Path, new: Path) -> Config:
     for location in locations(config):
         if (moved := location.moved(old, new)).exists:
             for parent, field in text_at(tree, location.key):
-                parent[field] = moved.value
+                if parent[field] == location.value:  # and not another entry of a list
+                    parent[field] = moved.value
     if (workdir := Location("workdir", str(config.workdir)).moved(old, new)).exists:
         tree["workdir"] = workdir.path
     return Config.model_validate(tree)

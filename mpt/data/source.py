@@ -3,9 +3,9 @@
 import itertools
 import numbers
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -15,7 +15,16 @@ from mpt.data.batches import leaves
 from mpt.object_state import ObjectState, restored
 
 
+class Part(NamedTuple):
+    """The samples that one entry of a list of sources gives."""
+
+    name: str | None
+    start: int
+    stop: int
+
+
 class Source(ABC):
+    parts: Sequence[Part] = ()  # where the config lists or names its sources
     size: int | None = None  # None for a stream, whose indices are positions
     lengths: np.ndarray | None = None  # tokens in each sample, where they vary
     tokens_per_sample: int | None = None  # where they don't
@@ -60,6 +69,12 @@ class Source(ABC):
         order = np.arange(self.size) if self.lengths is None else np.argsort(-self.lengths, kind="stable")
         return order[rank::world_size]
 
+    def by_part(self) -> list[tuple[str | None, int, "Source"]]:
+        """Return the name, first index and samples of each part that validation scores apart."""
+        if len(self.parts) < 2 or not any(part.name for part in self.parts):
+            return [(self.parts[0].name if len(self.parts) == 1 else None, 0, self)]
+        return [(name, start, Subset(self, np.arange(start, stop))) for name, start, stop in self.parts]
+
     def for_training(self) -> "Source":
         """The same samples with their augmentation, which validation goes without."""
         return self
@@ -76,7 +91,14 @@ class Source(ABC):
     def one_pass(
         self, batch_size: int, rank: int, world_size: int, most_tokens: int | None = None
     ) -> Iterator[tuple[Any, int]]:
-        """This worker's batches, each with its sample count. Over all workers, every sample comes once.
+        """This worker's batches, each with its sample count. Over all workers, every sample comes once."""
+        for indices in self.indices_in_pass(batch_size, rank, world_size, most_tokens):
+            yield self.fetch(indices, 0), len(indices)
+
+    def indices_in_pass(
+        self, batch_size: int, rank: int, world_size: int, most_tokens: int | None = None
+    ) -> Iterator[np.ndarray]:
+        """Yield the samples of each batch of `one_pass`.
 
         A batch of several samples has at most `most_tokens` with its padding, where lengths are known.
         """
@@ -88,7 +110,7 @@ class Source(ABC):
                 padded = np.maximum.accumulate(self.lengths_of(indices)) * np.arange(1, len(indices) + 1)
                 indices = indices[: max(1, (padded <= most_tokens).sum())]
             own = own[len(indices) :]
-            yield self.fetch(indices, 0), len(indices)
+            yield indices
 
 
 class Subset(Source):

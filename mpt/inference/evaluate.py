@@ -4,13 +4,14 @@ import contextlib
 import dataclasses
 import functools
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
 from mpt.checkpoint import store
 from mpt.checkpoint.manifest import Damaged
 from mpt.config import FileSource, Target
+from mpt.config.data import listed_sources
 from mpt.data.batches import to_device
 from mpt.data.progress import ProgressBar
 from mpt.data.source import Source
@@ -24,18 +25,10 @@ from mpt.runs.events import Note
 from mpt.runs.folder import RunFolder
 from mpt.runs.saved_config import load_saved_config
 from mpt.runs.units import plural
-from mpt.training.evaluation import VALIDATION, MetricSums
+from mpt.training.evaluation import VALIDATION, Batch, MetricSums, cut_batches, metrics_by_part, passes_of
 from mpt.worker.job import WorkerSpec
 
 KEY = "--data"
-
-
-class Batch(NamedTuple):
-    """Named as in training's validation, whose random draws follow from the rank and the number."""
-
-    rank: int
-    number: int
-    indices: np.ndarray | None  # None: all of this rank's part of a stream
 
 
 def evaluate_model(
@@ -65,18 +58,21 @@ def _score(
     request: ModelRequest, data: FileSource | Target | None, workers: list[WorkerSpec]
 ) -> tuple[dict[str, float], int, list[Note]]:
     settings = request.config.data
-    own_code = isinstance(data or settings.val or settings.train, Target)
+    own_code = any(
+        isinstance(each, Target) for each in listed_sources(data or settings.val or settings.train)
+    )
     load = functools.partial(Scorer, request, data, workers)
-    total, samples = MetricSums(), 0
+    samples = 0
     with InferencePool(load, workers, first_alone=own_code) as pool:
         batches, notes = pool.call(Scorer.plan, None)
         bar = ProgressBar("Evaluating", len(batches))
-        for sums, count in pool.map(Scorer.score, batches):
-            total.merge(sums)
+        parts = [MetricSums() for _ in {batch.part for batch in batches}]
+        for part, sums, count in pool.map(Scorer.score, batches):
+            parts[part].merge(sums)
             samples += count
             bar.advance(1)
         bar.finish()
-        return pool.call(Scorer.metrics, total), samples, notes
+        return pool.call(Scorer.metrics, parts), samples, notes
 
 
 class Scorer:
@@ -100,31 +96,24 @@ class Scorer:
         trained.task.prepare(self._model)
 
     def plan(self, _: None) -> tuple[list[Batch], list[Note]]:
-        if self._source.size is None:
-            return [Batch(rank, 0, None) for rank in range(self._ranks)], self._notes
-        order = _Indices(self._source)
-        batches = [
-            Batch(rank, number, indices)
-            for rank in range(self._ranks)
-            for number, (indices, _) in enumerate(
-                order.one_pass(self._batch_size, rank, self._ranks, self._most_tokens)
-            )
-        ]
-        # The longest come first, so that no worker is left alone with one at the end.
-        return sorted(batches, key=lambda batch: batch.number), self._notes
+        return cut_batches(self._source, self._batch_size, self._ranks, self._most_tokens), self._notes
 
-    def score(self, batch: Batch) -> tuple[MetricSums, int]:
+    def score(self, batch: Batch) -> tuple[int, MetricSums, int]:
+        """Return the batch's part, its sums and its number of samples."""
         total, samples = MetricSums(), 0
         for sums, count in self._parts(batch):
             total.merge(sums)
             samples += count
-        return total.cpu(), samples
+        return batch.part, total.cpu(), samples
 
-    def metrics(self, total: MetricSums) -> dict[str, float]:
-        if total.features:
+    def metrics(self, parts: list[MetricSums]) -> dict[str, float]:
+        return metrics_by_part(self._source, parts, self._metrics)
+
+    def _metrics(self, sums: MetricSums) -> dict[str, float]:
+        if sums.features:
             with self._loaded.running():
-                total.add_batch_losses(self._objective, self._model, self._loaded.device, self._seed)
-        return total.metrics(self._objective)
+                sums.add_batch_losses(self._objective, self._model, self._loaded.device, self._seed)
+        return sums.metrics(self._objective)
 
     def _open(self, data: FileSource | Target | None) -> Source:
         trained = self._loaded.trained
@@ -142,11 +131,8 @@ class Scorer:
 
     def _parts(self, batch: Batch) -> Iterator[tuple[MetricSums, int]]:
         if batch.indices is None:
-            places = self._source.places_in_pass(self._batch_size, batch.rank, self._ranks)
-            for number, (samples, count) in enumerate(
-                self._source.one_pass(self._batch_size, batch.rank, self._ranks)
-            ):
-                yield self._sums(batch.rank, number, samples, np.fromiter(places, np.int64, count))
+            for number, samples, indices in passes_of(batch, self._source, self._batch_size, self._ranks):
+                yield self._sums(batch.rank, number, samples, indices)
             return
 
         def score(indices: Any) -> list[tuple[MetricSums, int]]:
@@ -182,16 +168,3 @@ def _changed_data_notes(request: ModelRequest, source: Source) -> list[Note]:
             "model was trained on, and these figures may be too good. Score other data with --data PATH."
         )
     return [Note(severity="warning", code="data-changed", message=message)]
-
-
-class _Indices(Source):
-    """Cuts a pass as `whole` does, but gives each batch's indices in place of its samples."""
-
-    def __init__(self, whole: Source) -> None:
-        self.size, self.lengths, self.tokens_per_sample = whole.size, whole.lengths, whole.tokens_per_sample
-
-    def fetch(self, indices: np.ndarray, epoch: int) -> np.ndarray:
-        return indices
-
-    def digest(self) -> None:
-        return None

@@ -9,6 +9,7 @@ from typing import Any
 from pydantic import ValidationError
 
 from mpt.config import Config, FileSource, Target
+from mpt.config.data import listed_sources
 from mpt.config.overrides import read_override_value
 from mpt.config.sources import FieldNames
 from mpt.errors import InputError
@@ -72,7 +73,8 @@ def explaining_keys(key: str, field: str | None = None) -> Iterator[None]:
 
 
 def _inherited(config: Config, path: str) -> dict[str, Any]:
-    own = [source for source in (config.data.val, config.data.train) if isinstance(source, FileSource)]
+    sources = [*listed_sources(config.data.val), *listed_sources(config.data.train)]
+    own = [source for source in sources if isinstance(source, FileSource)]
     if same := [source for source in own if path and source.path == path]:
         return same[0].model_dump(exclude={"weight", "name"})
     if not own:

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from mpt.config import Config
+from mpt.data.loading.order import Draws, Mixture
 from mpt.data.opener import SourceOpener, fingerprint, overlap_notes
 from mpt.data.pretrained import Pretrained, find_pretrained
 from mpt.data.record_set import RecordSet
@@ -38,7 +39,7 @@ class Data:
     class_names: list[str] | None  # known for file sources only
     pretrained: Pretrained | None
     readings: list[Note]  # how each file source was read
-    sample_weights: np.ndarray | None
+    sample_weights: Draws | None
 
 
 def build_data(config: Config, saved: SavedModel | None = None) -> Data:
@@ -53,6 +54,11 @@ def build_data(config: Config, saved: SavedModel | None = None) -> Data:
 
     def encode(records: RecordSet) -> Source:
         nonlocal task
+        if task is not None and records.kind not in (*task.kinds, "labelled"):
+            raise records.refuse(
+                f"these are {records.shape.layout.title}, but the task {task.name} needs {task.takes}. "
+                "All sources must serve one task"
+            )
         task = task or task_for(records.kind, records)
         kinds.add(records.kind)
         return task.encode(records)
@@ -62,7 +68,9 @@ def build_data(config: Config, saved: SavedModel | None = None) -> Data:
     if train.size is None and config.train.steps is None:
         raise InputError("data.train is a stream, which has no epochs. Set train.steps.")
     marks, weights = fingerprint(train, val), opener.sample_weights(train)
-    if weights is not None:
+    if isinstance(weights, Mixture):
+        marks["mixture"] = weights.counts
+    elif weights is not None:
         marks["sample_weights"] = zlib.crc32((weights / weights.max()).astype(np.float16).data)
     with train.preserved():
         kind = (
@@ -85,9 +93,8 @@ def build_data(config: Config, saved: SavedModel | None = None) -> Data:
         notes.append(Note(severity="info", code="few-held-out", message=message))
     if config.model.name == "gpt" and train.in_memory and not kinds:
         train.tokens_per_sample = len(train.fetch(np.arange(1), 0)[0][0])
-    return Data(
-        train, val, task, notes, marks, labels.names, pretrained, [said for said, _ in accounts], weights
-    )
+    readings = [said for said, _ in accounts] + opener.share_notes(train, weights)
+    return Data(train, val, task, notes, marks, labels.names, pretrained, readings, weights)
 
 
 def build_model(

@@ -43,8 +43,8 @@ class Trained:
         """`data`, encoded as the run's validation data was; by default that data itself, if there is any."""
         settings, opener = self.config.data, _opener(self.task)
         source = None
-        if (data := data or settings.val) is not None:
-            source = opener.open(data, settings.val_collate or settings.collate, key)
+        if (given := data or settings.val) is not None:
+            source = opener.open(given, settings.val_collate or settings.collate, key)
         elif settings.val_fraction:
             source = opener.train_and_val()[1]
         for records in opener.opened.values():

@@ -2,10 +2,11 @@
 
 import itertools
 import math
-from collections.abc import Callable, Sequence
+import time
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -19,6 +20,7 @@ from mpt.distributed.collective_guard import forbidding_collectives
 from mpt.distributed.event_queue import EventQueue
 from mpt.distributed.group import Group
 from mpt.engine.micro_batch import seed_generators
+from mpt.errors import InputError
 from mpt.precision.mode import Precision
 from mpt.runs.events import Note
 from mpt.tasks.features import FEATURES, Features, join_rows
@@ -27,6 +29,8 @@ from mpt.tasks.output import LossOutput
 from mpt.worker.context import Phase, WorkerContext
 
 VALIDATION = -1  # in place of a step, in the seed
+TIMED_BATCHES = 4  # for each worker, before the rest of a first validation is dealt by speed
+WORTHWHILE_SECONDS = 1.0  # what dealing by speed must save; else the deal, and so every bit, stays the same
 
 Evaluating = Callable[[], AbstractContextManager[nn.Module]]
 """Yields the model in eval mode. All workers enter it, and no collective runs inside."""
@@ -89,6 +93,57 @@ class MetricSums:
         self.merge(MetricSums(weighted, dict.fromkeys(means, weight), sums))
 
 
+class Batch(NamedTuple):
+    """One pass of a validation. Its random draws follow from `rank` and `number`, whoever runs it."""
+
+    part: int  # the position of its source in `Source.by_part`
+    rank: int
+    number: int
+    indices: np.ndarray | None  # None: all of this rank's part of a stream
+
+
+def cut_batches(
+    source: Source, batch_size: int, ranks: int, most_tokens: int | None, most_batches: int | None = None
+) -> list[Batch]:
+    """Return batches that hold every sample once, the longest first. None mixes two named sources."""
+    if source.size is None:
+        return [Batch(0, rank, 0, None) for rank in range(ranks)]
+    batches = [
+        Batch(part, rank, number, start + indices)
+        for part, (_, start, samples) in enumerate(source.by_part())
+        for rank in range(ranks)
+        for number, indices in enumerate(
+            itertools.islice(samples.indices_in_pass(batch_size, rank, ranks, most_tokens), most_batches)
+        )
+    ]
+    return sorted(batches, key=lambda batch: batch.number)
+
+
+def deal_batches(costs: Sequence[float], evenly: Sequence[int], speeds: Sequence[float]) -> list[int]:
+    """Return each batch's worker: the one that would finish it first, if that beats the deal `evenly`."""
+    work, owners = np.zeros(len(speeds)), []
+    for cost in costs:
+        owners.append(int(np.argmin((work + cost) / speeds)))
+        work[owners[-1]] += cost
+    even = (np.bincount(evenly, costs, len(speeds)) / speeds).max()
+    return owners if (work / speeds).max() < min(0.9 * even, even - WORTHWHILE_SECONDS) else list(evenly)
+
+
+def metrics_by_part(
+    source: Source, parts: Sequence[MetricSums], metrics: Callable[[MetricSums], dict[str, float]]
+) -> dict[str, float]:
+    """Return the metrics of all parts together, and those of each named one as `val_NAME_*`."""
+    total, named = MetricSums(), dict[str, float]()
+    for (name, _, _), sums in zip(source.by_part(), parts, strict=True):
+        total.merge(sums)
+        if name is not None:
+            named |= {f"val_{name}_{key.removeprefix('val_')}": value for key, value in metrics(sums).items()}
+    found = metrics(total)  # last, since a classifier keeps the confusion matrix of its latest call
+    if clashes := found.keys() & named.keys():
+        raise InputError(f"data.val: a source's name gives {min(clashes)} two meanings. Choose another name.")
+    return found | named
+
+
 @dataclass(frozen=True)
 class _TooLarge:
     """A pass that ran out of memory."""
@@ -108,6 +163,7 @@ class Evaluator:
     context: WorkerContext
     events: EventQueue
     _most_samples: float = math.inf
+    _speeds: list[float] | None = None  # of each worker, in tokens or samples a second
 
     def evaluate(
         self,
@@ -118,53 +174,74 @@ class Evaluator:
         most_tokens: int | None = None,
     ) -> dict[str, float] | None:
         """The `val_*` metrics, the same on every worker, or None if one of them was asked to stop."""
+
+        def metrics(sums: MetricSums) -> dict[str, float]:
+            if sums.features:
+                with evaluating() as model, self.precision.forward(), forbidding_collectives():
+                    sums.add_batch_losses(self.objective, model, self.precision.device, self.seed)
+            return sums.metrics(self.objective)
+
         while True:
             batch_size = int(min(batch_size, self._most_samples))
+            batches = cut_batches(source, batch_size, self.group.size, most_tokens, most_batches)
+            found = self._sum_all(evaluating, source, batches, batch_size, most_batches)
+            if not isinstance(found, _TooLarge):
+                return None if found is None else metrics_by_part(source, found, metrics)
+            self._shrink(found)
+
+    def _sum_all(
+        self, evaluating: Evaluating, source: Source, batches: list[Batch], batch_size: int, most: int | None
+    ) -> list[MetricSums] | _TooLarge | None:
+        """Return each part's sums over all workers. If their speeds are unknown, a few batches tell them."""
+        timed, totals = TIMED_BATCHES * self.group.size, [MetricSums() for _ in source.by_part()]
+        times_first = self._speeds is None and self.group.size > 1 and len(batches) > 4 * timed
+        for some in (batches[:timed], batches[timed:]) if times_first else (batches,):
+            costs, owners = [_cost(source, batch) for batch in some], [batch.rank for batch in some]
+            if self._speeds is not None and most is None:
+                owners = deal_batches(costs, owners, self._speeds)
+            own = [batch for batch, owner in zip(some, owners, strict=True) if owner == self.group.rank]
             with evaluating() as model:
-                own = self._sum(model, source, batch_size, most_batches, most_tokens)
+                started = time.perf_counter()
+                sums = self._sum(model, source, own, batch_size, most)
+                seconds = time.perf_counter() - started
                 self.context.beat(Phase.WAITING)
-            gathered = self.group.gather(own)
+            gathered = self.group.gather((sums, seconds))
             self.context.beat(Phase.WORKING)
-            if None in gathered:
+            if any(sums is None for sums, _ in gathered):
                 return None
-            if not (failed := [each for each in gathered if isinstance(each, _TooLarge)]):
-                break
-            self._shrink(min(failed, key=lambda each: each.samples))
-        total = MetricSums()
-        for sums in gathered:
-            assert isinstance(sums, MetricSums)
-            total.merge(sums)
-        if total.features:
-            with evaluating() as model, self.precision.forward(), forbidding_collectives():
-                total.add_batch_losses(self.objective, model, self.precision.device, self.seed)
-        return total.metrics(self.objective)
+            if failed := [sums for sums, _ in gathered if isinstance(sums, _TooLarge)]:
+                return min(failed, key=lambda each: each.samples)
+            for parts, _ in gathered:
+                assert isinstance(parts, list)
+                for total, part in zip(totals, parts, strict=True):
+                    total.merge(part)
+            work = np.bincount(owners, costs, self.group.size)
+            if most is None and work.all():
+                self._speeds = (work / [seconds for _, seconds in gathered]).tolist()
+        return totals
 
     def _sum(
-        self,
-        model: nn.Module,
-        source: Source,
-        batch_size: int,
-        most_batches: int | None,
-        most_tokens: int | None,
-    ) -> MetricSums | _TooLarge | None:
-        device, rank, sums = self.precision.device, self.group.rank, MetricSums()
-        batches = source.one_pass(batch_size, rank, self.group.size, most_tokens)
-        places = source.places_in_pass(batch_size, rank, self.group.size)
-        for number, (batch, samples) in enumerate(itertools.islice(batches, most_batches)):
-            self.context.beat(Phase.WORKING)
-            if self.context.stop_signal:
-                return None
-            seed_generators(device, self.seed, VALIDATION, rank, number)
-            try:
-                with self.precision.forward(), forbidding_collectives():
-                    output = self.objective.evaluate(model, to_device(batch, device), samples)
-            except RuntimeError as error:
-                if not is_out_of_memory(error):
-                    raise
-                return _TooLarge(samples, str(error).partition("\n")[0])
-            sums.add(output, np.fromiter(places, np.int64, samples), device)
-            del output  # and its graph, if the step needed one
-        return sums.cpu()
+        self, model: nn.Module, source: Source, batches: list[Batch], batch_size: int, most: int | None
+    ) -> list[MetricSums] | _TooLarge | None:
+        device, parts = self.precision.device, [MetricSums() for _ in source.by_part()]
+        for batch in batches:
+            for number, samples, indices in itertools.islice(
+                passes_of(batch, source, batch_size, self.group.size), most
+            ):
+                self.context.beat(Phase.WORKING)
+                if self.context.stop_signal:
+                    return None
+                seed_generators(device, self.seed, VALIDATION, batch.rank, number)
+                try:
+                    with self.precision.forward(), forbidding_collectives():
+                        output = self.objective.evaluate(model, to_device(samples, device), len(indices))
+                except RuntimeError as error:
+                    if not is_out_of_memory(error):
+                        raise
+                    return _TooLarge(len(indices), str(error).partition("\n")[0])
+                parts[batch.part].add(output, indices, device)
+                del output  # and its graph, if the step needed one
+        return [sums.cpu() for sums in parts]
 
     def _shrink(self, failed: _TooLarge) -> None:
         if failed.samples == 1:
@@ -179,6 +256,24 @@ class Evaluator:
         )
         fix = f"train.eval_batch_size={self._most_samples}"
         self.events.announce(Note(severity="warning", code="validation-memory", message=message, fix=fix))
+
+
+def passes_of(
+    batch: Batch, source: Source, batch_size: int, ranks: int
+) -> Iterator[tuple[int, Any, np.ndarray]]:
+    """Yield the number, the samples and their indices, of a batch or of each pass in a stream's part."""
+    if batch.indices is not None:
+        yield batch.number, source.fetch(batch.indices, 0), batch.indices
+        return
+    places = source.places_in_pass(batch_size, batch.rank, ranks)
+    for number, (samples, count) in enumerate(source.one_pass(batch_size, batch.rank, ranks)):
+        yield number, samples, np.fromiter(places, np.int64, count)
+
+
+def _cost(source: Source, batch: Batch) -> float:
+    if batch.indices is None:
+        return 0.0
+    return float(len(batch.indices) if source.lengths is None else source.lengths[batch.indices].sum())
 
 
 def _wide(value: Tensor | float, device: torch.device) -> Tensor:

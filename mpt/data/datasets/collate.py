@@ -9,7 +9,6 @@ from torch.nn.utils.rnn import pad_sequence
 from torch.utils.data import default_collate
 
 from mpt.data.batches import IGNORE, outline
-from mpt.data.datasets.documents import split_documents
 from mpt.errors import InputError
 
 Collate = Callable[[list[Any]], Any]
@@ -70,3 +69,43 @@ def _padded(values: list[Any], fill: int) -> Any:
     except (TypeError, ValueError, RuntimeError):
         return values
     return pad_sequence(tensors, True, fill) if tensors[0].ndim else torch.stack(tensors)
+
+
+def split_documents(sample: Mapping[str, Any]) -> list[Mapping[str, Any]]:
+    """Return a sample for each document that its owner has packed, with position_ids that restart.
+
+    Fields with a value for each token are cut, and the others repeated.
+    transformers keeps packed documents apart only in some models, and only without a mask or a cache.
+    """
+    length = len(sample["input_ids"])
+    if not _for_each_token(sample.get("position_ids"), length):
+        return [sample]
+    if not all(_for_each_token(sample[key], length) for key in ("label", "labels") if key in sample):
+        return [sample]  # one class for the whole sample
+    positions = torch.as_tensor(sample["position_ids"])
+    restarts = ((positions[1:] < positions[:-1]) | (positions[1:] == 0)).nonzero()[:, 0].add(1).tolist()
+    if not restarts:
+        return [sample]
+    mask = torch.as_tensor(sample.get("attention_mask", [1] * length)) != 0
+    documents: list[Mapping[str, Any]] = []
+    for start, end in zip([0, *restarts], [*restarts, length], strict=True):
+        if not mask[start:end].any():
+            continue
+        # A label on a document's first token is predicted from the document before, which so takes the token.
+        reach = end + bool(
+            end < length and "labels" in sample and mask[end] and sample["labels"][end] != IGNORE
+        )
+        document = {
+            key: value[start:reach] if _for_each_token(value, length) else value
+            for key, value in sample.items()
+        }
+        document["position_ids"] = positions[start] + torch.arange(reach - start)
+        if "attention_mask" in sample:
+            document["attention_mask"] = mask[start:reach].long()  # some packers number the documents in it
+        documents.append(document)
+    return documents or [sample]
+
+
+def _for_each_token(value: Any, length: int) -> bool:
+    is_sequence = isinstance(value, list | tuple) or getattr(value, "ndim", 0) > 0
+    return is_sequence and len(value) == length

@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 from torch import nn
+from torch.utils.data import ConcatDataset
 
 from mpt.data.batches import map_tensors
 from mpt.data.datasets.collate import Collate, stack
@@ -44,7 +45,13 @@ class DatasetSource(Source):
         return first if first == second else None
 
     def marks(self) -> np.ndarray | None:
-        return self.dataset.source.marks() if isinstance(self.dataset, Rows) else None
+        datasets = self.dataset.datasets if type(self.dataset) is ConcatDataset else [self.dataset]
+        marks = [each.source.marks() if isinstance(each, Rows) else None for each in datasets]
+        known = [each for each in marks if each is not None]
+        return np.concatenate(known) if len(known) == len(marks) else None
+
+    def counted_tokens(self) -> int | None:
+        return self.dataset.source.counted_tokens() if isinstance(self.dataset, Rows) else None
 
     def preserved(self, model: nn.Module | None = None) -> contextlib.AbstractContextManager[ObjectState]:
         first, later = self._marks

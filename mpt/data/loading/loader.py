@@ -1,16 +1,19 @@
 """One loader process, and the thread that talks to it."""
 
 import contextlib
+import fcntl
 import functools
 import gc
 import os
 import pickle
 import signal
+import stat
 import sys
 import threading
 import time
 import traceback
 from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass
 from multiprocessing.connection import Connection
 from multiprocessing.process import BaseProcess
 from typing import Any
@@ -20,7 +23,6 @@ import torch
 import torch.multiprocessing
 
 from mpt.data.batches import map_tensors, pinned
-from mpt.data.loading.open_files import OpenFile, files_being_read
 from mpt.data.source import Source
 from mpt.devices.local import device_for
 from mpt.errors import MptError
@@ -29,6 +31,37 @@ from mpt.forking import start_fork
 # These reach the whole process group, and the worker still needs batches on its way to a checkpoint.
 IGNORED_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1)
 WITHOUT_LOADERS = "data.loader_workers=0 loads in the worker itself."
+_KEPT_FLAGS = os.O_RDWR | os.O_APPEND
+
+
+@dataclass(frozen=True)
+class OpenFile:
+    """A fork shares a file's position with its parent, so one that seeks and then reads gets other bytes."""
+
+    descriptor: int
+    position: int
+    flags: int
+
+    def reopen(self) -> None:
+        """Open the same file again under the same descriptor, where Python's file objects will find it."""
+        with contextlib.suppress(OSError):  # closed since
+            own = os.open(f"/proc/self/fd/{self.descriptor}", self.flags & _KEPT_FLAGS)
+            os.lseek(own, self.position, os.SEEK_SET)
+            os.dup2(own, self.descriptor, inheritable=os.get_inheritable(self.descriptor))
+            os.close(own)
+
+
+def files_being_read() -> list[OpenFile]:
+    """Call it before the fork, since the parent may move on before the child has started."""
+    found = []
+    for name in os.listdir("/proc/self/fd"):
+        with contextlib.suppress(OSError):
+            descriptor = int(name)
+            flags = fcntl.fcntl(descriptor, fcntl.F_GETFL)
+            # Output must go on at the shared position. A temporary file counts, though it has no name.
+            if descriptor > 2 and stat.S_ISREG(os.fstat(descriptor).st_mode) and not flags & os.O_WRONLY:
+                found.append(OpenFile(descriptor, os.lseek(descriptor, 0, os.SEEK_CUR), flags))
+    return found
 
 
 class Loader:

@@ -160,6 +160,12 @@ class LabelIndex:
         self._foreseen = dict(places) | self._foreseen
         self._foreseen_samples += samples
 
+    def foresee_targets(self, targets: np.ndarray, file: str) -> None:
+        """Do the same for an array file, if its targets may be classes."""
+        if targets.size == len(targets) and targets.dtype.kind in "iuUS":
+            names = {label_name(value, self._loose) for value in np.unique(targets)} - {str(IGNORE)}
+            self.foresee(dict.fromkeys(sorted(names), file), len(targets))
+
     def indices(self, places: Mapping[str, str], samples: int) -> np.ndarray:
         if self._classes is None and self._given is not None:
             self._classes = Classes(

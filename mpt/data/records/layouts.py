@@ -164,7 +164,7 @@ def _pairs(values: Values) -> Values:
 
 
 def _has_a_tag_for_each_word(values: Values) -> bool:
-    return len(values.get("tags", values["tokens"])) == len(values["tokens"])
+    return "tags" not in values or len(values["tags"]) == len(values["tokens"])
 
 
 def _tagged(values: Values) -> Values:
