@@ -100,6 +100,11 @@ def remember_environment() -> None:
         remember(secret for secret in found if len(secret) >= 8)
 
 
+def remembered() -> list[str]:
+    """Return what `redact` hides, for another process to remember."""
+    return list(_seen)
+
+
 def redact(text: str) -> str:
     """Return `text` without any credential that this process has seen."""
     return _pattern(frozenset(_seen)).sub(HIDDEN, text) if _seen else text

@@ -50,7 +50,9 @@ def _target_name(value: Any, place: str) -> str:
     module, name = sys.modules.get(getattr(value, "__module__", None) or ""), value.__qualname__
     if getattr(module, value.__name__, None) is value:
         name = value.__name__
-    found = functools.reduce(lambda parent, part: getattr(parent, part, None), name.split("."), module)
+    found: Any = module
+    for part in name.split("."):
+        found = getattr(found, part, None)
     file = Path(getattr(module, "__file__", None) or "")
     if module is not None and found == value:
         installed = file.is_relative_to(sysconfig.get_path("stdlib")) or "-packages/" in str(file)

@@ -5,6 +5,7 @@ import multiprocessing
 import os
 import pickle
 import signal
+import sys
 import time
 import traceback
 from collections.abc import Callable, Iterable, Iterator
@@ -14,6 +15,8 @@ from multiprocessing.process import BaseProcess
 from typing import Any, Generic, Self, TypeVar
 
 from mpt.errors import InputError, MptError
+from mpt.printing import PrintableStream
+from mpt.redaction import remember, remembered
 from mpt.worker.job import WorkerSpec
 
 State = TypeVar("State")
@@ -52,7 +55,7 @@ class InferencePool(Generic[State]):
             context = multiprocessing.get_context("spawn")
             for spec in self._specs:
                 ours, theirs = context.Pipe()
-                process = context.Process(target=_serve, args=(theirs, spec))
+                process = context.Process(target=_serve, args=(theirs, remembered(), spec))
                 process.start()
                 theirs.close()
                 self._workers.append(_Worker(spec, process, ours))
@@ -152,9 +155,11 @@ def _run(function: Callable[[Any, Any], Result], state: Any, item: Any, spec: Wo
     return result
 
 
-def _serve(pipe: Connection, spec: WorkerSpec) -> None:
+def _serve(pipe: Connection, secrets: list[str], spec: WorkerSpec) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent hears it too, and ends its workers
     os.dup2(2, 1)  # standard output is for results, not for what users' code prints
+    remember(secrets)
+    sys.stdout = sys.stderr = PrintableStream(sys.stderr)
     with contextlib.suppress(EOFError, BrokenPipeError, ConnectionResetError):
         load = pipe.recv()
         try:
