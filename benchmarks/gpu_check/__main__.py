@@ -42,7 +42,7 @@ def main() -> int:
         reason = "; ".join(filter(None, problems.values())) or why_no_gpus(inventory)
         report.results, checks = {"a usable GPU": Result("failed", reason)}, []
         print(f"No GPU can be checked: {reason}.", file=sys.stderr)
-    halves = [gpu_native_precisions(gpu.compute_capability, hip=bool(inventory.build.hip)) for gpu in gpus]
+    halves = [gpu_native_precisions(gpu.compute_capability, gpu.amd_chip) for gpu in gpus]
     precisions = frozenset({"fp32"} | {"bf16", "fp16"}.intersection(*halves or [()]))
 
     # Written after each check, so that there is a report even if the machine goes down.

@@ -6,12 +6,16 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils.weak import WeakTensorKeyDictionary
 
 from mpt.devices.kinds import is_host
 from mpt.errors import InputError
 
 IGNORE = -100  # the target that cross_entropy passes over
 TARGET_KEYS = ("label", "labels", "target", "targets", "y")
+_TOKEN_TYPES = (torch.int64, torch.int32, torch.bool)
+
+_uploaded = WeakTensorKeyDictionary()  # a tensor on a device: its values on the host, and its version then
 
 
 def map_tensors(function: Callable[[Tensor], Tensor], batch: Any) -> Any:
@@ -80,9 +84,31 @@ def count_samples(batch: Any, asked: int) -> int:
 
 
 def to_device(batch: Any, device: torch.device) -> Any:
-    if is_host(device):
-        return batch
-    return map_tensors(lambda tensor: tensor.to(device, non_blocking=True), batch)
+    return batch if is_host(device) else map_tensors(lambda tensor: upload(tensor, device), batch)
+
+
+def upload(tensor: Tensor, device: torch.device, pin: bool = False) -> Tensor:
+    """Return the tensor on the device, without waiting for the copy.
+
+    The host keeps the values of what may be rows of tokens, so that `on_host` need not wait either.
+    """
+    moved = (pinned(tensor) if pin and tensor.is_cpu else tensor).to(device, non_blocking=True)
+    may_be_tokens = tensor.is_cpu and tensor.dtype in _TOKEN_TYPES and tensor.ndim in (2, 3)
+    if may_be_tokens and moved is not tensor and moved.layout == torch.strided and not moved.is_inference():
+        _uploaded[moved] = tensor.clone(), moved._version  # both copies get the same strides
+    return moved
+
+
+def on_host(tensor: Tensor) -> Tensor:
+    """Return the tensor's values on the CPU, to be read and not written.
+
+    This waits for the device, unless it is an unchanged result of `upload`, or a view of one.
+    """
+    base = tensor if tensor._base is None else tensor._base
+    kept, version = _uploaded.get(base, (None, None))
+    if kept is None or version != tensor._version or kept.dtype != tensor.dtype:
+        return tensor.cpu()
+    return kept.as_strided(tensor.shape, tensor.stride(), tensor.storage_offset())
 
 
 def pinned(tensor: Tensor) -> Tensor:

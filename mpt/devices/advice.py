@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from itertools import combinations
 
 from mpt.devices.inventory import Inventory
-from mpt.devices.support import lacks_kernels, official_builds_for, why_no_gpus, why_unusable
+from mpt.devices.support import cuda_versions, lacks_kernels, official_builds_for, why_no_gpus, why_unusable
 
 # A matmul is only part of a step, so a smaller gain than this is not worth a change of precision.
 WORTHWHILE = 1.25
@@ -59,13 +59,14 @@ def _builds_for_all(inventory: Inventory) -> list[str]:
     if len(inventory.gpus) < 2:
         return []
     if shared := official_builds_for(*inventory.gpus):
-        return [f"A torch built for CUDA {' or '.join(shared)} runs all of these GPUs."]
+        return [f"A torch built for {cuda_versions(shared)} runs all of these GPUs."]
     for one, other in combinations(inventory.gpus, 2):
-        first, second = (" or ".join(official_builds_for(gpu)) for gpu in (one, other))
+        first, second = (official_builds_for(gpu) for gpu in (one, other))
         if first and second and not official_builds_for(one, other):
             return [
-                f"No official torch build runs both {one.name} (CUDA {first}) and {other.name} "
-                f"(CUDA {second}). Make one environment for each, show each its own card with "
+                f"No official torch build runs both {one.name}, which needs {cuda_versions(first)}, and "
+                f"{other.name}, which needs {cuda_versions(second)}. "
+                "Make one environment for each, show each its own card with "
                 "CUDA_VISIBLE_DEVICES, and join them as two hosts: "
                 "`mpt train CONFIG --nnodes 2 --node-rank R --rdzv-endpoint 127.0.0.1:29500`."
             ]

@@ -1,4 +1,4 @@
-"""Keeping grouped-query attention (GQA) off torch's quadratic kernel.
+"""Wrappers that let a GPU's attention kernels take the calls that they would refuse.
 
 transformers passes `enable_gqa=True` for a batch without padding. In torch 2.13 the memory-efficient kernel
 refuses that, and the flash kernel needs a half type, no mask and compute capability 8.0. That leaves the math
@@ -8,21 +8,18 @@ memory-efficient kernel takes the call.
 
 import functools
 from collections.abc import Callable
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from mpt.devices.inventory import ComputeCapability
-
-FLASH_CAPABILITY = (8, 0)
-
 _torch_attention = F.scaled_dot_product_attention
 
 
-def avoid_math_attention(capability: ComputeCapability) -> None:
+def avoid_math_attention(has_flash: bool) -> None:
     """Have `F.scaled_dot_product_attention` repeat grouped heads wherever the flash kernel cannot run."""
-    F.scaled_dot_product_attention = _attention(capability >= FLASH_CAPABILITY)
+    F.scaled_dot_product_attention = _attention(has_flash)
 
 
 @functools.cache
@@ -58,3 +55,36 @@ def _runs_in_half(query: Tensor) -> bool:
 
 def _repeated(heads: Tensor, count: int) -> Tensor:
     return heads.repeat_interleave(count // heads.shape[-3], dim=-3)
+
+
+def let_flash_take_fp32(config: Any) -> bool:
+    """Return whether a Hugging Face model uses a flash attention package, and let that run in fp32 passes.
+
+    Such a package takes only half types, and checks, validation and inference run in fp32. There the
+    attention alone is now computed in bf16.
+    """
+    name = config._attn_implementation or ""
+    if "flash" not in name:
+        return False
+    from transformers import AttentionInterface
+    from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
+
+    attend = ALL_ATTENTION_FUNCTIONS.get(name)
+    if attend is not None and getattr(attend, "func", None) is not _flash_in_half:
+        AttentionInterface.register(name, functools.partial(_flash_in_half, attend))
+    return True
+
+
+def _flash_in_half(
+    attend: Callable[..., Any],
+    module: Any,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    *args: Any,
+    **kwargs: Any,
+) -> Any:
+    if query.dtype != torch.float32 or torch.is_autocast_enabled(query.device.type):
+        return attend(module, query, key, value, *args, **kwargs)
+    output, weights = attend(module, query.bfloat16(), key.bfloat16(), value.bfloat16(), *args, **kwargs)
+    return output.float(), weights

@@ -20,11 +20,12 @@ class Capability:
 def gpu_capabilities(gpu: Gpu, inventory: Inventory, *, has_triton: bool) -> dict[str, Capability]:
     amd = inventory.build.hip is not None
     version = gpu.compute_capability
-    native = gpu_native_precisions(version, hip=amd)
+    native = gpu_native_precisions(version, gpu.amd_chip)
     usable = sum(why_unusable(other, inventory.build) is None for other in inventory.gpus)
     # The GTX 16 series is Turing with the tensor cores left out.
     tensor_cores = not amd and version >= (7, 0) and "GTX 16" not in gpu.name
     nvidia_only = "an NVIDIA feature"
+    since = "CDNA and RDNA 3" if amd else "compute capability 8.0"
 
     if "fp16" not in native:
         fp16 = Capability("emulated", "saves memory, but is computed in fp32")
@@ -36,7 +37,7 @@ def gpu_capabilities(gpu: Gpu, inventory: Inventory, *, has_triton: bool) -> dic
         "fp16": fp16,
         "bf16": Capability("native", "fp32's range, so no loss scaling")
         if "bf16" in native
-        else Capability("emulated", "native from compute capability 8.0; `auto` does not pick it here"),
+        else Capability("emulated", f"native from {since}; `auto` does not pick it here"),
         "tf32": _either(
             not amd and version >= (8, 0),
             "off unless `precision.tf32: true`; rounds the inputs of fp32 matmuls to 10 bits",

@@ -19,6 +19,7 @@ class Cuda(Device):
     """Its memory in use is that of this process's tensors."""
 
     profiler_activities = ("CPU", "CUDA")
+    has_varlen_attention = fuses_rms_norm = True
     collectives = "nccl"
 
     def describe(self) -> DeviceInfo:
@@ -27,7 +28,9 @@ class Cuda(Device):
         return DeviceInfo(gpu.name, str(gpu.uuid), gpu.total_memory, "bf16" in native, "fp16" in native, tf32)
 
     def native_halves(self) -> frozenset[str]:
-        return gpu_native_precisions(self._capability(), hip=torch.version.hip is not None)
+        return gpu_native_precisions(
+            self._capability(), self._properties().gcnArchName if torch.version.hip else None
+        )
 
     def compute_units(self) -> int:
         return self._properties().multi_processor_count
@@ -48,7 +51,11 @@ class Cuda(Device):
             ) from error
         # Left alone, torch rounds fp32 convolutions to TF32, but not matmuls.
         set_tf32(matmul=tf32, cudnn=tf32)
-        avoid_math_attention(self._capability())
+        avoid_math_attention(has_flash=torch.version.hip is None and self._capability() >= (8, 0))
+        if (overrides := getattr(torch.backends, "python_native", None)) and overrides.triton.available:
+            # torch would send outer products, such as that of rotary embeddings, to Triton. That needs a C
+            # compiler, Python's headers and a recent card, and has no fallback.
+            overrides.triton.enabled = False
         if is_wsl():
             # A full card must raise. WSL2's driver would go on in host memory, many times slower.
             free = torch.cuda.mem_get_info(self.torch_device)[0]

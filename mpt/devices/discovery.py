@@ -2,8 +2,10 @@
 
 import dataclasses
 import importlib.util
+import json
 import os
 import platform
+import re
 import runpy
 import subprocess
 import sys
@@ -14,7 +16,7 @@ from pydantic import TypeAdapter, ValidationError
 from mpt import cache
 from mpt.devices.errors import InitializationFailed
 from mpt.devices.inventory import Build, Inventory
-from mpt.devices.system import nvidia_cards, nvidia_driver, read_text
+from mpt.devices.system import nvidia_cards, nvidia_driver, other_gpus, read_text
 
 PROBE_TIMEOUT_SECONDS = 180
 _ROOT = Path("/")
@@ -39,6 +41,7 @@ def discover(*, refresh: bool = False, root: Path = _ROOT) -> Inventory:
         seen,
         cards=nvidia_cards(root),
         driver=nvidia_driver(root),
+        other_gpus=other_gpus(root),
         visible_devices=os.environ.get("CUDA_VISIBLE_DEVICES"),
     )
 
@@ -68,7 +71,7 @@ def _ask_torch(build: Build, refresh: bool, root: Path) -> Inventory:
         except ValidationError:
             pass
     try:
-        inventory = adapter.validate_json(_run_probe())
+        inventory = adapter.validate_json(_run_probe({}))
     except ChildProcessError as error:
         inventory = Inventory(build, failure=str(error))
     # A failure may pass, as when another job fills the card, so it is looked at afresh each time.
@@ -77,22 +80,21 @@ def _ask_torch(build: Build, refresh: bool, root: Path) -> Inventory:
     return inventory
 
 
-def _run_probe() -> str:
+def _run_probe(crashed: dict[str, str]) -> str:
+    """Return the probe's answer. If a card ends or hangs it, it is run again, with that card in `crashed`."""
     # -P: a torch.py or an mpt/ in the user's folder must not shadow the real one.
-    command = [sys.executable, "-P", "-m", "mpt.devices.probe"]
+    command = [sys.executable, "-P", "-m", "mpt.devices.probe", json.dumps(crashed)]
     try:
         done = subprocess.run(
-            command,
-            stdin=subprocess.DEVNULL,
-            capture_output=True,
-            text=True,
-            errors="replace",
-            timeout=PROBE_TIMEOUT_SECONDS,
+            command, stdin=subprocess.DEVNULL, capture_output=True, timeout=PROBE_TIMEOUT_SECONDS
         )
-    except subprocess.TimeoutExpired:
-        raise ChildProcessError(f"the driver gave no answer in {PROBE_TIMEOUT_SECONDS} s") from None
-    answers = [line for line in done.stdout.splitlines() if line.startswith('{"build"')]
-    if not answers:
-        said = done.stderr.strip().splitlines() or [f"the probe ended with status {done.returncode}"]
-        raise ChildProcessError(said[-1])
-    return answers[-1]
+        output, said = done.stdout, done.stderr.decode(errors="replace").strip().splitlines()
+        failure = said[-1] if said else f"the probe ended with status {done.returncode}"
+    except subprocess.TimeoutExpired as error:
+        output, failure = error.stdout or b"", f"the driver gave no answer in {PROBE_TIMEOUT_SECONDS} s"
+    text = output.decode(errors="replace")
+    if answers := re.findall(r'^\{"build".*', text, re.MULTILINE):
+        return answers[-1]
+    if tried := re.findall(r"^trying cuda:(\d+)$", text, re.MULTILINE):
+        return _run_probe(crashed | {tried[-1]: failure})
+    raise ChildProcessError(failure)

@@ -29,6 +29,7 @@ class Gpu:
     memory_bytes: int
     uuid: str
     failure: str | None = None  # what a trial kernel raised
+    amd_chip: str | None = None  # under ROCm, a name such as "gfx90a"
 
     @property
     def device(self) -> str:
@@ -43,6 +44,7 @@ class Inventory:
     driver: str | None = None  # the version of NVIDIA's kernel driver
     visible_devices: str | None = None  # CUDA_VISIBLE_DEVICES, if it is set
     failure: str | None = None  # why CUDA did not start
+    other_gpus: tuple[str, ...] = ()  # of other makers, in words
 
     @property
     def hides_every_gpu(self) -> bool:

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import gc
 import pkgutil
 import sys
 from collections.abc import Iterator
@@ -53,6 +54,8 @@ class Device:
     logits_block = 2**26  # logits that the chunked head makes at a time: enough to keep a GPU busy
     largest_matmul = 8192  # the side of the largest square product with which its speed is measured
     profiler_activities: tuple[str, ...] = ("CPU",)  # names in `torch.profiler.ProfilerActivity`
+    has_varlen_attention = False  # whether torch's attention over samples of unlike lengths may run here
+    fuses_rms_norm = False  # whether `F.rms_norm` is one kernel
     collectives = "gloo"  # the best torch.distributed backend between devices of this kind
 
     def __init__(self, device: torch.device) -> None:
@@ -131,6 +134,15 @@ class Device:
 
     def release_memory(self) -> None:
         """Give back to the system what this process has freed, and its allocator still holds."""
+
+    def recover_memory(self) -> None:
+        """Free what a pass that ran out of memory has left. Call it once the error is out of scope.
+
+        The error's traceback holds the pass's activations, and can be caught in a reference cycle: Python
+        3.12 makes one of every error that a `contextmanager` swallows.
+        """
+        gc.collect()
+        self.release_memory()
 
 
 def device_for(device: torch.device | str) -> Device:

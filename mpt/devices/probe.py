@@ -2,7 +2,9 @@
 
 import dataclasses
 import json
+import sys
 import warnings
+from collections.abc import Mapping
 
 import torch
 
@@ -10,7 +12,8 @@ from mpt.devices.inventory import Build, Gpu, Inventory
 from mpt.devices.support import lacks_kernels
 
 
-def probe() -> Inventory:
+def probe(crashed: Mapping[str, str] | None = None) -> Inventory:
+    """Return the inventory. `crashed` says, by their index, how some cards ended an earlier probe."""
     build = Build(str(torch.__version__), cuda=torch.version.cuda, hip=torch.version.hip)
     # torch reports a driver that is too old or broken only as a warning.
     with warnings.catch_warnings(record=True) as caught:
@@ -20,17 +23,26 @@ def probe() -> Inventory:
         return Inventory(build, failure=_first_line(caught[0].message) if caught else None)
     try:
         build = dataclasses.replace(build, architectures=tuple(torch.cuda.get_arch_list()))
-        return Inventory(build, tuple(_examine(index, build) for index in range(torch.cuda.device_count())))
+        indices = range(torch.cuda.device_count())
+        return Inventory(
+            build, tuple(_examine(each, build, (crashed or {}).get(str(each))) for each in indices)
+        )
     except (RuntimeError, torch.cuda.DeferredCudaCallError) as error:
         return Inventory(build, failure=_first_line(error))
 
 
-def _examine(index: int, build: Build) -> Gpu:
-    found = torch.cuda.get_device_properties(index)
-    gpu = Gpu(index, found.name, (found.major, found.minor), found.total_memory, str(found.uuid))
-    if lacks_kernels(gpu, build):
+def _examine(index: int, build: Build, crash: str | None) -> Gpu:
+    gpu = Gpu(index, "unknown", (0, 0), 0, "", crash)
+    if crash:
         return gpu
+    print(f"\ntrying {gpu.device}", flush=True)
     try:
+        found = torch.cuda.get_device_properties(index)
+        gpu = Gpu(index, found.name, (found.major, found.minor), found.total_memory, str(found.uuid))
+        if build.hip:
+            gpu = dataclasses.replace(gpu, amd_chip=found.gcnArchName)
+        if lacks_kernels(gpu, build):
+            return gpu
         total = torch.ones(8, device=gpu.device).sum().item()
     except RuntimeError as error:
         return dataclasses.replace(gpu, failure=_first_line(error))
@@ -42,4 +54,4 @@ def _first_line(message: object) -> str:
 
 
 if __name__ == "__main__":
-    print("\n" + json.dumps(dataclasses.asdict(probe())), flush=True)
+    print("\n" + json.dumps(dataclasses.asdict(probe(json.loads(sys.argv[1])))), flush=True)

@@ -68,6 +68,7 @@ def _usable_gpus(inventory: Inventory) -> tuple[list[str], list[str]]:
         else:
             usable.append(gpu.device)
     # Hiding the GPUs is a choice; any other way of losing them is probably a surprise.
-    if not inventory.gpus and not inventory.hides_every_gpu and (inventory.cards or inventory.failure):
+    expected = inventory.cards or inventory.other_gpus or inventory.failure
+    if expected and not inventory.gpus and not inventory.hides_every_gpu:
         warnings.append(f"Using the CPU: {why_no_gpus(inventory)}")
     return usable, warnings

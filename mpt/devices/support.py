@@ -13,6 +13,7 @@ OFFICIAL_BUILDS = {
     "13.2": ("sm_75", "sm_80", "sm_86", "sm_90", "sm_100", "sm_120"),
 }
 INSTALL_PAGE = "https://pytorch.org/get-started/locally/"
+_LAST_RELEASES = {"12.6": "torch<2.15"}  # later ones have no wheel for that CUDA
 
 
 def has_kernels_for(capability: ComputeCapability, architectures: Sequence[str]) -> bool:
@@ -41,8 +42,14 @@ def official_builds_for(*gpus: Gpu) -> list[str]:
     ]
 
 
+def cuda_versions(builds: Sequence[str]) -> str:
+    """Return these CUDA versions in words, each with the releases of torch that have it, if not all do."""
+    named = (f"{each} (`{_LAST_RELEASES[each]}`)" if each in _LAST_RELEASES else each for each in builds)
+    return f"CUDA {' or '.join(named)}"
+
+
 def lacks_kernels(gpu: Gpu, build: Build) -> bool:
-    if build.hip or not build.architectures:
+    if build.hip or not build.architectures or gpu.failure:
         return False
     return not has_kernels_for(gpu.compute_capability, build.architectures)
 
@@ -52,7 +59,7 @@ def why_unusable(gpu: Gpu, build: Build) -> str | None:
     if lacks_kernels(gpu, build):
         major, minor = gpu.compute_capability
         if builds := official_builds_for(gpu):
-            advice = f"Install a torch built for CUDA {' or '.join(builds)}: {INSTALL_PAGE}"
+            advice = f"Install a torch built for {cuda_versions(builds)}: {INSTALL_PAGE}"
         else:
             advice = f"Look for a build that has them at {INSTALL_PAGE}, or build torch from source"
         return (
@@ -67,6 +74,10 @@ def why_unusable(gpu: Gpu, build: Build) -> str | None:
 def why_no_gpus(inventory: Inventory) -> str:
     """Why torch sees no GPU, with what to do about it."""
     build, cards = inventory.build, ", ".join(inventory.cards)
+    if inventory.other_gpus and not cards and not build.hip:
+        found = " and ".join(inventory.other_gpus)
+        advice = f". A ROCm build of torch may run AMD's: {INSTALL_PAGE}" if "AMD" in found else ""
+        return f"this machine has {found}, and mpt trains only on GPUs that torch calls `cuda`{advice}"
     if not build.has_gpu_support:
         if cards:
             return (
@@ -90,10 +101,13 @@ def why_no_gpus(inventory: Inventory) -> str:
     return "no GPU was found"
 
 
-def gpu_native_precisions(capability: ComputeCapability, *, hip: bool = False) -> frozenset[str]:
-    """The half types that a GPU has instructions for. torch counts both as native on AMD's."""
+def gpu_native_precisions(capability: ComputeCapability, amd_chip: str | None = None) -> frozenset[str]:
+    """Return the half types that a GPU has instructions for. `amd_chip` is a name such as "gfx90a"."""
+    if amd_chip is not None:  # bf16 came with CDNA, and with RDNA 3
+        has_bf16 = re.match(r"gfx(908|90a|9[4-9]\w|1[1-9]\w\w)\b", amd_chip)
+        return frozenset({"fp16", "bf16"} if has_bf16 else {"fp16"})
     first = {"fp16": (5, 3), "bf16": (8, 0)}
-    return frozenset(name for name, since in first.items() if hip or capability >= since)
+    return frozenset(name for name, since in first.items() if capability >= since)
 
 
 def cpu_native_precisions(flags: Mapping[str, object]) -> frozenset[str]:

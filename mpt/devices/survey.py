@@ -68,7 +68,7 @@ def _gpu_report(gpu: Gpu, inventory: Inventory) -> DeviceReport:
     has_triton = importlib.util.find_spec("triton") is not None
     report.capabilities = gpu_capabilities(gpu, inventory, has_triton=has_triton)
     if report.usable:
-        _measure(report, gpu_native_precisions(gpu.compute_capability, hip=inventory.build.hip is not None))
+        _measure(report, gpu_native_precisions(gpu.compute_capability, gpu.amd_chip))
     return report
 
 

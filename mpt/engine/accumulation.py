@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from mpt.devices.local import is_out_of_memory
+from mpt.devices.local import device_for, is_out_of_memory
 from mpt.distributed.event_queue import EventQueue
 from mpt.distributed.step_stats import Column, StepStats
 from mpt.engine.clock import Clock
@@ -38,6 +38,8 @@ class GradientAccumulator:
         """Returns the micro-batches, for replays. If memory runs out, it asks in `stats` for a retry."""
         micro_batches = self.loader.cut(batches, self.state.agree_on_passes)
         self._accumulate(micro_batches, stats, scale)
+        if stats.row[Column.RETRY]:
+            device_for(self.precision.device).recover_memory()
         stats.row[Column.LOADED] = self.loader.loaded
         self.loader.drop_unread()
         if self.loader.stage_next():  # while the GPU is still in the backward pass

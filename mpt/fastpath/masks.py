@@ -1,5 +1,6 @@
 """The model's own attention mask for each sample of a joined row, in a size that is linear in its length."""
 
+import functools
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -17,19 +18,34 @@ class SampleMask:
     """
 
     def __init__(self, layout: Layout, make: Callable[..., Tensor | None], arguments: dict[str, Any]) -> None:
-        self.layout, longest = layout, max(layout.lengths)
-        # The first releases of transformers 5 take no offset for the queries.
-        self._window = ("q_offset" in arguments and arguments.get("local_size")) or longest
-        self._masks = []  # for the blocks of the longest sample. A shorter one takes their corners
+        self.layout, self._make, self._arguments = layout, make, arguments
+        longest, local = max(layout.lengths), arguments.get("local_size")
+        self.block = local or longest
         self._numeric: dict[tuple[int, torch.dtype], Tensor] = {}
-        for rows, seen in self._spans(longest):
-            own = {"q_length": rows.stop - rows.start, "kv_length": seen.stop - seen.start}
+        # transformers allows the skip unless the model lays a mask of its own over the causal one.
+        self.is_causal = bool(arguments.get("allow_is_causal_skip"))
+        self.window = local if local and local < longest else None
+        config = arguments.get("config")
+        slides = (
+            local == getattr(config, "sliding_window", None) != getattr(config, "attention_chunk_size", None)
+        )
+        self.suits_kernels = self.is_causal and (self.window is None or slides)
+
+    @functools.cached_property
+    def _masks(self) -> list[Tensor | None]:
+        """For the blocks of the longest sample. A shorter one takes their corners."""
+        masks = []
+        for rows, seen in self._spans(max(self.layout.lengths)):
+            own: dict[str, Any] = {"q_length": rows.stop - rows.start, "kv_length": seen.stop - seen.start}
             if rows.start:
                 own |= {"q_offset": rows.start, "kv_offset": seen.start, "allow_is_causal_skip": False}
-            self._masks.append(make(**arguments | own | {"attention_mask": None}))
+            if "cache_position" in self._arguments:  # how the first releases of transformers 5 give queries
+                own["cache_position"] = torch.arange(rows.start, rows.stop, device=self.layout.device)
+            masks.append(self._make(**self._arguments | own | {"attention_mask": None}))
+        return masks
 
     @property
-    def is_plainly_causal(self) -> bool:
+    def needs_no_tensor(self) -> bool:
         return all(mask is None for mask in self._masks)
 
     def blocks(self, length: int, dtype: torch.dtype) -> Iterator[tuple[slice, slice, Tensor | None]]:
@@ -50,6 +66,6 @@ class SampleMask:
         return self._numeric[number, dtype]
 
     def _spans(self, length: int) -> Iterator[tuple[slice, slice]]:
-        for start in range(0, length, self._window):
-            end = min(start + self._window, length)
-            yield slice(start, end), slice(max(0, start - self._window), end)
+        for start in range(0, length, self.block):
+            end = min(start + self.block, length)
+            yield slice(start, end), slice(max(0, start - self.block), end)

@@ -9,10 +9,12 @@ from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from mpt.devices.attention import let_flash_take_fp32
 from mpt.errors import InputError
 from mpt.fastpath import layers
 from mpt.fastpath.attention import can_go_per_sample, laid_out, set_per_sample_attention
@@ -98,6 +100,7 @@ class FastPath:
         self._head = model.get_output_embeddings()
         self._settings = model.config.get_text_config()
         self._per_sample = False
+        self.has_flash_attention = let_flash_take_fp32(model.config)
         self._patches = contextlib.ExitStack()
 
     @property
@@ -121,7 +124,7 @@ class FastPath:
         every_token = bool(self.auxiliary_coefficient)
         # Llama 4 scales queries by their place in the row, but only after thousands of tokens.
         joins = not getattr(self._settings, "attn_temperature_tuning", False)
-        on_gpu = next(self.model.parameters()).is_cuda
+        on_gpu = any(weight.is_cuda for weight in self.model.parameters())
         applies = {
             Optimization.COUNTED_HEAD: self._head is not None,
             Optimization.CHUNKED_HEAD: self._head is not None and layers.is_plain_linear(self._head),
@@ -163,7 +166,7 @@ class FastPath:
     def token_losses(self, batch: Mapping[str, Tensor], predict: bool = False) -> TokenLosses:
         """`batch` has `input_ids`, and may have `attention_mask`, unshifted `labels` and `position_ids`."""
         rows = self._rows(batch)
-        self._refuse_unknown_words(rows.targets)
+        self._refuse_unknown_words(rows.host_targets)
         inputs, running = rows.inputs, _Pass(rows, self.optimizations, predict)
         if rows.layout and self._per_sample:
             # Given a mask, transformers leaves it to the attention to tell the samples apart.
@@ -196,7 +199,7 @@ class FastPath:
             return joined(samples, device, self._per_sample and Optimization.SHARED_PREFIXES in chosen)
         return padded(samples, device)
 
-    def _refuse_unknown_words(self, targets: Tensor) -> None:
+    def _refuse_unknown_words(self, targets: np.ndarray) -> None:
         words = getattr(self._head, "out_features", None)
         if words and len(wrong := targets[(targets < 0) | (targets >= words)]):
             raise InputError(
@@ -235,7 +238,7 @@ def _on_counted_tokens(
     wrapped = any("forward" in vars(m) or getattr(m, "gradient_checkpointing", False) for m in around)
     if running is None or wrapped or len(running.rows.positions) > 0.9 * len(flat):
         return forward(hidden)
-    positions = running.rows.positions.unique()
+    positions = running.rows.distinct
     output = forward(flat[positions])
     return output.new_zeros(flat.shape).index_copy(0, positions, output).view(hidden.shape)
 

@@ -10,16 +10,26 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from mpt.data.batches import IGNORE
+from mpt.data.batches import IGNORE, on_host, pinned
+from mpt.devices.kinds import is_host
 
 FIELDS = frozenset({"input_ids", "attention_mask", "labels", "position_ids"})
 MIN_SHARED = 0.03  # of a row's tokens. Sharing fewer would not pay for the copies that attention then makes
+MOST_PADDING = 1 / 3  # of the real tokens of a group of samples that attention takes together
 
 
 class Sample(NamedTuple):
     tokens: np.ndarray
     targets: np.ndarray  # what each position is to predict, or IGNORE
     row: int  # in the padded batch
+
+
+class Groups(NamedTuple):
+    """A joined row as groups of samples, each of which attention takes in one call."""
+
+    shapes: list[tuple[int, int]]  # the number of samples, and their length
+    spread: Tensor | None  # picks the row's positions so that the groups lie end to end
+    gather: Tensor | None  # picks the row's positions back out of those
 
 
 @dataclass(frozen=True)
@@ -37,7 +47,24 @@ class Layout:
 
     @cached_property
     def bounds(self) -> Tensor:
-        return torch.tensor([0, *np.cumsum(self.lengths)], dtype=torch.int32, device=self.device)
+        return _tensor(np.cumsum([0, *self.lengths], dtype=np.int32), self.device)
+
+    @cached_property
+    def padded_groups(self) -> Groups:
+        """The samples in a few groups of like length, each padded on the right with its own last token."""
+        lengths, starts = np.array(self.lengths), np.cumsum([0, *self.lengths])
+        groups: list[list[int]] = []
+        for sample in np.argsort(-lengths, kind="stable"):
+            larger = lengths[[*groups[-1], sample]] if groups else None
+            if larger is None or len(larger) * larger[0] > (1 + MOST_PADDING) * larger.sum():
+                groups.append([])
+            groups[-1].append(sample)
+        rows = [starts[s] + np.arange(lengths[g[0]]).clip(max=lengths[s] - 1) for g in groups for s in g]
+        places = np.concatenate(rows)
+        spread, gather = (_tensor(a, self.device) for a in (places, np.unique(places, return_index=True)[1]))
+        if self.spread is not None and self.gather is not None:
+            spread, gather = self.spread[spread], gather[self.gather]
+        return Groups([(len(group), self.lengths[group[0]]) for group in groups], spread, gather)
 
 
 @dataclass(frozen=True)
@@ -48,6 +75,8 @@ class Rows:
     positions: Tensor
     targets: Tensor
     batch_rows: Tensor  # the row of the padded batch that each counted token came from
+    distinct: Tensor  # `positions`, sorted and without the repeats that shared prefixes make
+    host_targets: np.ndarray
     layout: Layout | None = None
 
 
@@ -59,9 +88,7 @@ def split_samples(batch: Mapping[str, Tensor], trim: bool) -> list[Sample] | Non
     """
     if not batch.keys() <= FIELDS or any(value.shape != batch["input_ids"].shape for value in batch.values()):
         return None
-    arrays = dict(
-        zip(batch, torch.stack([value.long() for value in batch.values()]).cpu().numpy(), strict=True)
-    )
+    arrays = {name: on_host(value).long().numpy() for name, value in batch.items()}
     tokens, labels = arrays["input_ids"], arrays.get("labels")
     real = arrays.get("attention_mask", np.ones_like(tokens)) != 0
     samples = []
@@ -108,12 +135,13 @@ def padded(samples: list[Sample], device: torch.device) -> Rows:
 def as_given(batch: Mapping[str, Tensor]) -> Rows:
     """The batch unchanged, for one that `split_samples` cannot take apart."""
     inputs = dict(batch)
-    labels = inputs.pop("labels", None)
-    if labels is None:
-        mask = inputs.get("attention_mask")
-        labels = inputs["input_ids"] if mask is None else inputs["input_ids"].masked_fill(mask == 0, IGNORE)
-    rows, columns = torch.nonzero(labels[:, 1:] != IGNORE, as_tuple=True)
-    return Rows(inputs, rows * labels.shape[1] + columns, labels[rows, columns + 1].long(), rows)
+    given, mask = inputs.pop("labels", None), inputs.get("attention_mask")
+    labels = on_host(inputs["input_ids"] if given is None else given).long().numpy()
+    if given is None and mask is not None:
+        labels = np.where(on_host(mask).numpy() == 0, IGNORE, labels)
+    rows, columns = np.nonzero(labels[:, 1:] != IGNORE)
+    positions, targets = rows * labels.shape[1] + columns, labels[rows, columns + 1]
+    return _counted(inputs, positions, targets, rows, inputs["input_ids"].device, None)
 
 
 def _first_occurrences(samples: list[Sample]) -> np.ndarray:
@@ -140,14 +168,24 @@ def _rows(
     targets = np.concatenate([sample.targets for sample in samples])
     batch_rows = np.repeat([sample.row for sample in samples], [len(sample.tokens) for sample in samples])
     counted = targets != IGNORE
-    return Rows(
-        {name: _tensor(array, device) for name, array in inputs.items()},
-        _tensor(places[counted], device),
-        _tensor(targets[counted], device),
-        _tensor(batch_rows[counted], device),
-        layout,
-    )
+    moved = {name: _tensor(array, device) for name, array in inputs.items()}
+    return _counted(moved, places[counted], targets[counted], batch_rows[counted], device, layout)
+
+
+def _counted(
+    inputs: dict[str, Tensor],
+    positions: np.ndarray,
+    targets: np.ndarray,
+    batch_rows: np.ndarray,
+    device: torch.device,
+    layout: Layout | None,
+) -> Rows:
+    arrays = positions, targets, batch_rows, np.unique(positions)
+    moved = _tensor(np.concatenate(arrays), device).split([len(array) for array in arrays])
+    return Rows(inputs, moved[0], moved[1], moved[2], moved[3], targets, layout)
 
 
 def _tensor(array: np.ndarray, device: torch.device) -> Tensor:
-    return torch.from_numpy(array).to(device, non_blocking=True)
+    """Return the array on the device. From memory that is not pinned, the copy could make the host wait."""
+    tensor = torch.from_numpy(array)
+    return tensor if is_host(device) else pinned(tensor).to(device, non_blocking=True)

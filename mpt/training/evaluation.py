@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from mpt.data.batches import to_device
 from mpt.data.source import Source
 from mpt.devices.errors import OutOfMemory
-from mpt.devices.local import is_out_of_memory
+from mpt.devices.local import device_for, is_out_of_memory
 from mpt.distributed.collective_guard import forbidding_collectives
 from mpt.distributed.event_queue import EventQueue
 from mpt.distributed.group import Group
@@ -249,6 +249,7 @@ class Evaluator:
                 f"in validation, even on one sample: {failed.message}\nResume with shorter validation "
                 "samples, or with precision.fp32_validation=false."
             )
+        device_for(self.precision.device).recover_memory()
         self._most_samples = failed.samples // 2
         message = (
             f"Validation ran out of memory on {failed.samples} samples in one pass, and now takes "

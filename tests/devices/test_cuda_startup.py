@@ -1,5 +1,7 @@
 """What a GPU worker does around its steps, on the pretend GPU: NCCL, loading, kernels and copies."""
 
+from types import SimpleNamespace
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -216,7 +218,7 @@ def wrapped_attention(monkeypatch):
     heads = torch.randn(1, 2, 5, 8)
     expected = causal_attention(heads)
     monkeypatch.setattr(F, "scaled_dot_product_attention", F.scaled_dot_product_attention)
-    avoid_math_attention((8, 0))
+    avoid_math_attention(has_flash=True)
     return heads, expected
 
 
@@ -261,3 +263,11 @@ def test_seeding_repeats_draws_on_a_real_card():
     device_for(CUDA).activate(tf32=False)
     draws = [device_for(CUDA).seed(seed) or torch.rand(4, device=CUDA).tolist() for seed in (1, 2, 1)]
     assert draws[0] == draws[2] != draws[1]
+
+
+def test_torchs_own_operators_are_kept_off_triton(monkeypatch):
+    triton = SimpleNamespace(available=True, enabled=True)
+    monkeypatch.setattr(torch.backends, "python_native", SimpleNamespace(triton=triton), raising=False)
+    with PretendGpu().installed():
+        device_for(CUDA).activate(tf32=False)
+    assert not triton.enabled

@@ -8,7 +8,7 @@ from mpt.devices.capabilities import cpu_capabilities, gpu_capabilities
 from mpt.devices.errors import InitializationFailed, InvalidDevice, InvalidValue
 from mpt.devices.inventory import Build, Gpu
 from mpt.devices.selection import select_devices
-from mpt.devices.support import cpu_native_precisions, has_kernels_for
+from mpt.devices.support import cpu_native_precisions, gpu_native_precisions, has_kernels_for
 from tests.support.hardware import (
     CPU_ONLY,
     CUDA_126,
@@ -51,7 +51,10 @@ def test_without_a_gpu_auto_and_counts_use_the_cpu_quietly():
 
 @pytest.mark.parametrize(
     ("build", "used", "skipped", "fix"),
-    [(CUDA_130, "cuda:0", "GTX 1060", "CUDA 12.6"), (CUDA_126, "cuda:1", "RTX 5060 Ti", "CUDA 13.0")],
+    [
+        (CUDA_130, "cuda:0", "GTX 1060", "CUDA 12.6 (`torch<2.15`)"),
+        (CUDA_126, "cuda:1", "RTX 5060 Ti", "CUDA 13.0"),
+    ],
 )
 def test_auto_skips_the_card_that_the_build_cannot_run(build, used, skipped, fix):
     devices, [warning] = select_devices("auto", host(build, RTX_5060_TI, GTX_1060))
@@ -175,7 +178,7 @@ def test_a_cpus_half_types_are_native_only_with_arithmetic_instructions(flags, n
     ("inventory", "said"),
     [
         (host(CUDA_130, RTX_5060_TI, GTX_1060), "No official torch build runs both"),
-        (host(CUDA_130, RTX_4090, GTX_1060), "A torch built for CUDA 12.6 runs all"),
+        (host(CUDA_130, RTX_4090, GTX_1060), "A torch built for CUDA 12.6 (`torch<2.15`) runs all"),
         (host(CUDA_130, T4, cards=("a", "b", "c"), visible_devices="2"), "hides 2 of this machine's 3"),
         (host(CUDA_130, T4, RTX_4090), "splits each batch by measured speed"),
         (host(CPU_ONLY, **A_CARD), "Install a CUDA build"),
@@ -199,3 +202,18 @@ def test_matching_gpus_need_no_explanation():
 )
 def test_advice_names_the_fastest_native_precision(bf16, fp16, native, start):
     assert precision_advice({"fp32": 10, "bf16": bf16, "fp16": fp16}, frozenset(native))[0].startswith(start)
+
+
+@pytest.mark.parametrize(
+    ("chip", "has_bf16"),
+    [
+        ("gfx906:sramecc+:xnack-", False),
+        ("gfx90c", False),
+        ("gfx1030", False),
+        ("gfx90a:sramecc+:xnack-", True),
+        ("gfx942", True),
+        ("gfx1100", True),
+    ],
+)
+def test_only_some_of_amds_chips_have_bf16(chip, has_bf16):
+    assert ("bf16" in gpu_native_precisions((9, 0), chip)) == has_bf16

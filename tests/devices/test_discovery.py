@@ -114,3 +114,39 @@ def test_the_launchers_side_never_imports_torch():
         "discovery.discover(); sys.exit('torch' in sys.modules)"
     )
     assert subprocess.run([sys.executable, "-c", code]).returncode == 0
+
+
+@pytest.mark.parametrize(
+    ("fault", "said"), [("os._exit(11)", "status 11"), ("raise RuntimeError('fell off the bus')", "fell off")]
+)
+def test_a_card_that_crashes_the_probe_loses_no_other(install_torch, fault, said):
+    install_torch(
+        "import os\n"
+        "def properties(index):\n"
+        f"    if index == 1: {fault}\n"
+        "    return cards[index]\n"
+        "cuda.get_device_properties = properties"
+    )
+    devices, [warning] = select_devices("auto", discover())
+    assert devices == ["cuda:0"] and "Skipping cuda:1" in warning and said in warning
+
+
+@pytest.mark.parametrize(
+    ("system", "slot", "vendor", "said"),
+    [
+        ("Darwin", "0000:00:02.0", "0x0", "Apple's GPU"),
+        ("Linux", "0000:03:00.0", "0x8086", "an Intel GPU"),
+        ("Linux", "0000:03:00.0", "0x1002", "A ROCm build"),
+        ("Linux", "0000:00:02.0", "0x8086", None),
+    ],
+)
+def test_training_on_the_cpu_beside_another_makers_gpu_is_said(
+    monkeypatch, tmp_path, system, slot, vendor, said
+):
+    monkeypatch.setattr(discovery, "installed_build", lambda: CPU_ONLY)
+    monkeypatch.setattr("platform.system", lambda: system)
+    monkeypatch.setattr("platform.machine", lambda: "arm64")
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+    write_tree(tmp_path / "sys/bus/pci/devices" / slot, {"class": "0x030000", "vendor": vendor})
+    devices, warnings = select_devices("auto", discover(root=tmp_path))
+    assert devices == ["cpu"] and [said in each for each in warnings] == [True] * bool(said)

@@ -2,16 +2,20 @@
 
 Tensors stay on the CPU, and those sent to "cuda" are marked and claim to be there. As on a GPU, an op over
 both kinds raises. So does using a tensor on a stream that has not waited for the stream that wrote it.
-Every wait of the host for the device is counted. CUDA's kernels, NCCL and timing are not modelled.
+Its memory fills up, and its generation decides which of `pretend_kernels` run. It counts operations, the
+bytes that they move, and every wait of the host for the device. NCCL and timing are not modelled.
 """
 
 import contextlib
+import math
 import os
 import platform
+import re
 import subprocess
 import threading
 import time
 import warnings
+import weakref
 from datetime import timedelta
 from types import SimpleNamespace
 from typing import NamedTuple
@@ -31,16 +35,20 @@ from mpt.distributed.collective_reducer import CollectiveReducer, cut_buckets
 from mpt.distributed.group import lone_group
 from mpt.distributed.reducer import BufferSizes
 from mpt.distributed.step_stats import StepStats
+from mpt.fastpath.varlen import choose_kernel
 from mpt.precision.emulation import EagerMode
+from tests.support import pretend_kernels
 from tests.support.pool import StandInContext, train_on_rank
 
 CPU = torch.device("cpu")
 # Tensors that torch makes for itself in C++ could be meant for either side.
 HOST, GPU, EITHER = "host", "gpu", "either"
-FACTORIES = ("empty", "zeros", "ones", "full", "arange", "tensor", "rand", "randn", "empty_like")
+FACTORIES = ("empty", "zeros", "ones", "full", "arange", "tensor", "rand", "randn", "empty_like", "as_tensor")
 AUTOCAST = ("autocast", "is_autocast_enabled", "get_autocast_dtype")
 MAY_MIX = ("copy_", "_foreach_copy_", "index", "index_put", "index_put_", "set_")
-READ_BACKS = ("_local_scalar_dense", "equal", "nonzero", "masked_select")
+PRODUCTS = re.compile(r"(add|badd)?b?mm_?|convolution.*|.*(attention|varlen_attn).*")
+LOOKUPS = ("index", "index_select", "gather", "embedding")  # they read only what they return
+ALLOCATIONS = re.compile(r"(new_)?empty.*|_unsafe_view")
 
 
 def memory(tensor):
@@ -53,6 +61,37 @@ def side(tensor):
 
 def tensors_in(value):
     return [leaf for leaf in tree_leaves(value) if isinstance(leaf, torch.Tensor)]
+
+
+def makes_host_wait(func, given, written):
+    """Of an op that involves the GPU: whether the host needs one of its values, or its output's size."""
+    name = func.overloadpacket.__name__
+    if name.startswith(("index_put", "_index_put")) or name == "index":
+        indices = [each for each in given["indices"] if each is not None]
+        fills = len(indices) == 1 and name != "index" and side(given["values"]) != GPU
+        return any(side(each) == HOST or (each.dtype == torch.bool and not fills) for each in indices)
+    if name == "copy_" and side(given["src"]) == HOST and given["src"].ndim:
+        return not given.get("non_blocking")
+    if {torch.Tag.dynamic_output_shape, torch.Tag.data_dependent_output} & set(func.tags):
+        return given.get("output_size") is None
+    return any(side(each) == HOST for each in written)
+
+
+def bytes_moved(func, inputs, outputs):
+    """What an op reads and writes, unless it is a matrix product, or attention."""
+    name = func.overloadpacket.__name__
+    if func.is_view or PRODUCTS.fullmatch(name) or ALLOCATIONS.fullmatch(name):
+        return 0
+    if name in LOOKUPS:
+        inputs = outputs
+    elif name in ("copy_", "zero_", "fill_") or name.startswith("new_") or name.endswith("_like"):
+        inputs = inputs[1:]
+    sizes = (
+        math.prod(size for size, step in zip(each.shape, each.stride(), strict=True) if step) * each.itemsize
+        for each in (*inputs, *outputs)
+        if each.layout == torch.strided
+    )
+    return sum(sizes)
 
 
 def on_cpu(function):
@@ -76,7 +115,13 @@ class Stream:
         self.awaited[other] = other.ops
 
     def synchronize(self):
-        self.finished = self.ops
+        self.reach(self.ops)
+
+    def reach(self, op):
+        """Have the host wait, if need be, until this many ops are done."""
+        if op > self.finished:
+            PretendGpu.current.count_wait()
+            self.finished = op
 
     def may_use(self, tensor):
         writer, op = getattr(memory(tensor), "written", (self, 0))
@@ -88,10 +133,11 @@ class Event:
         self.time = None
 
     def record(self, stream=None):
-        self.time = time.perf_counter()
+        self.time, self.stream = time.perf_counter(), stream or PretendGpu.current.current_stream()
+        self.op = self.stream.ops
 
     def synchronize(self):
-        pass
+        self.stream.reach(self.op)
 
     def elapsed_time(self, end):
         return (end.time - self.time) * 1000
@@ -117,29 +163,43 @@ class Rules(EagerMode):
             raise AssertionError(f"{func} was given tensors on both the CPU and the GPU")
         if not all(map(stream.may_use, on_gpu)):
             raise AssertionError(f"{func} races with the stream that wrote its input")
-        if on_gpu and (name in READ_BACKS or any(side(each) == HOST for each in written)):
+        if on_gpu and makes_host_wait(func, given, written):
             self.gpu.wait()
 
-        result = func(*args, **kwargs)
+        with self.gpu.inside_kernel():
+            result = func(*args, **kwargs)
         known = {id(memory(each)) for each in inputs}
         fresh = [each for each in tensors_in(result) if id(memory(each)) not in known]
         for tensor in fresh:
             memory(tensor).side = GPU if on_gpu else HOST if on_host else EITHER
         if on_gpu:
             stream.ops += 1
+            self.gpu.operations += 1
+            self.gpu.has_multiplied |= bool(PRODUCTS.fullmatch(name))
+            read = tensors_in((args, [each for key, each in kwargs.items() if key not in changed]))
+            self.gpu.bytes_moved += bytes_moved(func, read, tensors_in(result))
             for tensor in (*fresh, *written):
                 memory(tensor).written = (stream, stream.ops)
+            for tensor in fresh:
+                self.gpu.allocate(tensor)
         return result
 
 
 class PretendGpu:
-    """`nccl_needs` are the variables without which NCCL hangs. `log` is what happened, in order."""
+    """Others hold a quarter of its `memory`, and the first matrix product takes `workspace` bytes more.
 
-    def __init__(self, capability=(8, 0), memory=2**34, nccl_needs=(), wsl=False):
+    `nccl_needs` are the variables without which NCCL hangs. `log` is what happened, in order.
+    """
+
+    current = None  # the one that is installed
+
+    def __init__(self, capability=(8, 0), memory=2**34, nccl_needs=(), wsl=False, workspace=0):
         self.capability, self.memory, self.nccl_needs, self.wsl = capability, memory, nccl_needs, wsl
         self.memory_fraction = 1.0
         self.log = []
-        self.waits = 0
+        self.waits = self.operations = self.bytes_moved = 0
+        self.allocated = self.peak = 0
+        self.workspace, self.has_multiplied = workspace, False
         self.own = torch.device("cuda:0")
         self._default, self._thread = Stream(), threading.local()
         self._nccl = []
@@ -148,9 +208,45 @@ class PretendGpu:
         return getattr(self._thread, "stream", self._default)
 
     def wait(self, device=None):
+        self.count_wait()
+        self.current_stream().finished = self.current_stream().ops
+
+    def count_wait(self):
         self.waits += 1
         self.log.append("wait")
-        self.current_stream().synchronize()
+
+    @property
+    def free(self):
+        return self.memory * 3 // 4 - self.allocated - self.workspace * self.has_multiplied
+
+    def allocate(self, tensor):
+        """Count the tensor's memory until it is freed, or raise as torch does on a full card."""
+        held = memory(tensor)
+        if (
+            tensor.layout != torch.strided
+            or hasattr(held, "counted")
+            or getattr(self._thread, "in_kernel", 0)
+        ):
+            return
+        size, held.counted = held.nbytes(), True
+        if size > min(self.free, self.memory_fraction * self.memory - self.allocated):
+            self.log.append("out of memory")
+            raise torch.OutOfMemoryError(f"CUDA out of memory. Tried to allocate {size} bytes.")
+        self.allocated += size
+        self.peak = max(self.peak, self.allocated)
+        weakref.finalize(held, self._release, size)
+
+    def _release(self, size):
+        self.allocated -= size
+
+    @contextlib.contextmanager
+    def inside_kernel(self):
+        """What a stand-in for a kernel makes on its way to the result takes none of the card's memory."""
+        before, self._thread.in_kernel = getattr(self._thread, "in_kernel", False), True
+        try:
+            yield
+        finally:
+            self._thread.in_kernel = before
 
     @contextlib.contextmanager
     def installed(self):
@@ -159,6 +255,10 @@ class PretendGpu:
             for owner, replacements in self._replacements():
                 stack.enter_context(mock.patch.multiple(owner, **replacements))
             stack.enter_context(mock.patch.dict(os.environ))
+            stack.enter_context(mock.patch.object(PretendGpu, "current", self))
+            stack.enter_context(pretend_kernels.installed(self.capability))
+            choose_kernel.cache_clear()  # another generation has other kernels
+            stack.callback(choose_kernel.cache_clear)
             stack.enter_context(Rules(self))
             yield self
 
@@ -229,13 +329,17 @@ class PretendGpu:
             "manual_seed": lambda seed: self.log.append("RNN dropout state reset"),
             "default_generators": [SimpleNamespace(graphsafe_get_state=lambda: same_state)] * 2,
             "get_device_capability": lambda device: self.capability,
-            "mem_get_info": lambda device=None: (self.memory * 3 // 4, self.memory),
-            "memory_reserved": lambda device=None: 0,
+            "mem_get_info": lambda device=None: (self.free, self.memory),
+            "memory_reserved": lambda device=None: self.allocated,
+            "empty_cache": lambda: self.log.append("cache emptied"),
+            "reset_peak_memory_stats": lambda device=None: setattr(self, "peak", self.allocated),
             "get_per_process_memory_fraction": lambda device=None: self.memory_fraction,
             "set_per_process_memory_fraction": lambda part, device=None: setattr(
                 self, "memory_fraction", part
             ),
-            "memory_stats_as_nested_dict": lambda device: {},
+            "memory_stats_as_nested_dict": lambda device: {
+                "allocated_bytes": {"all": {"current": self.allocated, "peak": self.peak}}
+            },
         }
 
     def _tensor_methods(self):
@@ -244,7 +348,8 @@ class PretendGpu:
                 args = (args[0].device, args[0].dtype)
             device, dtype, non_blocking, layout = torch._C._nn._parse_to(*args, **kwargs)
             moves = device is not None and (device.type == "cuda") != (side(tensor) == GPU)
-            moved = TensorBase.to(tensor, dtype or tensor.dtype, copy=copy or moves, memory_format=layout)
+            with self.inside_kernel() if moves else contextlib.nullcontext():  # `_place` counts it
+                moved = TensorBase.to(tensor, dtype or tensor.dtype, copy=copy or moves, memory_format=layout)
             if moves:
                 self.log.append(
                     Copy(device.type, moved.dtype, moved.numel(), self.current_stream() is not self._default)
@@ -307,12 +412,14 @@ class PretendGpu:
 
     def _factory(self, make):
         def placed(*args, device=None, **kwargs):
+            if make.__name__ == "as_tensor" and isinstance(args[0], torch.Tensor):
+                return make(*args, **kwargs).to(device or args[0].device)
             if device is None and args and isinstance(args[0], torch.Tensor):
                 return make(*args, **kwargs)
             if device is None:  # `with torch.device("meta")` may choose
                 return self._place(make(*args, **kwargs), CPU)
             device = torch.device(device)
-            if device.type == "cuda" and make.__name__ == "tensor":
+            if device.type == "cuda" and make.__name__ in ("tensor", "as_tensor"):
                 self.wait()
             return self._place(make(*args, device=CPU if device.type == "cuda" else device, **kwargs), device)
 
@@ -327,6 +434,7 @@ class PretendGpu:
             stream = self.current_stream()
             stream.ops += 1
             memory(tensor).written = (stream, stream.ops)
+            self.allocate(tensor)
         return tensor
 
 

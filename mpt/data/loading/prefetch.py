@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from mpt.data.batches import map_tensors, pinned
+from mpt.data.batches import map_tensors, upload
 from mpt.data.loading.loader import Loader
 from mpt.data.source import Source
 from mpt.devices.local import device_for
@@ -90,7 +90,7 @@ class Prefetcher:
         compute = self._device.current_stream()
 
         def copy(tensor: torch.Tensor) -> torch.Tensor:
-            moved = (pinned(tensor) if tensor.is_cpu else tensor).to(target, non_blocking=True)
+            moved = upload(tensor, target, pin=True)
             moved.record_stream(compute)
             return moved
 
