@@ -149,20 +149,25 @@ class _RmsNorm(torch.autograd.Function):
 
 def _swiglu_mlp(module: Any, x: Tensor) -> Tensor:
     gate, up = module.gate_proj(x), module.up_proj(x)
-    return module.down_proj(recomputable(_SwiGlu.apply(gate, up), _gated, gate, up))
+    activated: list[Tensor] = []  # left by the last layer's backward pass for SwiGLU's, which comes next
 
+    def remake(gate: Tensor, up: Tensor) -> Tensor:
+        activated[:] = [F.silu(gate)]
+        return activated[0] * up
 
-def _gated(gate: Tensor, up: Tensor) -> Tensor:
-    return F.silu(gate).mul_(up)
+    return module.down_proj(recomputable(_SwiGlu.apply(gate, up, activated), remake, gate, up))
 
 
 class _SwiGlu(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, gate: Tensor, up: Tensor) -> Tensor:
+    def forward(ctx: Any, gate: Tensor, up: Tensor, activated: list[Tensor]) -> Tensor:
         ctx.save_for_backward(gate, up)
-        return _gated(gate, up)
+        ctx.activated = activated
+        return F.silu(gate).mul_(up)
 
     @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, Tensor]:
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, Tensor, None]:
         gate, up = ctx.saved_tensors
-        return torch.ops.aten.silu_backward(gradient * up, gate), _gated(gate, gradient)
+        activated, for_gate = ctx.activated.pop() if ctx.activated else F.silu(gate), gradient * up
+        torch.ops.aten.silu_backward(for_gate, gate, grad_input=for_gate)
+        return for_gate, activated.mul_(gradient), None

@@ -1,7 +1,7 @@
 """A linear layer and its LoRA adapter as one autograd function, which stores as little as it can."""
 
 import contextlib
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -9,10 +9,27 @@ import torch.nn.functional as F
 from torch import Tensor
 
 
+class Remaker:
+    """Makes a tensor again in the backward pass, once for all the layers that took it."""
+
+    def __init__(self, function: Callable[..., Tensor]) -> None:
+        self.takers = 0
+        self._function = function
+        self._made: Tensor | None = None
+
+    def take(self, inputs: Sequence[Tensor], dtype: torch.dtype) -> Tensor:
+        made = self._made
+        if made is None or made.dtype != dtype:
+            made = self._function(*inputs).to(dtype)
+        self.takers -= 1
+        self._made = made if self.takers > 0 else None
+        return made
+
+
 class Recipe(NamedTuple):
     """How to make a tensor again, cheaply, from tensors that the backward pass keeps anyway."""
 
-    function: Callable[..., Tensor]
+    remaker: Remaker
     inputs: tuple[Tensor, ...]
     version: int  # of the tensor. A later write in place leaves the recipe stale
 
@@ -20,7 +37,7 @@ class Recipe(NamedTuple):
 def recomputable(tensor: Tensor, function: Callable[..., Tensor], *inputs: Tensor) -> Tensor:
     """Mark `tensor` as `function(*inputs)`, so that a fused linear layer that takes it need not store it."""
     if torch.is_grad_enabled():
-        tensor.recipe = Recipe(function, inputs, tensor._version)  # type: ignore[attr-defined]
+        tensor.recipe = Recipe(Remaker(function), inputs, tensor._version)  # type: ignore[attr-defined]
     return tensor
 
 
@@ -64,7 +81,7 @@ def _recipe(x: Tensor) -> Recipe:
     base = x._base
     reshaped = base is not None and base.numel() == x.numel() and base.is_contiguous() and x.is_contiguous()
     recipe = getattr(base if reshaped and hasattr(base, "recipe") else x, "recipe", None)
-    return recipe if recipe and recipe.version == x._version else Recipe(Tensor.detach, (x,), 0)
+    return recipe if recipe and recipe.version == x._version else Recipe(Remaker(lambda kept: kept), (x,), 0)
 
 
 class _FusedLinear(torch.autograd.Function):
@@ -92,7 +109,8 @@ class _FusedLinear(torch.autograd.Function):
             torch.addmm(output, narrow.T, up.to(dtype).T, alpha=scale, out=output)
         needs_x = ctx.needs_input_grad[1] or ctx.needs_input_grad[3]
         ctx.save_for_backward(weight, down, up, narrow, *(recipe.inputs if needs_x else ()))
-        ctx.remake, ctx.scale, ctx.shape = recipe.function, scale, x.shape
+        ctx.remaker, ctx.scale, ctx.shape = recipe.remaker, scale, x.shape
+        recipe.remaker.takers += needs_x
         # Autograd forbids writing in place to a view that a custom function returns, and models do.
         return output.view(*x.shape[:-1], output.shape[1]).detach()
 
@@ -100,7 +118,7 @@ class _FusedLinear(torch.autograd.Function):
     def backward(ctx: Any, whole: Tensor) -> tuple[Tensor | None, ...]:
         weight, down, up, narrow, *inputs = ctx.saved_tensors
         needs, dtype, gradient = ctx.needs_input_grad, whole.dtype, whole.reshape(-1, whole.shape[-1])
-        rows: Any = ctx.remake(*inputs).reshape(-1, ctx.shape[-1]).to(dtype) if inputs else None
+        rows: Any = ctx.remaker.take(inputs, dtype).reshape(-1, ctx.shape[-1]) if inputs else None
         for_x: Any = gradient @ weight.to(dtype) if needs[0] and weight is not None else None
         for_weight = gradient.T @ rows if needs[1] else None
         for_bias = (whole if weight is None else gradient.sum(0)) if needs[2] else None

@@ -27,7 +27,9 @@ def rotates_alike(model: nn.Module) -> bool:
         found = [
             inspect.unwrap(each.forward).__globals__[NAME](query, query, cos[0], sin[0]) for each in layers
         ]
-        return all(torch.allclose(own, _Rotate.apply(query, cos, sin), atol=1e-5) for own, _ in found)
+        return all(
+            torch.allclose(own, _Rotate.apply(query, query, cos, sin)[0], atol=1e-5) for own, _ in found
+        )
     except Exception:  # a model's own code may refuse in any way
         return False
 
@@ -60,7 +62,7 @@ def _rotate_both(own: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     if kwargs or len(args) != 4 or args[0].shape[-1] != args[2].shape[-1] or args[2].requires_grad:
         return own(*args, **kwargs)
     query, key, cos, sin = args
-    return _Rotate.apply(query, cos[:, None], sin[:, None]), _Rotate.apply(key, cos[:, None], sin[:, None])
+    return _Rotate.apply(query, key, cos[:, None], sin[:, None])
 
 
 def _rotated(x: Tensor, cos: Tensor, for_first: Tensor, for_second: Tensor, sign: int) -> Tensor:
@@ -73,13 +75,21 @@ def _rotated(x: Tensor, cos: Tensor, for_first: Tensor, for_second: Tensor, sign
 
 class _Rotate(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-        ctx.save_for_backward(cos, sin)
+    def forward(ctx: Any, query: Tensor, key: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor]:
         first, second = sin.chunk(2, -1)
-        return _rotated(x, cos, first, second, 1)
+        ctx.save_for_backward(cos, first, second)
+        rotated = _rotated(query, cos, first, second, 1), _rotated(key, cos, first, second, 1)
+        ctx.mark_non_differentiable(
+            *(x for x, needs in zip(rotated, ctx.needs_input_grad, strict=False) if not needs)
+        )
+        return rotated
 
     @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        cos, sin = ctx.saved_tensors
-        first, second = sin.chunk(2, -1)
-        return _rotated(gradient, cos, second, first, -1), None, None
+    def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
+        cos, first, second = ctx.saved_tensors
+        pairs = zip(gradients, ctx.needs_input_grad, strict=False)
+        return (
+            *(_rotated(each, cos, second, first, -1) if needs else None for each, needs in pairs),
+            None,
+            None,
+        )
