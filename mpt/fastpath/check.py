@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from mpt.data.batches import IGNORE
 from mpt.devices.local import is_out_of_memory
-from mpt.fastpath.layers import normalizes_alike
+from mpt.fastpath.norms import normalizes_alike
 from mpt.fastpath.path import FastPath, Optimization, TokenLosses
 from mpt.fastpath.rotary import rotates_alike
 from mpt.precision.mode import Precision

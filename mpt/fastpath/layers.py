@@ -1,25 +1,21 @@
-"""Leaner forward methods for a transformer's linear layers, RMS norms and gated MLPs.
+"""Leaner forward methods for a transformer's linear layers and gated MLPs.
 
 They are set on the instances, so the model keeps its classes, its names and its state dict.
 """
 
-import copy
 import functools
 import inspect
 from collections.abc import Callable
-from typing import Any, cast
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from mpt.fastpath.linear import add_adapter, fused_linear, recomputable
+from mpt.fastpath.linear import add_adapter, fused_linear, is_plain_linear, recomputable
+from mpt.fastpath.norms import llama_norms
 
 Forwards = dict[nn.Module, Callable[..., Any]]
-
-
-def is_plain_linear(module: Any) -> bool:
-    return type(module).forward is nn.Linear.forward and "forward" not in vars(module)
 
 
 def linear_forwards(model: nn.Module) -> Forwards:
@@ -34,33 +30,6 @@ def linear_forwards(model: nn.Module) -> Forwards:
         elif module not in within and is_plain_linear(module) and module.weight.requires_grad:
             forwards[module] = functools.partial(_linear, module)
     return forwards
-
-
-def norm_forwards(model: nn.Module) -> Forwards:
-    """For each RMS norm that is laid out like Llama's."""
-    return {
-        module: functools.partial(_rms_norm, module)
-        for module in model.modules()
-        if type(module).__name__.endswith("RMSNorm")
-        and hasattr(module, "variance_epsilon")
-        and [weight.ndim for weight in module.parameters()] == [1]
-        and hasattr(module, "weight")
-    }
-
-
-def normalizes_alike(model: nn.Module) -> bool:
-    """Whether the norms that would be replaced give our result, on random values in fp32."""
-    generator = torch.Generator().manual_seed(0)
-    for module in norm_forwards(model):
-        weight, *rows = torch.randn(3, *cast(Tensor, module.weight).shape, generator=generator)
-        twin, x = copy.copy(module), torch.stack(rows)[None]
-        twin._parameters = {"weight": nn.Parameter(weight, requires_grad=False)}
-        try:
-            if not torch.allclose(type(twin).forward(twin, x), _rms_norm(twin, x), atol=1e-4):
-                return False
-        except Exception:  # a model's own code may refuse in any way
-            return False
-    return True
 
 
 def mlp_forwards(model: nn.Module) -> Forwards:
@@ -80,7 +49,7 @@ def liger_forwards(model: nn.Module) -> Forwards:
         gate, up = module.gate_proj(x), module.up_proj(x)
         return module.down_proj(recomputable(liger_swiglu(gate, up), liger_swiglu, gate, up))
 
-    norms = {module: functools.partial(norm, module) for module in norm_forwards(model)}
+    norms = {module: functools.partial(norm, module) for module in llama_norms(model)}
     return norms | {module: functools.partial(mlp, module) for module in mlp_forwards(model)}
 
 
@@ -116,35 +85,6 @@ def _lora(module: Any, x: Tensor) -> Tensor:
     if dropped is x and is_plain_linear(base):
         return fused_linear(x, base.weight, base.bias, *adapter)
     return add_adapter(base(x), dropped, *adapter)
-
-
-def _rms_norm(module: Any, x: Tensor) -> Tensor:
-    size = torch.linalg.vector_norm(x.detach(), dim=-1, keepdim=True, dtype=torch.float32)
-    factor = size.square_().div_(x.shape[-1]).add_(module.variance_epsilon).rsqrt_()
-    return recomputable(_RmsNorm.apply(x, factor, module.weight), _normed, x, factor, module.weight)
-
-
-def _normed(x: Tensor, factor: Tensor, weight: Tensor) -> Tensor:
-    unit = (x * factor).to(x.dtype)
-    return unit.mul_(weight) if unit.dtype == weight.dtype else unit * weight
-
-
-class _RmsNorm(torch.autograd.Function):
-    """`factor` is one over each token's root mean square. Its part of the gradient is included in x's."""
-
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, factor: Tensor, weight: Tensor) -> Tensor:
-        ctx.save_for_backward(x, factor, weight)
-        return _normed(x, factor, weight)
-
-    @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        x, factor, weight = ctx.saved_tensors
-        gradient, weight, unit = gradient.float(), weight.float(), x * factor
-        product = gradient * unit
-        for_weight = product.reshape(-1, len(weight)).sum(0) if ctx.needs_input_grad[2] else None
-        along = (product @ weight)[..., None].div_(-len(weight))
-        return unit.mul_(along).addcmul_(gradient, weight).mul_(factor), None, for_weight
 
 
 def _swiglu_mlp(module: Any, x: Tensor) -> Tensor:

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
 
 
 class Remaker:
@@ -39,6 +39,10 @@ def recomputable(tensor: Tensor, function: Callable[..., Tensor], *inputs: Tenso
     if torch.is_grad_enabled():
         tensor.recipe = Recipe(Remaker(function), inputs, tensor._version)  # type: ignore[attr-defined]
     return tensor
+
+
+def is_plain_linear(module: Any) -> bool:
+    return type(module).forward is nn.Linear.forward and "forward" not in vars(module)
 
 
 def compute_dtype(tensor: Tensor) -> torch.dtype:

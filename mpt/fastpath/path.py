@@ -19,6 +19,8 @@ from mpt.errors import InputError
 from mpt.fastpath import layers
 from mpt.fastpath.attention import can_go_per_sample, laid_out, set_per_sample_attention
 from mpt.fastpath.head import chunked_cross_entropy
+from mpt.fastpath.linear import is_plain_linear
+from mpt.fastpath.norms import norm_forwards
 from mpt.fastpath.rotary import rotary_forwards
 from mpt.fastpath.rows import Rows, as_given, joined, padded, split_samples
 
@@ -41,7 +43,7 @@ class Optimization(enum.Enum):
 
 _FORWARDS = {
     Optimization.LINEAR: layers.linear_forwards,
-    Optimization.NORM: layers.norm_forwards,
+    Optimization.NORM: norm_forwards,
     Optimization.MLP: layers.mlp_forwards,
     Optimization.ROTARY: rotary_forwards,
     Optimization.LIGER: layers.liger_forwards,
@@ -127,7 +129,7 @@ class FastPath:
         on_gpu = any(weight.is_cuda for weight in self.model.parameters())
         applies = {
             Optimization.COUNTED_HEAD: self._head is not None,
-            Optimization.CHUNKED_HEAD: self._head is not None and layers.is_plain_linear(self._head),
+            Optimization.CHUNKED_HEAD: self._head is not None and is_plain_linear(self._head),
             Optimization.TRIMMED: not every_token,
             Optimization.JOINED: joins,
             Optimization.SHARED_PREFIXES: joins and not every_token and can_go_per_sample(self.model.config),
