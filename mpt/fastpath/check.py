@@ -1,6 +1,7 @@
 """The start-up check: which optimizations give this model's own loss and gradients, on a small batch."""
 
 import contextlib
+import functools
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -9,16 +10,18 @@ import torch
 from torch import Tensor, nn
 
 from mpt.data.batches import IGNORE
-from mpt.devices.local import is_out_of_memory
+from mpt.devices.local import is_out_of_memory, tf32_allowed
 from mpt.fastpath.norms import normalizes_alike
-from mpt.fastpath.path import FastPath, Optimization, TokenLosses
+from mpt.fastpath.path import FastPath, Optimization
 from mpt.fastpath.rotary import rotates_alike
+from mpt.fastpath.thinning import one_block_of_each_kind
 from mpt.precision.mode import Precision
 from mpt.precision.replay import preserved
 from mpt.runs.events import Note
 
-# Relative errors that rounding explains: in fp32, in a GPU's TF32, and with half or quantized weights.
-FP32_TOLERANCE, TF32_TOLERANCE, HALF_TOLERANCE = 1e-3, 3e-2, 0.25
+# Relative errors that rounding explains: in fp32, and with half or quantized weights.
+FP32_TOLERANCE, HALF_TOLERANCE = 1e-3, 0.25
+NOISE_FACTOR = 3  # past the second, an error may be this many times what one rounding does to the plain model
 LOSS_SHARE = 0.1  # of that tolerance, for the losses, which rounding moves less than it does gradients
 KEPT_VALUES = 2048  # of each gradient, so that the check needs no room for a second set
 NEEDS = {Optimization.SHARED_PREFIXES: Optimization.JOINED}
@@ -49,6 +52,14 @@ class _Result:
     losses: Tensor
     gradients: dict[str, Tensor]  # each one's norm, then some of its values
 
+    def distances(self, other: "_Result") -> Tensor:
+        """Return how far `other` is: in the losses, and then in each gradient's norm and in its values."""
+        gaps = [self.losses - other.losses]
+        for name, own in self.gradients.items():
+            gap = own - other.gradients.get(name, 0)
+            gaps += [gap[:1], gap[1:]]
+        return torch.stack([gap.float().norm() for gap in gaps]).cpu()
+
 
 def choose_optimizations(path: FastPath, compiled: bool = False) -> dict[Optimization, str]:
     """Leave `path` with every candidate that passes. Returns the others, each with the reason."""
@@ -58,8 +69,7 @@ def choose_optimizations(path: FastPath, compiled: bool = False) -> dict[Optimiz
         if candidate in candidates and not is_alike(path.model):
             candidates.remove(candidate)
             failed[candidate] = "the model has a formula of its own"
-    with _probing(path.model):
-        checker = _Checker(path)
+    with _checking(path) as checker:
         if checker.changes_logits and Optimization.CHUNKED_HEAD in candidates:
             candidates.remove(Optimization.CHUNKED_HEAD)
             failed[Optimization.CHUNKED_HEAD] = "the model scales or caps its logits"
@@ -73,7 +83,6 @@ def choose_optimizations(path: FastPath, compiled: bool = False) -> dict[Optimiz
                     failed[candidate] = reason
                 else:
                     passed.append(candidate)
-        path.use([])  # leaving the probe puts every module's attributes back
     path.use(passed)
     return failed
 
@@ -101,17 +110,32 @@ def describe_fallbacks(failed: dict[Optimization, str]) -> list[Note]:
     ]
 
 
+@contextlib.contextmanager
+def _checking(path: FastPath) -> Iterator["_Checker"]:
+    """Yield a checker of one block of each kind, or of the whole model if it cannot run without the rest."""
+    checker = None
+    with one_block_of_each_kind(path.model) as skipped, _probing(path):
+        try:
+            checker = _Checker(path)
+        except Exception as error:  # as where a block reads the keys of an earlier one
+            if not skipped or is_out_of_memory(error):
+                raise
+        if checker:
+            yield checker
+    if not checker:
+        with _probing(path):
+            yield _Checker(path)
+
+
 class _Checker:
     """Runs the plain model once, and then compares sets of optimizations with it."""
 
     def __init__(self, path: FastPath) -> None:
         self._path, self._model = path, path.model
-        weights = list(self._model.parameters())
-        device, types = weights[0].device, {weight.dtype for weight in weights}
+        device, types = _device_of(self._model), {weight.dtype for weight in self._model.parameters()}
         name = "bf16" if torch.bfloat16 in types else "fp16" if torch.float16 in types else "fp32"
         self._precision = Precision(name, device)
-        exact = FP32_TOLERANCE if device.type == "cpu" else TF32_TOLERANCE
-        self._tolerance = exact if types == {torch.float32} else HALF_TOLERANCE
+        self._is_exact = types == {torch.float32} and not path.has_flash_attention
         self._batch = _probe_batch(self._model.config.get_text_config().vocab_size, device)
         logits: list[Tensor] = []
 
@@ -137,7 +161,8 @@ class _Checker:
             return f"{type(error).__name__}: {str(error).partition(chr(10))[0]}"
         return None
 
-    def _run(self) -> _Result:
+    def _run(self, noise: float = 0.0) -> _Result:
+        """Take a forward and a backward pass, with the embeddings moved by about `noise` of their size."""
         gradients: dict[str, Tensor] = {}
         nudges: list[Tensor] = []
 
@@ -147,6 +172,9 @@ class _Checker:
 
         def nudge(_: nn.Module, __: Any, embedded: Tensor) -> Tensor:
             nudges.append(torch.zeros_like(embedded, requires_grad=True))
+            if noise:
+                draws = torch.randn(embedded.shape, generator=torch.Generator().manual_seed(0))
+                embedded = embedded + embedded.detach() * (noise * draws).to(embedded)
             return embedded + nudges[-1]
 
         with contextlib.ExitStack() as hooks, torch.enable_grad():
@@ -160,47 +188,66 @@ class _Checker:
             hooks.enter_context(self._model.get_input_embeddings().register_forward_hook(nudge))
             with self._precision.forward():
                 found = self._path.token_losses(self._batch)
-            losses = (
-                found.losses if found.auxiliary is None else torch.cat([found.losses, found.auxiliary[None]])
-            )
+            # The first sample is left out of the loss, so its tokens get a gradient only through a leak.
+            loss = (found.losses * (found.rows.batch_rows > 0)).mean()
             with self._precision.backward():
-                # First, since Liger's backward pass overwrites what it saved. A leak shows all the same.
-                losses.mean().backward(retain_graph=True)
-                _refuse_leaks(found, nudges[0])
+                if found.auxiliary is None:
+                    loss.backward()
+                    losses, for_tokens = found.losses, nudges[0].grad
+                else:  # which does depend on every token
+                    # First, since Liger's backward pass overwrites what it saved. A leak shows all the same.
+                    (loss + found.auxiliary / len(found.losses)).backward(retain_graph=True)
+                    (for_tokens,) = torch.autograd.grad(loss, nudges[0])
+                    losses = torch.cat([found.losses, found.auxiliary[None]])
+        layout = found.rows.layout
+        if layout and for_tokens is not None and for_tokens[0, : layout.lengths[0]].any():
+            raise Mismatch("the model would let one sample see the one before")
         return _Result(losses.detach(), gradients)
 
     def _compare(self, found: _Result) -> None:
         expected = self._expected
-        error = float((found.losses - expected.losses).norm() / expected.losses.norm())
-        if not error <= LOSS_SHARE * self._tolerance:
-            raise Mismatch(f"at start-up the loss was off by {error:.0e} of its size")
+        errors, sizes = expected.distances(found), self._sizes
+        allowed = (FP32_TOLERANCE if self._is_exact else HALF_TOLERANCE) * sizes
+        if not self._is_exact and not (errors <= allowed).all():
+            allowed = allowed + NOISE_FACTOR * self._rounding_noise
+        if not errors[0] <= allowed[0]:
+            raise Mismatch(
+                f"at start-up the loss was off by {LOSS_SHARE * errors[0] / sizes[0]:.0e} of its size"
+            )
+        for name, agrees in zip(expected.gradients, (errors <= allowed)[1:].view(-1, 2).all(1), strict=True):
+            if not agrees:
+                raise Mismatch(f"at start-up the gradient of {name} differed")
+
+    @functools.cached_property
+    def _sizes(self) -> Tensor:
+        """What each of `_Result.distances` is measured against."""
+        sizes = self._expected.distances(_Result(torch.zeros_like(self._expected.losses), {}))
         # Some gradients are zero but for rounding, as that of the keys' bias is.
-        floor = 0.01 * max((float(gradient[0]) for gradient in expected.gradients.values()), default=0.0)
-        for name, theirs in expected.gradients.items():
-            ours = found.gradients.get(name, torch.zeros_like(theirs))
-            for part in (slice(1), slice(1, None)):
-                if not (ours - theirs)[part].norm() <= self._tolerance * (theirs[part].norm() + floor):
-                    raise Mismatch(f"at start-up the gradient of {name} differed")
+        floor = 0.01 * max(sizes[1::2].tolist(), default=0.0)
+        return torch.cat([LOSS_SHARE * sizes[:1], sizes[1:] + floor])
+
+    @functools.cached_property
+    def _rounding_noise(self) -> Tensor:
+        """How far the plain model's own results move when its embeddings move by one rounding."""
+        self._path.use([])
+        half = torch.bfloat16 if self._precision.name == "fp32" else self._precision.dtype
+        noise = self._expected.distances(self._run(noise=torch.finfo(half).eps)) / self._sizes
+        # A gradient's norm is one number, and may stay put by chance while its values move.
+        noise[1:] = noise[1:].view(-1, 2).amax(1).repeat_interleave(2)
+        return noise.nan_to_num(0, 0) * self._sizes
 
 
-def _refuse_leaks(found: TokenLosses, nudge: Tensor) -> None:
-    """The last sample's loss has no gradient at all for the others' tokens, in any precision."""
-    rows = found.rows
-    if rows.layout is None:
-        return
-    last = found.losses[rows.batch_rows == found.batch_size - 1].sum()
-    (gradient,) = torch.autograd.grad(last, nudge, retain_graph=True)
-    if gradient[0, : -rows.layout.lengths[-1]].any():
-        raise Mismatch("the model would let one sample see the one before")
+def _device_of(model: nn.Module) -> torch.device:
+    return next(weight.device for weight in model.parameters() if not weight.is_meta)
 
 
 def _probe_batch(vocabulary: int, device: torch.device) -> dict[str, Tensor]:
-    """Three samples of unlike lengths, each with a prompt. The first two begin alike."""
+    """Three samples of unlike lengths, each with a prompt. The last two begin alike."""
     tokens = torch.randint(min(vocabulary, 2000), (3, 10), generator=torch.Generator().manual_seed(0))
-    tokens[1, :4] = tokens[0, :4]
-    tokens[2, 0] = (tokens[0, 0] + 1) % vocabulary
+    tokens[2, :4] = tokens[1, :4]
+    tokens[0, 0] = (tokens[1, 0] + 1) % vocabulary
     places = torch.arange(10)
-    real, counted = places < torch.tensor([[8], [10], [7]]), places >= torch.tensor([[2], [6], [3]])
+    real, counted = places < torch.tensor([[7], [8], [10]]), places >= torch.tensor([[3], [2], [6]])
     labels = tokens.masked_fill(~(real & counted), IGNORE)
     return {
         "input_ids": tokens.to(device),
@@ -210,8 +257,9 @@ def _probe_batch(vocabulary: int, device: torch.device) -> dict[str, Tensor]:
 
 
 @contextlib.contextmanager
-def _probing(model: nn.Module) -> Iterator[None]:
-    """Dropout is off, and LoRA's B is not zero, which would leave A with no gradient to compare."""
+def _probing(path: FastPath) -> Iterator[None]:
+    """Dropout and TF32 are off, and LoRA's B is not zero, which would leave A with no gradient to compare."""
+    model = path.model
     modes = {module: module.training for module in model.modules()}
     zeros = [(w, w.data) for name, w in model.named_parameters() if ".lora_B." in name and not w.any()]
     generator = torch.Generator().manual_seed(0)
@@ -219,8 +267,9 @@ def _probing(model: nn.Module) -> Iterator[None]:
     try:
         for weight, data in zeros:
             weight.data = 0.01 * torch.randn(data.shape, generator=generator).to(data)
-        with preserved(model, next(model.parameters()).device):
+        with preserved(model, _device_of(model)), tf32_allowed(False):
             yield
+            path.use([])  # leaving `preserved` puts every module's attributes back
     finally:
         for weight, data in zeros:
             weight.data = data

@@ -114,8 +114,8 @@ def _masked_attention(
     positions = torch.cat([torch.arange(length) for length in layout.lengths])
     distances = torch.arange(len(query))[:, None] - torch.arange(len(query))
     seen = (distances >= 0) & (distances <= positions[:, None]) & (distances < (window or len(query)))
-    heads = (_repeated(part, query).float().transpose(0, 1)[None] for part in (query, key, value))
-    output = F.scaled_dot_product_attention(*heads, attn_mask=seen.to(query.device))  # type: ignore[misc]
+    heads = [_repeated(part, query).float().transpose(0, 1)[None] for part in (query, key, value)]
+    output = F.scaled_dot_product_attention(heads[0], heads[1], heads[2], seen.to(query.device))
     return output[0].transpose(0, 1).to(query.dtype).contiguous()
 
 

@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from mpt.data.batches import pinned
+from mpt.devices.local import device_for
 from mpt.runs.folder import RunFolder
 from tests.support import contrastive, toys
 from tests.support.oracle import assert_weights, in_order, job, plain_loop, seeded, sgd, toy
@@ -70,7 +71,8 @@ def test_a_step_waits_for_the_device_once(train, devices):
         "data": {"drop_last": True},
         "train": {"max_grad_norm": 0.1, "clip_value": 1, "micro_batch_size": 3, "eval_every": None},
     }
-    short, long = (train(devices, everything, train={"steps": steps}).waits for steps in (2, 6))
+    # Two workers also pause once, after the second step.
+    short, long = (train(devices, everything, train={"steps": steps}).waits for steps in (3, 7))
     assert long - short == 4
 
 
@@ -216,3 +218,43 @@ def test_the_pretend_gpu_catches_mixed_devices_races_and_waits():
         with torch.cuda.stream(side):
             assert (there * 2).sum().item() == 4
     assert gpu.waits == 1
+
+
+@pytest.mark.parametrize(
+    "read",
+    [
+        lambda there: there[there > 0],
+        lambda there: there.unique(),
+        lambda there: there.nonzero(),
+        lambda there: there.repeat_interleave(there),
+        lambda there: there[torch.arange(2)],
+        lambda there: there.copy_(torch.arange(3)),
+        lambda there: torch.cuda.current_stream().synchronize(),
+    ],
+)
+def test_the_pretend_gpu_counts_hidden_waits(read):
+    with PretendGpu().installed() as gpu:
+        there = torch.arange(3, device="cuda")
+        there[there].sum()
+        assert gpu.waits == 0
+        read(there)
+    assert gpu.waits == 1
+
+
+def test_a_language_models_step_of_several_passes_waits_for_the_device_once(train, tmp_path):
+    from tests.fastpath.test_training import job as chat_job
+
+    config = chat_job(tmp_path, tiny_lm("llama", hidden_size=32, head_dim=8), micro_batch_tokens=64)
+    config["model"]["lora"] = {"rank": 2}
+    del config["data"]["val"], config["distributed"]
+    config["precision"] = {"mode": "fp16", "scaler": {"initial_scale": 128}}
+    short, long = (train(["cuda:0"], config, train={"steps": steps}).waits for steps in (2, 4))
+    assert long - short == 2
+
+
+def test_free_memory_leaves_out_what_cublas_takes_and_what_the_allocator_is_forbidden():
+    with PretendGpu(memory=2**30, workspace=2**27).installed():
+        device = device_for("cuda:0")
+        assert device.free_memory() == 2**29 + 2**27
+        device.limit_memory(2**28)
+        assert device.free_memory() == 2**28

@@ -1,104 +1,212 @@
 """Kernels that need a GPU: on stand-ins with their interfaces, and on a card where there is one."""
 
-import itertools
+import functools
 import sys
 import types
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
 
-from mpt.fastpath import attention
-from mpt.fastpath.attention import checked_varlen
+from mpt.data.batches import on_host, to_device
+from mpt.devices.local import device_for
+from mpt.fastpath import varlen
 from mpt.fastpath.check import choose_optimizations
+from mpt.fastpath.masks import SampleMask
 from mpt.fastpath.path import FastPath, Optimization
+from mpt.fastpath.rows import Layout
 from mpt.precision.mode import Precision
 from mpt.precision.modules import checkpoint_modules
+from mpt.precision.placement import FrozenWeights
+from tests.support.pretend_cuda import PretendGpu
 from tests.support.tiny_lms import chat_batch, gradients_of, own_loss, tiny_lm, with_lora
 
 pytest.importorskip("peft")
 
 
-def stand_in_varlen(query, key, value, bounds, _, __, ___, *, scale, window_size):
-    """torch's kernel needs a GPU. This has the signature of its oldest release, without grouped keys."""
-    outputs = [
-        F.scaled_dot_product_attention(
-            *(part[start:end].transpose(0, 1) for part in (query, key, value)),
-            is_causal=window_size == (-1, 0),
-            scale=scale,
-        )
-        for start, end in itertools.pairwise(bounds.tolist())
-    ]
-    return torch.cat(outputs, 1).transpose(0, 1)
+CUDA = torch.device("cuda:0")
+AMPERE, TURING, PASCAL = (8, 6), (7, 5), (6, 1)
+GENERATIONS = [(AMPERE, "bf16"), (AMPERE, "fp32"), (TURING, "fp16"), (PASCAL, "fp32")]
+WIDE_HEADS = {"hidden_size": 32, "head_dim": 8, "initializer_range": 0.1}
 
 
-def test_a_variable_length_kernel_is_taken_only_if_it_is_right():
-    def not_causal(*arguments, scale, window_size):
-        return stand_in_varlen(*arguments, scale=scale, window_size=None)
-
-    from torch.nn.attention.varlen import varlen_attn
-
-    shapes = torch.device("cpu"), torch.float32, 4, 2, 8
-    assert checked_varlen(stand_in_varlen, *shapes)
-    assert not checked_varlen(not_causal, *shapes)
-    assert not checked_varlen(varlen_attn, *shapes)
+def on_gpu(model, precision, fast=True):
+    """Inside a pretend GPU: the model's path, with its weights placed as a worker places them."""
+    device_for(CUDA).activate(tf32=False)
+    FrozenWeights(model, CUDA, []).settle(precision)
+    path = FastPath(model)
+    assert not (fast and choose_optimizations(path))
+    return path
 
 
-@pytest.fixture
-def flash_calls(monkeypatch):
-    """Gives the two operators under torch's own `varlen_attn` a CPU kernel. Lists each call's bounds."""
-    calls = []
-
-    def attend(query, key, value, bounds, causal, scale):
-        key, value = (part.repeat_interleave(query.shape[1] // part.shape[1], 1) for part in (key, value))
-        sample = torch.bucketize(torch.arange(len(query)), bounds, right=True)
-        seen = sample[:, None] == sample
-        scores = torch.einsum("qhd,khd->hqk", query.float(), key.float()) * (scale or query.shape[2] ** -0.5)
-        return scores.masked_fill(~(seen.tril() if causal else seen), -torch.inf).softmax(2), key, value
-
-    def forward(query, key, value, bounds, _, longest, __, dropout, causal, debug, *, scale=None, **___):
-        assert bounds.dtype == torch.int32 and longest == bounds.diff().max()
-        assert query.dtype == key.dtype == value.dtype != torch.float32
-        assert all(part.stride(2) == 1 for part in (query, key, value))
-        calls.append(bounds.tolist())
-        with torch.autocast("cpu", enabled=False):
-            odds, _, value = attend(query, key, value, bounds, causal, scale)
-            output = torch.einsum("hqk,khd->qhd", odds, value.float()).to(query.dtype)
-        return output, odds.sum(2), *(torch.empty(0) for _ in range(3))
-
-    def backward(gradient, query, key, value, _, __, bounds, *others, scale=None, **___):
-        odds, keys, values = attend(query, key, value, bounds, others[4], scale)
-        slopes = torch.einsum("qhd,khd->hqk", gradient.float(), values.float())
-        slopes = odds * (slopes - (odds * slopes).sum(2, keepdim=True)) * (scale or query.shape[2] ** -0.5)
-        grouped = [
-            torch.einsum("hqk,qhd->khd", left, right.float()).unflatten(1, (key.shape[1], -1)).sum(2)
-            for left, right in ((slopes, query), (odds, gradient))
-        ]
-        return tuple(each.to(key) for each in (torch.einsum("hqk,khd->qhd", slopes, keys.float()), *grouped))
-
-    monkeypatch.setattr(attention, "VARLEN_DEVICES", ("cpu",))
-    checked_varlen.cache_clear()
-    with torch.library._scoped_library("aten", "IMPL") as library:
-        library.impl("_flash_attention_forward", forward, "CPU")
-        library.impl("_flash_attention_backward", backward, "CPU")
-        yield calls
-    checked_varlen.cache_clear()
-
-
-@pytest.mark.parametrize("checkpointed", [False, True], ids=["stored", "recomputed"])
-def test_torchs_variable_length_attention_takes_a_whole_row_in_one_call(flash_calls, checkpointed):
-    model, batch = with_lora(tiny_lm("llama")), chat_batch()
-    expected = gradients_of(model, own_loss(model, batch))
-    if checkpointed:
-        checkpoint_modules(model, True)
-    path, half = FastPath(model), Precision("fp16", torch.device("cpu"))
-    assert not choose_optimizations(path)
-    with half.forward():
+def take_pass(path, batch, name):
+    precision = Precision(name, CUDA)
+    with precision.forward():
         loss = path.token_losses(batch).losses.mean()
-    assert flash_calls[-2:] == [[0, 10, 39, 47, 63]] * 2  # one for each layer
-    with half.backward():
-        found = gradients_of(model, loss)
-    assert all((found[name] - value).norm() < 0.02 * value.norm() for name, value in expected.items())
+    with precision.backward():
+        return gradients_of(path.model, loss)
+
+
+def counts(gpu, work):
+    before = np.array([gpu.operations, gpu.bytes_moved, gpu.waits])
+    work()
+    return np.array([gpu.operations, gpu.bytes_moved, gpu.waits]) - before
+
+
+def assert_near(found, expected, tolerance):
+    assert all(
+        (found[name].cpu() - value).norm() < tolerance * value.norm() for name, value in expected.items()
+    )
+
+
+@pytest.mark.parametrize(
+    ("capability", "dtype", "width", "kernel"),
+    [
+        (AMPERE, torch.bfloat16, 8, varlen.flash),
+        (AMPERE, torch.float32, 8, varlen.memory_efficient),
+        (TURING, torch.float16, 8, varlen.memory_efficient),
+        (PASCAL, torch.float32, 6, varlen.memory_efficient),
+        (TURING, torch.bfloat16, 8, None),
+        (AMPERE, torch.float16, 12, None),
+    ],
+)
+@pytest.mark.parametrize("windowed", [False, True])
+def test_each_generation_gets_the_best_kernel_that_it_runs(capability, dtype, width, kernel, windowed):
+    with PretendGpu(capability).installed(), torch.inference_mode():
+        assert varlen.choose_kernel(CUDA, dtype, ((4, width), (2, width), (2, width)), windowed) is kernel
+
+
+def test_a_kernel_whose_window_is_off_by_one_is_not_taken(monkeypatch):
+    right = varlen.flash
+    monkeypatch.setattr(varlen, "flash", lambda *inputs: right(*inputs[:-1], inputs[-1] + 1))
+    with PretendGpu(AMPERE).installed():
+        assert varlen.choose_kernel(CUDA, torch.bfloat16, ((2, 8),) * 3, True) is varlen.memory_efficient
+
+
+@pytest.mark.parametrize(("capability", "precision"), [(AMPERE, "fp16"), (TURING, "fp16"), (PASCAL, "fp32")])
+@pytest.mark.parametrize(
+    ("architecture", "settings", "checkpointed"),
+    [
+        ("qwen3", {}, False),
+        ("mistral", {"sliding_window": 12}, True),
+        ("mistral", {"sliding_window": 12, "attn_implementation": "eager"}, False),
+    ],
+    ids=["qk-norm", "window-recomputed", "eager-in-groups"],
+)
+def test_each_generation_gives_the_models_own_gradients(
+    capability, precision, architecture, settings, checkpointed
+):
+    model = with_lora(tiny_lm(architecture, **WIDE_HEADS, **settings))
+    batch = chat_batch((11, 30, 9, 17, 27, 10))
+    expected = gradients_of(model, own_loss(model, batch))
+    checkpoint_modules(model, checkpointed)
+    with PretendGpu(capability).installed():
+        found = take_pass(on_gpu(model, precision), to_device(batch, CUDA), precision)
+        assert_near(found, expected, 1e-4 if precision == "fp32" else 0.02)
+
+
+def test_chunked_attention_is_not_taken_for_a_sliding_window():
+    config = types.SimpleNamespace(attention_chunk_size=8, sliding_window=None)
+    arguments = {"local_size": 8, "allow_is_causal_skip": True, "config": config}
+    assert not SampleMask(Layout([20, 5], CUDA), None, arguments).suits_kernels
+    assert SampleMask(Layout([8, 5], CUDA), None, arguments).suits_kernels
+
+
+def test_the_mask_function_of_transformers_5_0_gets_each_blocks_queries():
+    def make(cache_position, kv_length, kv_offset, local_size, **_):
+        distances = cache_position[:, None] - (torch.arange(kv_length) + kv_offset)
+        return (distances >= 0) & (distances < local_size)
+
+    arguments = {"cache_position": torch.arange(9), "kv_length": 9, "kv_offset": 0, "local_size": 3}
+    blocks = SampleMask(Layout([5, 4], torch.device("cpu")), make, arguments).blocks(5, torch.float32)
+    assert [(mask == 0).int().tolist() for *_, mask in blocks] == [
+        [[1, 0, 0], [1, 1, 0], [1, 1, 1]],
+        [[0, 1, 1, 1, 0], [0, 0, 1, 1, 1]],
+    ]
+
+
+@pytest.mark.parametrize(("capability", "precision"), GENERATIONS)
+@pytest.mark.parametrize(
+    ("architecture", "settings", "lora"),
+    [("llama", {}, True), ("llama", {}, False), ("mistral", {"sliding_window": 12}, True)],
+    ids=["lora", "full", "window"],
+)
+def test_a_pass_takes_fewer_operations_than_the_plain_one_and_never_waits(
+    capability, precision, architecture, settings, lora
+):
+    batch, totals = chat_batch([9 + 2 * number for number in range(16)]), []
+    for fast in (True, False):
+        found = []
+        for depth in (2, 3):
+            model = tiny_lm(architecture, num_hidden_layers=depth, **WIDE_HEADS, **settings)
+            model = with_lora(model) if lora else model
+            with PretendGpu(capability).installed() as gpu:
+                path = on_gpu(model, precision, fast=False)
+                path.use(path.candidates() if fast else [])
+                work = functools.partial(take_pass, path, to_device(batch, CUDA), precision)
+                if fast:
+                    work()  # the first tries the kernels
+                operations, _, waits = counts(gpu, work)
+            assert not (fast and waits)
+            found.append(operations)
+        totals.append(found[0] + 28 * (found[1] - found[0]))  # at thirty blocks
+    assert totals[0] < totals[1]
+
+
+@pytest.mark.parametrize(("capability", "precision"), [(AMPERE, "bf16"), (TURING, "fp16")])
+def test_a_token_moves_at_most_six_tenths_of_transformers_bytes_outside_products(capability, precision):
+    """Llama 8B at a sixteenth of its width and depth. No token is padding, shared or uncounted."""
+    sizes = {"hidden_size": 256, "intermediate_size": 896, "head_dim": 64, "num_key_value_heads": 1}
+    tokens, half = torch.arange(128).view(2, 64), Precision(precision, CUDA)
+
+    def llama():
+        return tiny_lm("llama", vocab_size=500, initializer_range=0.02, **sizes)
+
+    def plain_pass():
+        with half.forward():
+            loss = own_loss(plain, batch)
+        with half.backward():
+            loss.backward()
+
+    # transformers' own norms are in the half type too, which is its cheapest set-up.
+    plain, model = with_lora(llama().to(half.dtype)), with_lora(llama())
+    with PretendGpu(capability).installed() as gpu:
+        batch = to_device({"input_ids": tokens, "labels": tokens}, CUDA)
+        work = functools.partial(take_pass, on_gpu(model, precision), batch, precision)
+        plain.to(CUDA)
+        work()
+        assert counts(gpu, work)[1] <= 0.6 * counts(gpu, plain_pass)[1]
+
+
+def test_the_host_keeps_a_batchs_tokens_until_they_change():
+    tokens = torch.arange(12).view(2, 2, 3)
+    with PretendGpu().installed() as gpu:
+        there = to_device(tokens, CUDA)
+        tokens.zero_()
+        assert on_host(there.flatten(0, 1)[1:, 1]).tolist() == [4, 7, 10] and gpu.waits == 0
+        there[0] += 1
+        assert on_host(there)[0, 0].tolist() == [1, 2, 3] and gpu.waits == 1
+
+
+def test_a_flash_attention_package_gets_a_half_type_in_the_check_and_in_fp32_passes(monkeypatch):
+    from transformers import AttentionInterface
+
+    def flash(module, query, key, value, mask, scaling, position_ids, **_):
+        if query.dtype == torch.float32:
+            raise RuntimeError("FlashAttention only support fp16 and bf16 data type")
+        sample = (position_ids == 0).cumsum(1)
+        seen = (sample[:, None, :, None] == sample[:, None, None]).tril()
+        output = F.scaled_dot_product_attention(query, key, value, seen, scale=scaling, enable_gqa=True)
+        return output.transpose(1, 2), None
+
+    model, batch = with_lora(tiny_lm("llama", **WIDE_HEADS)), chat_batch()
+    expected = gradients_of(model, own_loss(model, batch))
+    monkeypatch.setitem(AttentionInterface._global_mapping, "flash_attention_2", flash)
+    model.config._attn_implementation = "flash_attention_2"
+    path = FastPath(model)
+    assert not choose_optimizations(path) and Optimization.JOINED in path.optimizations
+    assert_near(gradients_of(model, path.token_losses(batch).losses.mean()), expected, 0.05)
 
 
 class OverwritingSwiGlu(torch.autograd.Function):
@@ -137,9 +245,11 @@ def test_ligers_kernels_are_taken_only_if_they_are_right(monkeypatch, lora, righ
 @pytest.mark.cuda
 @pytest.mark.parametrize("lora", [False, True], ids=["full", "lora"])
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
-def test_the_fast_path_on_a_gpu(dtype, lora):
-    """In fp16 this takes the variable-length kernel, and Liger's, where the card has them."""
-    model = tiny_lm("llama", hidden_size=64, head_dim=16)
+@pytest.mark.parametrize("window", [None, 12])
+def test_the_fast_path_on_a_gpu(dtype, lora, window):
+    """This takes a variable-length kernel, and Liger's where they are installed."""
+    assert varlen.choose_kernel(CUDA, dtype, ((4, 16), (2, 16), (2, 16)), bool(window))
+    model = tiny_lm("mistral", sliding_window=window, hidden_size=64, head_dim=16)
     model = (with_lora(model) if lora else model).cuda()
     batch = {name: value.cuda() for name, value in chat_batch().items()}
     expected = gradients_of(model, own_loss(model, batch))

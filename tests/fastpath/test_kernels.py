@@ -6,7 +6,9 @@ from torch.utils._pytree import tree_leaves
 
 from mpt.fastpath.check import choose_optimizations
 from mpt.fastpath.head import chunked_cross_entropy
+from mpt.fastpath.norms import norm_forwards
 from mpt.fastpath.path import FastPath
+from mpt.precision.modules import keep_fp32
 from tests.support.tiny_lms import chat_batch, tiny_lm, with_lora
 
 
@@ -80,3 +82,31 @@ def test_the_full_logits_never_exist(training):
         if training:
             losses.mean().backward()
     assert largest.size <= path.model.lm_head.weight.numel() < len(losses) * 80_000 / 10
+
+
+@pytest.mark.parametrize("shape", [(1, 37, 64), (2, 5, 3, 16)])
+def test_the_bf16_norm_of_a_cpu_is_as_exact_as_bf16(shape):
+    torch.manual_seed(0)
+    block = tiny_lm("llama", hidden_size=shape[-1]).model.layers[0].requires_grad_(False)
+    norm = block.input_layernorm
+    norm.weight.copy_((1 + torch.rand(shape[-1])).bfloat16())
+    # With means far from zero, a layer norm would give other values and gradients.
+    x, gradient = ((torch.randn(shape) + 2).bfloat16().requires_grad_() for _ in range(2))
+    with torch.autocast("cpu", torch.bfloat16):
+        found = norm_forwards(block)[norm](x)
+    expected = F.rms_norm(x.double(), shape[-1:], norm.weight.double(), norm.variance_epsilon)
+    assert found.dtype == torch.bfloat16
+    results = [(each, *torch.autograd.grad(each, x, gradient.to(each))) for each in (found, expected)]
+    assert all((ours - theirs).norm() < 0.01 * theirs.norm() for ours, theirs in zip(*results, strict=True))
+
+
+@pytest.mark.parametrize("kept", [[], ["*.up_proj"]])
+def test_a_norm_is_rounded_early_only_if_all_that_follows_would_round_it(kept):
+    model = tiny_lm("llama")
+    keep_fp32(model, kept)
+    forwards, x = norm_forwards(model), torch.randn(1, 3, 16)
+    with torch.autocast("cpu", torch.bfloat16):
+        inner, last = (
+            forwards[n](x) for n in (model.model.layers[0].post_attention_layernorm, model.model.norm)
+        )
+    assert (inner.dtype, last.dtype) == (torch.float32 if kept else torch.bfloat16, torch.float32)
