@@ -57,13 +57,13 @@ def _repeated(heads: Tensor, count: int) -> Tensor:
     return heads.repeat_interleave(count // heads.shape[-3], dim=-3)
 
 
-def let_flash_take_fp32(config: Any) -> bool:
-    """Return whether a Hugging Face model uses a flash attention package, and let that run in fp32 passes.
+def let_flash_take_fp32(model: torch.nn.Module) -> bool:
+    """Return whether a model uses a flash attention package through transformers, and let that run in fp32.
 
     Such a package takes only half types, and checks, validation and inference run in fp32. There the
     attention alone is now computed in bf16.
     """
-    name = config._attn_implementation or ""
+    name = getattr(getattr(model, "config", None), "_attn_implementation", None) or ""
     if "flash" not in name:
         return False
     from transformers import AttentionInterface

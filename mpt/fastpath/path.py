@@ -102,7 +102,7 @@ class FastPath:
         self._head = model.get_output_embeddings()
         self._settings = model.config.get_text_config()
         self._per_sample = False
-        self.has_flash_attention = let_flash_take_fp32(model.config)
+        self.has_flash_attention = let_flash_take_fp32(model)
         self._patches = contextlib.ExitStack()
 
     @property

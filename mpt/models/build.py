@@ -17,6 +17,7 @@ from mpt.config.targets import call_target
 from mpt.data.batches import outline
 from mpt.data.pretrained import Pretrained, read_origin
 from mpt.data.seeding import seed_like_a_script
+from mpt.devices.attention import let_flash_take_fp32
 from mpt.errors import InputError
 from mpt.models.base_files import BaseFiles
 from mpt.models.builtin import build_builtin
@@ -183,6 +184,7 @@ def _base(
 
 
 def _finish(built: BuiltModel, config: Config) -> BuiltModel:
+    let_flash_take_fp32(built.module)
     _refuse_unsupported(built.module.train())
     if kind := built.origin.get("quantize"):
         mark_layers(built.module, kind, config.precision.fp32_modules, built.origin.get("unquantized", ()))
