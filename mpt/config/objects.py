@@ -47,9 +47,10 @@ def with_targets_for_objects(value: Any, key: tuple[str, ...] = ()) -> Any:
 def _target_name(value: Any, place: str) -> str:
     if not (inspect.isclass(value) or inspect.isroutine(value)):
         raise InputError(f"{place}: a worker cannot import an instance of {type(value).__name__}. {_ADVICE}")
-    module, name = sys.modules.get(getattr(value, "__module__", None) or ""), value.__qualname__
-    if getattr(module, value.__name__, None) is value:
-        name = value.__name__
+    module: Any = sys.modules.get(getattr(value, "__module__", None) or "")
+    name = value.__qualname__
+    if getattr(module, short := value.__name__, None) is value:  # as with torch's built-in functions
+        name = short
     found: Any = module
     for part in name.split("."):
         found = getattr(found, part, None)
