@@ -17,6 +17,7 @@ from mpt.runs.units import plural
 DELIMITERS = ",;\t|"
 NO_DELIMITER = "\0"  # for a table of one column; no text holds it
 HEAD_LINES = 20  # in which the header must lie
+HEAD_CHARACTERS = 1 << 16  # of each of them, which tell a header from a title
 DECLARATION = re.compile(r'"?sep=(.)"?\n')  # Excel reads this first line as the delimiter
 
 
@@ -59,7 +60,11 @@ class CsvReader(Reader):
 
     def _header_index(self, file: Path, head: list[str]) -> int | None:
         """The first filled line, or the first that names a field if only titles stand above it."""
-        filled = [(at, cells) for at, line in enumerate(head) if (cells := self._filled_cells(line))]
+        filled = [
+            (at, cells)
+            for at, line in enumerate(head)
+            if (cells := self._filled_cells(line[:HEAD_CHARACTERS]))
+        ]
         if head and DECLARATION.fullmatch(head[0]):
             filled = filled[1:]
         if not filled and len(head) == HEAD_LINES:

@@ -22,6 +22,7 @@ from mpt.data.records.limits import (
 from mpt.errors import InputError
 
 SPACE = re.compile("[ \t\n\ufeff]*")  # files that were joined with `cat` keep their BOMs
+NUMBERS = re.compile(r"\[[\s\[]*-?\d[\d\s,.\[\]-]{200}")  # how a long list of them starts
 TURN_KEYS = {"role", "from", "human"}
 
 
@@ -29,7 +30,6 @@ class Member(NamedTuple):
     """The outline of one value of a file's top-level object."""
 
     bracket: str  # "[", "{", or "" for a plain value
-    size: int = 0
     first_key: str = ""
     first: Any = None
 
@@ -83,13 +83,16 @@ class JsonReader(Reader):
                     return {}
                 members[key] = Member("", first=scanner.value())
                 continue
-            size, first = 0, ("", None)
+            if scanner.starts_with(NUMBERS):  # far quicker to parse at once
+                members[key] = Member("[", first=scanner.value()[0])
+                continue
+            first = ("", None)
             for size, inner in enumerate(scanner.entries(), 1):
                 value = scanner.value()
                 first = (inner, value) if size == 1 else first
                 if size > MAX_RECORD_VALUES and not isinstance(value, dict):
                     raise scanner.fault(f"this object {TOO_MANY}. Save a larger table as JSON Lines")
-            members[key] = Member(bracket, size, *first)
+            members[key] = Member(bracket, *first)
             if members[key].holds_turns:
                 return {}
         return {} if scanner.peek() else members
@@ -178,6 +181,9 @@ class Scanner:
             self._move_to(space.end())
             if self._at < len(self._text) or not self._read_more():
                 return self._text[self._at : self._at + 1]
+
+    def starts_with(self, pattern: re.Pattern[str]) -> bool:
+        return pattern.match(self._text, self._at) is not None
 
     def take(self, character: str) -> bool:
         found = self.peek() == character

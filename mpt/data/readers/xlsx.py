@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from mpt.data.readers.base import OnRead, Reader, Record
+from mpt.data.readers.base import OnRead, Reader, Record, split_named
 from mpt.data.readers.csv import HEAD_LINES, column_names
 from mpt.data.records.fields import field_names, folded
 from mpt.data.records.limits import check_expansion
@@ -41,6 +41,10 @@ class XlsxReader(Reader):
                     for sheet in book.worksheets
                     if (sheet.sheet_state == "visible" or self.source.subset) and next(_rows(sheet), None)
                 }
+                tables = [name for name, sheet in sheets.items() if self._names_a_field(sheet)]
+                if len(tables) == 1 < len(sheets) and not (self.source.subset or split_named(tables[0])):
+                    sheets = {tables[0]: sheets[tables[0]]}
+                    self.remarks.setdefault("sheet", f"Only the sheet {tables[0]} holds records.")
                 if sheets:
                     yield from self._table(file, sheets[self.choose_table(file, list(sheets), "sheets")])
         except InputError:
@@ -50,6 +54,10 @@ class XlsxReader(Reader):
                 f"{file}: truncated, locked by a password, or not an .xlsx file ({error}). Save it again."
             ) from None
         on_read(file.stat().st_size)
+
+    def _names_a_field(self, sheet: Any) -> bool:
+        head = itertools.islice(_rows(sheet), HEAD_LINES)
+        return bool(field_names(self.source.fields) & {folded(cell) for _, cells in head for cell in cells})
 
     def _table(self, file: Path, sheet: Any) -> Iterator[Record]:
         rows, lead = _rows(sheet), f"{file}, sheet {sheet.title}, row"

@@ -13,7 +13,14 @@ from typing import Any
 from mpt.config.sources import FieldNames
 from mpt.data.records.kinds import BadRecord, Message
 from mpt.data.records.labels import label_name
-from mpt.data.records.limits import MAX_DEPTH, MAX_LITERAL_CHARACTERS, TOO_DEEP, check_nesting
+from mpt.data.records.limits import (
+    MAX_DEPTH,
+    MAX_LITERAL_CHARACTERS,
+    MAX_RECORD_VALUES,
+    TOO_DEEP,
+    TOO_MANY,
+    check_nesting,
+)
 
 SHAREGPT_ROLES = {"human": "user", "gpt": "assistant"}
 QUOTED = re.compile(r"""(["'])(?:(?!\1)[^\\][^"'\\]*+|\\.)*+\1?""", re.DOTALL)
@@ -139,6 +146,12 @@ def from_cell(value: Any) -> Any:
     """The list or object that a string spells out, as JSON or as pandas writes it. Else the value itself."""
     if not isinstance(value, str) or not value.lstrip().startswith(("[", "{")):
         return value
+    if (
+        len(value) > MAX_RECORD_VALUES
+        and value.rstrip().endswith(("]", "}"))
+        and QUOTED.sub("", value).count(",") > MAX_RECORD_VALUES
+    ):
+        raise BadRecord(TOO_MANY)  # before any of them is built
     try:
         parsed = json.loads(value)
     except RecursionError:

@@ -65,6 +65,7 @@ def test_cells_are_read_as_excel_shows_them_below_a_title(tmp_path):
         book.active.append(row)
     book.active["C4"].number_format = "000"
     book.create_sheet("Empty")
+    book.create_sheet("Notes", 0).append(["Exported in May"])
     book.save(tmp_path / "a.xlsx")
     assert read(tmp_path / "a.xlsx") == [{"text": "12.5", "label": "007"}, {"text": "a\nb", "label": "true"}]
     (tmp_path / "b.xlsx").write_bytes((tmp_path / "a.xlsx").read_bytes()[:-40])
