@@ -36,27 +36,41 @@ def plan(
             help="The free RAM that CPU offload may use, such as 64GiB. By default, this machine's.",
         ),
     ] = None,
+    link: Annotated[
+        str,
+        typer.Option(
+            metavar="SIZE",
+            help="The bytes a second between the workers: 3GB in a PCIe 3 x4 slot, or 100MB for gigabit "
+            "Ethernet. A run measures it.",
+        ),
+    ] = "3GB",
     as_json: Annotated[bool, typer.Option("--json", help="Print the plan as JSON.")] = False,
 ) -> None:
     """Estimate whether a job fits in memory, and with which settings.
 
-    It considers smaller micro-batches, gradient checkpointing, sharding and
-    CPU offload. It needs no GPU and loads no weights. It exits with status 1
-    if the job cannot fit.
+    It considers smaller micro-batches, gradient checkpointing, pipeline stages,
+    sharding and CPU offload. It needs no GPU and loads no weights. It exits
+    with status 1 if the job cannot fit.
     """
     from mpt.config import load_config
 
     gpus = [_size("--device", each) for each in device or []]
     host_bytes = _size("--host-memory", host_memory) if host_memory else None
+    link_speed = _size("--link", link)
     loaded = load_config(config, overrides or [])
+    _say("Importing torch")
 
     from mpt.memory.forecast import forecast
     from mpt_cli.views.plan import print_json, print_plan
 
     with contextlib.redirect_stdout(sys.stderr):  # users' code may print as it builds
-        found = forecast(loaded, gpus, host_bytes)
+        found = forecast(loaded, gpus, host_bytes, link_speed, _say)
     (print_json if as_json else print_plan)(found)
     raise typer.Exit(0 if found.decision.fits else 1)
+
+
+def _say(phase: str) -> None:
+    print(f"{phase}...", file=sys.stderr, flush=True)
 
 
 def _size(flag: str, given: str) -> int:

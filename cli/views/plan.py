@@ -7,7 +7,7 @@ from dataclasses import asdict
 from rich.console import RenderableType
 
 from mpt.memory.forecast import Forecast
-from mpt.memory.planner.inputs import Device
+from mpt.memory.planner.inputs import PlannedDevice
 from mpt.runs import units
 from mpt.worker.memory_plan import WorkerMemory
 from mpt_cli.views.terminal import facts, make_console, show, table, text
@@ -27,6 +27,7 @@ def print_json(forecast: Forecast) -> None:
         "parameters": forecast.parameters,
         "trainable_parameters": forecast.trainable_parameters,
         "summary": decision.summary,
+        "timing": decision.timing,
         "suggestions": decision.suggestions,
         "caveats": decision.caveats,
     }
@@ -45,17 +46,20 @@ def _plan(forecast: Forecast) -> Iterator[RenderableType]:
         ]
     )
     yield ""
-    header = ["device", "precision", "memory", "estimated peak", "state", "micro-batch"]
+    header = ["device", "precision", "memory", "estimated peak", "blocks", "state", "micro-batch"]
     yield table(header, map(_row, forecast.devices, plan.workers), left=2)
     if words := "\n".join(filter(None, [decision.message, *decision.caveats])):
         yield text(f"\n{words}")
+    if decision.timing:
+        yield text("These times assume the devices' speeds. A run measures them, and the link's.", "dim")
 
 
-def _row(device: Device, worker: WorkerMemory) -> list[str]:
+def _row(device: PlannedDevice, worker: WorkerMemory) -> list[str]:
     known = [device.name, "half" if device.half else "fp32", units.memory(worker.memory_bytes)]
     if not worker.used:
-        return [*known, "left out", units.UNKNOWN, units.UNKNOWN]
+        return [*known, "left out", *[units.UNKNOWN] * 3]
     tokens = worker.micro_batch_tokens
     samples = units.plural(worker.micro_batch_size, "sample") if worker.micro_batch_size else "all"
     size = units.plural(tokens, "token") if tokens else samples
-    return [*known, units.memory(worker.peak_bytes), units.percent(worker.state_share), size]
+    blocks = f"{worker.blocks}" + (f" ({worker.streamed_blocks} streamed)" if worker.streamed_blocks else "")
+    return [*known, units.memory(worker.peak_bytes), blocks, units.percent(worker.state_share), size]

@@ -36,6 +36,11 @@ def is_named(config: "Config", mode: Mode) -> bool:
     return _asked_for(config)[:1] == [mode] or config.distributed.sharding == mode[0] != "none"
 
 
+def mode_name(mode: Mode) -> str:
+    sharding, offload = mode
+    return f"sharding: {sharding}" if offload == "none" else f"offload: {offload}"
+
+
 def sharding_conflicts(config: "Config") -> Iterator[Conflict]:
     section, asked = config.distributed, _asked_for(config)
     if section.counts_blocks and not asked:

@@ -1,4 +1,4 @@
-"""Holding a worker to its `memory`, so that taking more fails as it does on a full GPU."""
+"""Holding a CPU worker to its `memory`, so that taking more fails as it does on a full GPU."""
 
 import contextlib
 import resource
@@ -6,17 +6,9 @@ import sys
 from collections.abc import Iterator
 
 import psutil
-import torch
 
 # For what becomes resident without being allocated: the pages of kernels that run for the first time.
 _UNALLOCATED_BYTES = 2**24
-
-
-def cap_allocator(device: torch.device, memory_bytes: int) -> None:
-    """Limit torch's allocator on a GPU. A lower limit that is already in force stays."""
-    fraction = memory_bytes / torch.cuda.get_device_properties(device).total_memory
-    if fraction < torch.cuda.get_per_process_memory_fraction(device):
-        torch.cuda.set_per_process_memory_fraction(fraction, device)
 
 
 @contextlib.contextmanager

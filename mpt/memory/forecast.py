@@ -2,7 +2,7 @@
 
 import contextlib
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,56 +15,68 @@ from mpt.data.pretrained import Pretrained, find_pretrained
 from mpt.data.records.kinds import Kind
 from mpt.data.records.labels import LabelIndex
 from mpt.devices.discovery import discover
-from mpt.devices.local import describe
+from mpt.devices.kinds import is_host, is_wsl
+from mpt.devices.local import device_for
 from mpt.devices.support import gpu_native_precisions
 from mpt.errors import InputError
 from mpt.launch.placement import choose_devices, place_workers
 from mpt.memory import devices as sizes
-from mpt.memory.job import plan_job
+from mpt.memory.job import PlanningJob
 from mpt.memory.model_size import held_bytes
 from mpt.memory.planner.decision import Decision
-from mpt.memory.planner.inputs import Device, TokenLengths
+from mpt.memory.planner.inputs import PCIE_3_X4, PlannedDevice
 from mpt.memory.samples import batches_of, lengths_of, longest_batches, smallest_pass, token_lengths
 from mpt.models.meta import build_on_meta
+from mpt.models.quantize import with_quantization
 from mpt.models.spec import ModelSpec
 from mpt.tasks.build import build_data
 from mpt.tasks.table import TASKS, choose_task
-from mpt.tasks.task import DEFAULT_LENGTH, Task
+from mpt.tasks.task import DEFAULT_LENGTH
 
 
 @dataclass(frozen=True)
 class Forecast:
     decision: Decision
-    devices: list[Device]
+    devices: list[PlannedDevice]
     parameters: int
     trainable_parameters: int
 
 
 @dataclass(frozen=True)
 class _Sketch:
-    """As much of a job as planning needs."""
-
-    model: nn.Module
-    task: Task
+    job: PlanningJob
     batches: dict[int, Any]
-    lengths: TokenLengths | None
     caveats: list[str]
 
 
-def forecast(config: Config, gpus: Sequence[int] = (), host_bytes: int | None = None) -> Forecast:
-    """Plan for GPUs of these sizes, as `workers: auto` would use them, or else for the config's workers."""
+def forecast(
+    config: Config,
+    gpus: Sequence[int] = (),
+    host_bytes: int | None = None,
+    link_speed: float = PCIE_3_X4,
+    say: Callable[[str], None] = lambda _: None,
+) -> Forecast:
+    """Plan for GPUs of these sizes, as `workers: auto` would use them, or else for the config's workers.
+
+    `say` is told of each phase as it begins.
+    """
     with contextlib.chdir(config.workdir):
+        say("Reading the data, and building the model without its weights")
         pretrained = find_pretrained(config)
         sketch = (
             _from_lengths(config, pretrained)
             if pretrained and _lacks_tokens(config, pretrained)
             else _from_data(config)
         )
+        config = with_quantization(config, sketch.job.model)
         host_bytes = host_bytes or sizes.free_host_memory()
-        built = _built_bytes(config, sketch.model)
+        built = _built_bytes(config, sketch.job.model)
         devices = _described(config, gpus, host_bytes) if gpus else _configured(config, host_bytes, built)
-        decision = plan_job(config, sketch.model, sketch.task, sketch.batches, sketch.lengths, devices)
-    parameters = list(sketch.model.parameters())
+        devices = [_on_slot(device, link_speed) for device in devices]
+        decision = dataclasses.replace(sketch.job, config=config).plan(
+            devices, link_speed, sketch.batches, say
+        )
+    parameters = list(sketch.job.model.parameters())
     return Forecast(
         dataclasses.replace(decision, caveats=[*sketch.caveats, *decision.caveats]),
         devices,
@@ -73,8 +85,14 @@ def forecast(config: Config, gpus: Sequence[int] = (), host_bytes: int | None = 
     )
 
 
+def _on_slot(device: PlannedDevice, link_speed: float) -> PlannedDevice:
+    """Give a card the link's speed to its host, unless the link is slower than a slot, as a network is."""
+    upload = max(link_speed, device.speeds.upload)
+    return dataclasses.replace(device, speeds=dataclasses.replace(device.speeds, upload=upload))
+
+
 def _built_bytes(config: Config, model: nn.Module) -> int:
-    """The least that a CPU worker will hold of the model. Files that it converts come on top."""
+    """Return the least that a CPU worker will hold of the model. Files that it converts come on top."""
     if config.model.hf is None:
         return held_bytes(model)
     return sum(each.nbytes for each in model.parameters() if each.requires_grad and config.model.init_from)
@@ -85,11 +103,11 @@ def _from_data(config: Config) -> _Sketch:
     sources = [data.train] if data.val is None else [data.train, data.val]
     model = build_on_meta(config, data.task.model_spec(sources), data.pretrained)
     batches = longest_batches(data.train, smallest_pass(config, model), config.train.batch_size)
-    return _Sketch(model, data.task, batches, token_lengths(config, data.train), [])
+    return _Sketch(PlanningJob(config, model, data.task, token_lengths(config, data.train)), batches, [])
 
 
 def _lacks_tokens(config: Config, pretrained: Pretrained) -> bool:
-    """Whether this is text that there is no tokenizer for."""
+    """Return whether this is text that there is no tokenizer for."""
     if not isinstance(config.data.train, FileSource) or not hasattr(
         pretrained.config.get_text_config(), "vocab_size"
     ):
@@ -101,7 +119,7 @@ def _lacks_tokens(config: Config, pretrained: Pretrained) -> bool:
 
 
 def _from_lengths(config: Config, pretrained: Pretrained) -> _Sketch:
-    """Samples of `max_length` tokens that all count."""
+    """Sketch the job with samples of `max_length` tokens that all count."""
     causal = TASKS["causal-lm"].refusal(pretrained) is None
     kind: Kind = "text" if causal else "completion" if pretrained.config.is_encoder_decoder else "labelled"
     labels = LabelIndex(config, pretrained.class_names)
@@ -121,10 +139,10 @@ def _from_lengths(config: Config, pretrained: Pretrained) -> _Sketch:
     caveat = (
         f"The model has no tokenizer, so the data was not read, and samples count as {length:,} tokens long."
     )
-    return _Sketch(model, task, batches, lengths_of(config, length, length), [caveat])
+    return _Sketch(PlanningJob(config, model, task, lengths_of(config, length, length)), batches, [caveat])
 
 
-def _described(config: Config, gpus: Sequence[int], host_bytes: int) -> list[Device]:
+def _described(config: Config, gpus: Sequence[int], host_bytes: int) -> list[PlannedDevice]:
     section = config.distributed.model_copy(update={"workers": "auto"})
     config = config.model_copy(update={"distributed": section})
     specs = place_workers(config, devices=[f"cuda:{index}" for index in range(len(gpus))])
@@ -136,29 +154,29 @@ def _described(config: Config, gpus: Sequence[int], host_bytes: int) -> list[Dev
             free_bytes=size,
             overhead_bytes=sizes.CUDA_CONTEXT_BYTES + sizes.CUDA_WORKSPACE_BYTES,
             native_half=True,
+            speeds=sizes.assumed_speeds(on_host=False),
             host_bytes=host_bytes,
         )
         for spec, size in zip(specs, gpus, strict=True)
     ]
 
 
-def _configured(config: Config, host_bytes: int, built_bytes: int) -> list[Device]:
-    """A GPU whose `memory` is given need not be here."""
+def _configured(config: Config, host_bytes: int, built_bytes: int) -> list[PlannedDevice]:
+    """Describe the config's workers. A GPU whose `memory` is given need not be here."""
     workers = config.distributed.workers
-    sized = isinstance(workers, list) and all(each.memory or each.device == "cpu" for each in workers)
+    sized = isinstance(workers, list) and all(each.memory or is_host(each.device) for each in workers)
     names = (
         [each.device for each in workers]
         if isinstance(workers, list) and sized
         else choose_devices(config)[0]
     )
-    inventory = discover() if set(names) != {"cpu"} else None
+    inventory = None if all(map(is_host, names)) else discover()
     present = {gpu.device: gpu for gpu in inventory.gpus} if inventory else {}
     devices = []
     for rank, spec in enumerate(place_workers(config, devices=names)):
-        sharers = names.count(spec.device)
-        if spec.device == "cpu":
-            cpu = describe(torch.device("cpu"))
-            free, half = host_bytes, cpu.native_bf16 or cpu.native_fp16
+        sharers, on_host = names.count(spec.device), is_host(spec.device)
+        if on_host:
+            free, half = host_bytes, bool(device_for(spec.device).native_halves())
             overhead = sizes.cpu_overhead(psutil.Process().memory_info().rss)
         else:
             gpu = present.get(spec.device)
@@ -173,6 +191,9 @@ def _configured(config: Config, host_bytes: int, built_bytes: int) -> list[Devic
                 free_bytes=free // sharers,
                 overhead_bytes=overhead,
                 native_half=half,
+                speeds=sizes.assumed_speeds(on_host, spec.threads if on_host else None),
+                fragments=not on_host and is_wsl(),
+                maps_files=config.model.hf is not None,
                 host_bytes=host_bytes,
                 built_bytes=built_bytes,
                 cpu_neighbours=sharers,

@@ -4,55 +4,60 @@ import itertools
 from collections.abc import Iterable
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from mpt.config import Config
+from mpt.memory.data_flow import Behaviour
 from mpt.memory.planner.inputs import QUANTIZED_BYTES, ModelSize, Weights
 from mpt.models.mapped import is_mapped
-from mpt.models.quantize import linear_layers
-from mpt.precision.modules import fp32_parameters, repeated_blocks
+from mpt.models.quantize import linear_layers, marked_layers, quantization_of
+from mpt.precision.modules import fp32_parameters, outermost, repeated_blocks
 
 
-def measure_size(config: Config, model: nn.Module) -> ModelSize:
-    """`model` may be on the meta device. It is not quantized yet, whatever `model.quantize` says."""
+def measure_size(config: Config, model: nn.Module, seen: Behaviour) -> ModelSize:
+    """Count a model, which may be on the meta device. Its layers are at most marked for quantizing."""
     parameters = dict(model.named_parameters())
     kept = fp32_parameters(model, config.precision.fp32_modules)
     always_fp32 = {each for name, each in parameters.items() if name in kept}
     layers = linear_layers(model, config.precision.fp32_modules) if config.model.hf else {}
-    linear = {layer.weight for layer in layers.values()}
-    quantize = config.model.quantize
-    quantized = {each for each in linear if quantize and not each.requires_grad}
+    quantizable = {layer.weight for layer in layers.values()}
+    quantize, quantized = quantization_of(model), {layer.weight for layer in marked_layers(model).values()}
 
-    def count(members: Iterable[nn.Parameter], fixed: float = 0) -> Weights:
-        trainable = frozen = 0
-        for each in members:
-            if each.requires_grad:
+    def count(tensors: Iterable[Tensor]) -> Weights:
+        trainable = frozen = shrinkable = 0
+        fixed = 0.0
+        for each in tensors:
+            shrinkable += each.numel() if each in quantizable and not quantize else 0
+            if not isinstance(each, nn.Parameter) or not each.is_floating_point():
+                fixed += each.nbytes
+            elif each.requires_grad:
                 trainable += each.numel()
             elif quantize and each in quantized:
                 fixed += each.numel() * QUANTIZED_BYTES[quantize]
             elif each in always_fp32:
                 fixed += 4 * each.numel()
-            elif each.is_floating_point():
-                frozen += each.numel()
             else:
-                fixed += each.nbytes
-        return Weights(trainable=trainable, frozen=frozen, fixed_bytes=round(fixed))
+                frozen += each.numel()
+        return Weights(trainable=trainable, frozen=frozen, fixed_bytes=round(fixed), quantizable=shrinkable)
 
-    blocks = [set(block.parameters()) for block in repeated_blocks(model)]
-    # A quantized layer is widened while it computes.
-    widened = 4 * max((each.numel() for each in quantized), default=0)
+    whole = {*parameters.values(), *model.buffers()}
+    blocks = [{*block.parameters(), *block.buffers()} for block in outermost(repeated_blocks(model))]
+    outside = whole.difference(*blocks)
     return ModelSize(
-        whole=count(parameters.values(), widened + sum(buffer.nbytes for buffer in model.buffers())),
-        block=max(map(count, blocks), key=lambda each: 2 * each.trainable + each.frozen, default=Weights()),
-        outside_blocks=count(set(parameters.values()).difference(*blocks)),
+        whole=count(whole),
+        blocks=tuple(map(count, blocks)),
+        outside_blocks=count(outside),
+        before=count(outside - {parameters.get(name) for name in seen.after}),
+        after=count(outside - {parameters.get(name) for name in seen.before}),
         tensors=tuple(each.numel() for each in parameters.values() if each.requires_grad),
-        has_blocks=bool(blocks),
-        quantizable=0 if quantize else sum(each.numel() for each in linear),
+        largest_quantizable=max((each.numel() for each in quantized or quantizable), default=0),
+        quantized=bool(quantized),
+        idle_blocks=seen.idle_blocks,
     )
 
 
 def held_bytes(model: nn.Module) -> int:
-    """What the model takes of its process's own memory, or would take if it were not on the meta device."""
+    """Return what the model takes of its process's own memory, or would take if it were not on `meta`."""
     tensors = itertools.chain(model.parameters(), model.buffers())
     held = {
         each.untyped_storage() for each in tensors if each.layout == torch.strided and not is_mapped(each)

@@ -16,7 +16,7 @@ MOST_BYTES = 2**23  # no batch is fetched after one this large; a pass is linear
 
 
 def longest_batches(source: Source, least: int, batch_size: int) -> dict[int, Any]:
-    """Batches of the longest sample where lengths are known, and of the first samples otherwise."""
+    """Return batches of the longest sample where lengths are known, and else of the first samples."""
 
     def fetch(count: int) -> Any:
         if source.lengths is not None:
@@ -27,7 +27,7 @@ def longest_batches(source: Source, least: int, batch_size: int) -> dict[int, An
 
 
 def batches_of(fetch: Callable[[int], Any], least: int, batch_size: int) -> dict[int, Any]:
-    """By size, from `least` samples up to a whole batch."""
+    """Return batches by size, from `least` samples up to a whole batch."""
     batches = {least: fetch(least)}
     while (size := max(batches)) < batch_size and (
         len(batches) < 2 or batch_bytes(batches[size]) < MOST_BYTES
@@ -38,7 +38,7 @@ def batches_of(fetch: Callable[[int], Any], least: int, batch_size: int) -> dict
 
 
 def token_lengths(config: Config, source: Source) -> TokenLengths | None:
-    """None unless passes are cut by tokens, and every sample's are known without loading it."""
+    """Return the lengths, if passes are cut by tokens and every sample's are known without loading it."""
     if source.lengths is not None:
         return lengths_of(config, int(source.lengths.max()), float(source.lengths.mean()))
     window = source.tokens_per_sample
@@ -57,13 +57,13 @@ def batch_bytes(batch: Any) -> int:
 
 
 def smallest_pass(config: Config, model: nn.Module) -> int:
-    """The fewest samples in one pass: BatchNorm needs two."""
+    """Return the fewest samples in one pass: BatchNorm needs two."""
     if config.train.min_micro_batch_size != "auto":
         return config.train.min_micro_batch_size
     return 2 if has_batch_norm(model) else 1
 
 
 def has_batch_norm(model: nn.Module) -> bool:
-    """Whether a layer normalises by its pass's statistics, as one that is kept in eval mode does not."""
+    """Return whether a layer normalises by its pass's statistics, as one kept in eval mode does not."""
     norms = (module for module in model.modules() if isinstance(module, nn.modules.batchnorm._BatchNorm))
     return any(norm.training or not model.training or not norm.track_running_stats for norm in norms)

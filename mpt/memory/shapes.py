@@ -5,8 +5,9 @@ neither fault, but takes seconds over one pass of a language model, and a plan n
 """
 
 import copy
+import math
 import weakref
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -22,6 +23,8 @@ REAL_ELEMENTS = 2**22
 _aten = torch.ops.aten
 _CONVOLUTIONS = (_aten.convolution.default, _aten.convolution_backward.default)
 _INDEXING = (_aten.index.Tensor, _aten.index_put.default, _aten.index_put_.default)
+# The place of a matrix product's first factor among the operator's arguments.
+_PRODUCTS = {"mm": 0, "bmm": 0, "_grouped_mm": 0, "addmm": 1, "addmm_": 1, "baddbmm": 1}
 _NEEDS_DATA = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
 
 
@@ -29,6 +32,7 @@ class ShapeTensor(Tensor):
     """A meta tensor that claims to be on the CPU. It computes only inside an `AllocationCounter`."""
 
     meta: Tensor
+    was_replaced = False  # by an assignment to `data`
     __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
 
     @staticmethod
@@ -44,6 +48,14 @@ class ShapeTensor(Tensor):
         tensor.meta = meta
         return tensor
 
+    @property
+    def data(self) -> Tensor:
+        return self.detach()
+
+    @data.setter
+    def data(self, _: Tensor) -> None:
+        self.was_replaced = True
+
     def __repr__(self) -> str:  # type: ignore[override]
         return f"ShapeTensor({tuple(self.shape)}, {self.dtype})"
 
@@ -55,7 +67,7 @@ class ShapeTensor(Tensor):
 
 
 class AllocationCounter(EagerMode):
-    """Follows the bytes of the tensors that are created inside it and are still alive.
+    """Follows the bytes of the tensors that are created inside it and are still alive, and their flops.
 
     An operation on a `ShapeTensor` gives another. Code that asks for the value of one gets 1, or False,
     and as a mask it selects everything.
@@ -63,8 +75,9 @@ class AllocationCounter(EagerMode):
 
     def __init__(self) -> None:
         super().__init__()
-        self.peak = 0
-        self._live = 0
+        self.peak = self.live = self._high = 0
+        self.flops = 0.0
+        self.watcher: Callable[[Any, Sequence[Any], dict[str, Any], Any], None] | None = None
         self._layouts: dict[Hashable, Any] = {}  # of results; a model's blocks repeat the same few calls
 
     def __torch_dispatch__(
@@ -76,23 +89,33 @@ class AllocationCounter(EagerMode):
                 return func(*args, **kwargs)
             return _map(ShapeTensor, func(*_map(_meta, args), **kwargs))
         if func._schema.is_mutable:
-            return _run_in_place(func, args, kwargs) if types else func(*args, **kwargs)
-        result = self._run_on_shapes(func, args, kwargs) if types else self._run_if_small(func, args, kwargs)
-        _map(self._count, result)
+            result = _run_in_place(func, args, kwargs) if types else func(*args, **kwargs)
+        else:
+            result = (self._run_on_shapes if types else self._run_if_small)(func, args, kwargs)
+            _map(self._count, result)
+        self.flops += _flops(func.overloadpacket.__name__, args, result)
+        if self.watcher:
+            self.watcher(func, args, kwargs, result)
         if func is _aten.add.Tensor and not torch.is_grad_enabled():
             return result  # autograd sums two gradients in place, unless they are of a subclass
         # oneDNN and cuDNN copy a convolution's operands into a layout of their own.
         workspace = _total_bytes([args, result]) if func in _CONVOLUTIONS else 0
-        self.peak = max(self.peak, self._live + workspace)
+        self._high = max(self._high, self.live + workspace)
+        self.peak = max(self.peak, self._high)
         return result
 
+    def take_high(self) -> int:
+        """Return the most bytes that were live since the last call."""
+        high, self._high = max(self._high, self.live), self.live
+        return high
+
     def _count(self, tensor: Tensor) -> None:
-        storage = (tensor.meta if isinstance(tensor, ShapeTensor) else tensor).untyped_storage()
-        self._live += storage.nbytes()
+        storage = storage_of(tensor)
+        self.live += storage.nbytes()
         weakref.finalize(storage, self._release, storage.nbytes())
 
     def _release(self, size: int) -> None:
-        self._live -= size
+        self.live -= size
 
     def _run_on_shapes(self, func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         if func is _aten._local_scalar_dense.default:
@@ -121,16 +144,44 @@ class AllocationCounter(EagerMode):
         return func(*args, **kwargs)
 
 
-def without_data(model: nn.Module, dtype_of: Callable[[str, Tensor], torch.dtype]) -> nn.Module:
-    """A copy of a model, real or on the meta device, whose parameters are `ShapeTensor`s of given types."""
+def storage_of(tensor: Tensor) -> torch.UntypedStorage:
+    return (tensor.meta if isinstance(tensor, ShapeTensor) else tensor).untyped_storage()
+
+
+def without_data(
+    model: nn.Module, dtype_of: Callable[[Tensor], torch.dtype], twins: Mapping[nn.Module, nn.Module]
+) -> nn.Module:
+    """Copy a model, real or on the meta device, with `ShapeTensor`s of given types for its parameters.
+
+    A block that is a key of `twins` is not copied: it shares the insides of the copy of its value.
+    """
     replaced: dict[int, Any] = {}
-    for name, parameter in model.named_parameters():
-        shape = _empty(parameter.shape, dtype_of(name, parameter))
-        replaced[id(parameter)] = nn.Parameter(shape, parameter.requires_grad)
-    for buffer in model.buffers():
-        if buffer.is_meta or buffer.numel() > REAL_ELEMENTS:
-            replaced[id(buffer)] = _empty(buffer.shape, buffer.dtype)
+    for _, module in model.named_modules(memo=set(twins)):
+        for parameter in module.parameters(recurse=False):
+            shape = _empty(parameter.shape, dtype_of(parameter))
+            replaced[id(parameter)] = nn.Parameter(shape, parameter.requires_grad)
+        for buffer in module.buffers(recurse=False):
+            if buffer.is_meta or buffer.numel() > REAL_ELEMENTS:
+                replaced[id(buffer)] = _empty(buffer.shape, buffer.dtype)
+    for block, original in twins.items():
+        replaced.setdefault(id(block), copy.copy(copy.deepcopy(original, replaced)))
     return copy.deepcopy(model, replaced)
+
+
+def _flops(name: str, args: Sequence[Any], result: Any) -> float:
+    """Return the arithmetic of a product, a convolution or causal attention. All else counts as none."""
+    if name in _PRODUCTS:
+        first, second = args[_PRODUCTS[name] :][:2]
+        return 2 * first.numel() * second.shape[-1]
+    if name == "convolution":
+        return 2 * result.numel() * math.prod(args[1].shape[1:])
+    if name == "convolution_backward":
+        return 2 * args[0].numel() * math.prod(args[2].shape[1:]) * sum(args[-1][:2])
+    if name.startswith("_scaled_dot_product"):
+        backward = name.endswith("backward")
+        queries, keys = args[backward:][:2]
+        return (5 if backward else 2) * queries.numel() * keys.shape[-2]
+    return 0
 
 
 def _run_in_place(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:

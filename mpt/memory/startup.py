@@ -1,36 +1,42 @@
 """Planning a run's memory before the model is placed, and asking for a step down if the plan was wrong."""
 
 import contextlib
+import os
 import socket
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
-import psutil
-import torch
 from torch import nn
 
 from mpt.config import Config
 from mpt.devices.errors import OutOfMemory
-from mpt.devices.heap import release_free_memory
-from mpt.devices.local import describe, is_out_of_memory, peak_resident_bytes
+from mpt.devices.kinds import is_host
+from mpt.devices.local import device_for, is_out_of_memory
+from mpt.distributed.backend import Backend
 from mpt.distributed.event_queue import EventQueue
 from mpt.distributed.group import Group
 from mpt.errors import InputError
 from mpt.memory import devices as sizes
-from mpt.memory.caps import cap_allocator
 from mpt.memory.isolated import in_child
-from mpt.memory.job import plan_job, plan_without_tracing, roomy_job
+from mpt.memory.job import PlanningJob
 from mpt.memory.model_size import held_bytes
+from mpt.memory.obstacles import STAGES, STREAMING
+from mpt.memory.planner.choice import needs_timing, untraced_plan
 from mpt.memory.planner.decision import Decision
-from mpt.memory.planner.inputs import Device, requiring_first_host
-from mpt.memory.samples import longest_batches, smallest_pass, token_lengths
-from mpt.models.mapped import releasing_files, unmap_read_pages
+from mpt.memory.planner.inputs import Obstacle, PlannedDevice, Workload, requiring_first_host
+from mpt.memory.samples import longest_batches, token_lengths
+from mpt.memory.speeds import measure_link, measure_speeds, without_noise
+from mpt.models.mapped import is_mapped, releasing_files, unmap_read_pages
+from mpt.models.quantize import with_quantization
 from mpt.runs.events import Note
 from mpt.tasks.build import Data
 from mpt.worker.job import WorkerSpec
 from mpt.worker.memory_plan import MemoryPlan, WorkerMemory
 from mpt.worker.retry import MemoryRetry, RetryNeeded
+
+AWAITING_ENGINES = (Obstacle("this release cannot run it", STAGES + STREAMING),)
+_TIMING_SHARE = 1 / 32  # of a worker's memory beyond its overhead, which the tensors of a timing may take
 
 
 def plan_memory(
@@ -43,13 +49,20 @@ def plan_memory(
     *,
     local_workers: Sequence[WorkerSpec],
     retries: Sequence[MemoryRetry],
+    backend: Backend | None = None,
 ) -> MemoryPlan:
     """Agree on a plan that uses every worker. One that leaves a worker out raises `RetryNeeded`."""
-    if spec.memory_bytes and spec.device != "cpu":
-        cap_allocator(torch.device(spec.device), spec.memory_bytes)
+    config = with_quantization(config, model)
+    if spec.memory_bytes:
+        device_for(spec.device).limit_memory(spec.memory_bytes)
     specs, found = zip(*group.gather((spec, _own_device(config, spec, model, local_workers))), strict=True)
     devices, capped = requiring_first_host(_named(found)), any(each.memory_bytes for each in specs)
-    decision = group.broadcast(_decide(config, model, data, devices, capped) if group.rank == 0 else None)
+    job = PlanningJob(config, model, data.task, token_lengths(config, data.train), AWAITING_ENGINES)
+    workload = job.without_activations(devices)
+    if group.broadcast(needs_timing(workload, devices)):
+        devices, link_speed = _timed(devices, spec, group, backend.handle if backend else group.handle)
+        workload = replace(workload, link_speed=link_speed)
+    decision = group.broadcast(_decide(job, data, workload, devices, capped) if group.rank == 0 else None)
     assert decision is not None
     if not decision.fits:
         if failures := [retry.message for retry in retries if retry.failed]:
@@ -90,43 +103,52 @@ def replan_on_out_of_memory(plan: MemoryPlan, spec: WorkerSpec, rank: int) -> It
 
 
 def releasing_files_if_capped(spec: WorkerSpec, model: nn.Module) -> contextlib.AbstractContextManager[None]:
-    """For the code that reads and places the weights. A CPU worker's cap counts the pages of their files."""
-    capped = spec.device == "cpu" and spec.memory_bytes is not None
+    """Return a context for reading the weights, since a CPU worker's cap counts the pages of their files."""
+    capped = is_host(spec.device) and spec.memory_bytes is not None
     return releasing_files(model.parameters()) if capped else contextlib.nullcontext()
 
 
 def _decide(
-    config: Config, model: nn.Module, data: Data, devices: Sequence[Device], capped: bool
+    job: PlanningJob, data: Data, untraced: Workload, devices: Sequence[PlannedDevice], capped: bool
 ) -> Decision:
-    if not capped and (plan := roomy_job(config, model, devices)):
+    if not capped and (plan := untraced_plan(untraced, devices)):
         return Decision(True, plan)
-    least, lengths = smallest_pass(config, model), token_lengths(config, data.train)
-    batches = longest_batches(data.train, least, config.train.batch_size)
+    batches = longest_batches(data.train, untraced.min_micro_batch_size, untraced.batch_size)
     try:
         # A traced pass runs the user's code, on tensors that must not end up in any cache of theirs.
-        return in_child(lambda: plan_job(config, model, data.task, batches, lengths, devices))
+        return in_child(lambda: job.plan(devices, untraced.link_speed, batches))
     except ChildProcessError as error:
-        return plan_without_tracing(config, model, least, devices, str(error))
+        return job.plan_untraced(devices, untraced.link_speed, str(error))
+
+
+def _timed(
+    devices: Sequence[PlannedDevice], spec: WorkerSpec, group: Group, handle: object
+) -> tuple[list[PlannedDevice], float]:
+    """Return the devices with their measured speeds, and the link's. All workers call it alike."""
+    own, device = devices[group.rank], device_for(spec.device)
+    room = max(2**20, int(_TIMING_SHARE * (own.memory_bytes - own.overhead_bytes)))
+    speeds = without_noise(group.gather(measure_speeds(device, own.half, spec.slowdown, room)))
+    link_speed = measure_link(device, group, handle, room) if group.size > 1 else Workload.link_speed
+    device.release_memory()
+    return [replace(each, speeds=timed) for each, timed in zip(devices, speeds, strict=True)], link_speed
 
 
 def _own_device(
     config: Config, spec: WorkerSpec, model: nn.Module, local_workers: Sequence[WorkerSpec]
-) -> Device:
-    device = torch.device(spec.device)
-    hardware, sharers = describe(device), sum(other.device == spec.device for other in local_workers)
-    host_bytes, speed, built = sizes.free_host_memory(), spec.threads, held_bytes(model)
-    if device.type == "cpu":
-        release_free_memory()
+) -> PlannedDevice:
+    device, sharers = device_for(spec.device), sum(other.device == spec.device for other in local_workers)
+    host_bytes, built = sizes.free_host_memory(), held_bytes(model)
+    if device.is_host:
+        device.release_memory()
         unmap_read_pages(model.parameters())
-        resident = psutil.Process().memory_info().rss
-        free, overhead = host_bytes // sharers + resident, sizes.cpu_overhead(resident - built)
+        free, (resident, peak) = device.free_memory(sharers), device.used_memory()
+        overhead = sizes.cpu_overhead(resident - built)
         if spec.memory_bytes:  # the peak includes the files that were read into the model
-            built = max(built, peak_resident_bytes() - overhead)
+            built = max(built, peak - overhead)
     else:
-        free = torch.cuda.mem_get_info(device)[0] // sharers + torch.cuda.memory_reserved(device)
-        overhead = sizes.CUDA_WORKSPACE_BYTES
-        speed = torch.cuda.get_device_properties(device).multi_processor_count
+        free, overhead = device.free_memory(sharers), sizes.CUDA_WORKSPACE_BYTES
         spec = spec.model_copy(update={"memory_bytes": min(spec.memory_bytes or free, free)})
+    settings = " ".join(value for name, value in os.environ.items() if name.endswith("_ALLOC_CONF"))
     return sizes.planned_device(
         config,
         spec,
@@ -134,15 +156,17 @@ def _own_device(
         free_bytes=free,
         overhead_bytes=overhead,
         built_bytes=built,
-        native_half=hardware.native_bf16 or hardware.native_fp16,
+        native_half=bool(device.native_halves()),
         host_bytes=host_bytes,
         cpu_neighbours=sharers,
-        speed=speed,
+        speeds=sizes.assumed_speeds(device.is_host, device.compute_units()),
+        fragments=not device.is_host and "expandable_segments:True" not in settings,
+        maps_files=all(is_mapped(p) for p in model.parameters() if p.ndim > 1 and not p.requires_grad),
         host=f"{socket.gethostname()}/{spec.id.partition('.')[0]}",
     )
 
 
-def _named(devices: Sequence[Device]) -> list[Device]:
+def _named(devices: Sequence[PlannedDevice]) -> list[PlannedDevice]:
     """Name each worker so that it can be told from the others."""
     names = Counter(device.name for device in devices)
     return [

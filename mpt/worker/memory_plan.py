@@ -61,6 +61,7 @@ class MemoryPlan:
     traced: bool = True  # false where there is so much room that the peaks leave activations out
     host_bytes: int = 0  # what `offload` keeps in host memory, on all hosts together
     step_bytes: int = 0  # what crosses between the workers in a step
+    step_seconds: float = 0.0  # the planner's estimate, where it made one
 
     def role(self, rank: int) -> Role:
         worker = self.workers[rank]

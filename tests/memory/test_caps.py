@@ -5,9 +5,9 @@ import psutil
 import pytest
 import torch
 
-from mpt.devices.local import is_out_of_memory
+from mpt.devices.local import device_for, is_out_of_memory
 from mpt.errors import InputError
-from mpt.memory.caps import cap_allocator, resident_limit
+from mpt.memory.caps import resident_limit
 from mpt.memory.isolated import in_child
 
 MIB = 2**20
@@ -37,7 +37,7 @@ def test_an_allocation_past_a_gpu_workers_cap_fails():
     device = torch.device("cuda:0")
     torch.cuda.empty_cache()
     try:
-        cap_allocator(device, torch.cuda.memory_reserved(device) + 200 * MIB)
+        device_for(device).limit_memory(torch.cuda.memory_reserved(device) + 200 * MIB)
         assert [can_allocate(size * MIB, device) for size in (50, 400)] == [True, False]
     finally:
         torch.cuda.set_per_process_memory_fraction(1.0, device)

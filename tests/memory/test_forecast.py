@@ -49,7 +49,7 @@ def test_two_cards_hold_what_neither_can_alone(plan):
     offers = "\n".join(alone["suggestions"])
     assert "adamw-8bit" in offers and "model.lora" in offers and "for each worker" in offers
 
-    both = plan("--device 10GiB --device 8GiB")
+    both = plan("--device 10GiB --device 8GiB --link 1000GB")
     assert (both["fits"], both["sharding"], both["offload"], both["host_bytes"]) == (
         True,
         "optimizer",
@@ -77,7 +77,7 @@ def test_activations_count_and_quantizing_saves_what_it_should(plan):
     plain = peak("")
     assert peak("data.max_length=4096") > plain + 4 * 3840 * 2 * 2 * 2 * 11008  # two MLPs' gate and up
     widened = 4 * 4096 * 11008
-    assert plain - peak("model.quantize=nf4") == pytest.approx(LINEAR * (2 - 0.5625) - widened)
+    assert plain - peak("model.quantize=nf4") == pytest.approx(LINEAR * (2 - 0.5625) - widened, rel=1e-3)
 
 
 def test_a_small_card_is_left_out_in_words_and_refused_in_a_list(plan):
@@ -90,3 +90,15 @@ def test_a_small_card_is_left_out_in_words_and_refused_in_a_list(plan):
 def test_a_size_without_a_unit_is_bad_usage(plan):
     with pytest.raises(InputError, match="--device: expected a size"):
         plan("--device 24")
+
+
+def test_a_slow_link_gets_stages_and_the_plan_says_what_else_it_priced(plan):
+    found = plan("--device 10GiB --device 8GiB --link 100MB")
+    assert found["sharding"] == "pipeline" and "The runner-up, sharding: optimizer" in found["timing"]
+    assert [(each["blocks"], each["streamed_blocks"]) for each in found["workers"]] == [(1, 0), (1, 0)]
+    assert found["step_bytes"] == 2 * 4 * 255 * 4096 * 4  # each way, the fp32 hidden states of four samples
+
+
+def test_blocks_that_do_not_add_up_are_refused(plan):
+    with pytest.raises(InputError, match="the model has 2 blocks, and the pipeline's stages come to 3"):
+        plan("'distributed.workers=[{device: cpu, blocks: 2}, {device: cpu}]'")

@@ -12,6 +12,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import CPUOffloadPolicy, OffloadPolicy, fully_shard
 from torch.utils._pytree import tree_leaves, tree_map_only
 
+from mpt.devices.kinds import is_host
 from mpt.distributed.group import Group, lone_group
 from mpt.distributed.step_stats import Column
 from mpt.engine.clock import Clock
@@ -51,6 +52,11 @@ class FullyShardedModel:
         handle = lone_group() if group.size == 1 else handle or dist.group.WORLD
         self._collectives = BlockCollectives(group, handle, device)
         self._reached_a_block = self._waiting = False
+        self.is_offloaded = offload and not is_host(device)
+        self.frozen = [
+            n for n, p in model.named_parameters() if not p.requires_grad and p.is_floating_point()
+        ]
+        self.changed_frozen: set[str] = set()  # by the job, so that checkpoints hold them
         # FSDP2 cannot cut a single number, so every worker keeps those, and their masters beside the shards.
         self.scalars = {name: p for name, p in model.named_parameters() if p.ndim == 0}
         self._masters = {
@@ -68,6 +74,7 @@ class FullyShardedModel:
         blocks = _separable_blocks(model)
         units = [(unit, self._shard(label, unit, frozen_dtypes, options)) for label, unit in blocks.items()]
         outside = self._shard("the weights outside the blocks", self._root, frozen_dtypes, options)
+        self._outside = outside
         with torch.no_grad():
             self._root(torch.zeros((), device=device))  # FSDP2 finishes its set-up in the root's first call
         self.gathered: dict[str, Tensor] = dict(self.scalars)  # the whole parameters that passes compute with
@@ -117,7 +124,14 @@ class FullyShardedModel:
         for name, whole in weights:
             if name in self._masters:
                 self._masters[name].copy_(self.own_rows(whole))
+                self.changed_frozen |= {name} if name in self.frozen else set()
         self.weights_changed()
+
+    def keep_writes(self) -> None:
+        """Keep what a forward pass wrote to the weights outside the blocks, which are gathered copies."""
+        for name in (*self._outside, *self.scalars):
+            if self.gathered[name].untyped_storage().nbytes():
+                self._masters[name].copy_(self.own_rows(self.gathered[name].detach()))
 
     def zero_grad(self) -> None:
         for parameter in self._sharded.values():

@@ -21,6 +21,7 @@ from mpt.engine.clock import Clock
 from mpt.engine.state.base import NamedTensors
 from mpt.engine.state.fsdp_limits import explaining_errors
 from mpt.engine.state.fsdp_model import FullyShardedModel
+from mpt.engine.state.offload import update_threads, using_threads
 from mpt.engine.state.sharded import ShardedState
 from mpt.errors import MptError
 from mpt.optim.base import Update
@@ -66,6 +67,11 @@ class FullyShardedState(ShardedState):
         self._optimizer = FlatOptimizer(
             section.name, section.options(), groups, layout, weights, torch.zeros_like
         )
+        self._threads = update_threads(config, model.is_offloaded)
+        # Only the user's own code writes to weights. Under LoRA, a run saves its adapters alone.
+        self._keeps_writes = config.step is not None or config.model.target is not None
+        watched = self._keeps_writes and config.model.lora is None
+        self._frozen_marks = {name: self._mark(name) for name in model.frozen if watched}
         self.base_lr = self._optimizer.base_lr
         self._averages = (
             [MovingAverage(w, config.ema.decay, config.ema.every) for w in weights] if config.ema else []
@@ -90,6 +96,8 @@ class FullyShardedState(ShardedState):
     @contextlib.contextmanager
     def accumulating(self, weight: Tensor | float, scale: float, last: bool) -> Iterator[None]:
         self._factor = weight / (self.unit * scale)
+        if self._keeps_writes:
+            self._model.keep_writes()
         with _without_retry(), self._model.backward_pass():
             yield
         self._factor = None
@@ -142,14 +150,16 @@ class FullyShardedState(ShardedState):
         if limit is not None:
             for gradient in gradients:
                 gradient.clamp_(-limit, limit)
-        self._optimizer.step(update, gradients)
+        with using_threads(self._threads):
+            self._optimizer.step(update, gradients)
         self._model.weights_changed()
         self._clock.work(Column.OPTIMIZER)
         self._buffers.write(self._reducer.buffers, self._loaded)
 
     def trainable_weights(self, ema: bool) -> Tensors:
         averages = dict(zip(self._names, (each.average for each in self._averages), strict=False))
-        return self._whole(averages if ema else self._weights, lambda name: name)
+        changed = {name: self._model.local_weight(name).float() for name in self._changed_frozen()}
+        return self._whole((averages if ema else self._weights) | changed, lambda name: name)
 
     def optimizer_state(self) -> tuple[dict[str, Any], Tensors]:
         state = self._optimizer.state_dict()
@@ -170,6 +180,17 @@ class FullyShardedState(ShardedState):
         for hook in self._hooks:
             hook.remove()
         self._reducer.close()
+
+    def _changed_frozen(self) -> list[str]:
+        """Return the frozen weights that the job has changed, such as a teacher's, in any worker's rows."""
+        if not self._frozen_marks:
+            return []
+        own = [name for name, mark in self._frozen_marks.items() if mark != self._mark(name)]
+        self._model.changed_frozen.update(*self._group.gather(own))
+        return sorted(self._model.changed_frozen)
+
+    def _mark(self, name: str) -> str:
+        return repr(self._model.local_weight(name).sum(dtype=torch.float32).item())  # as text, for NaN
 
     def _scaled(self, index: int, gradient: Tensor | None) -> Tensor | None:
         """Weigh a gradient before FSDP2 sums it. At weight 0 it is discarded, even if NaN."""

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from mpt.distributed.group import Group, as_peer_lost
 from mpt.engine.state.base import NamedTensors
+from mpt.engine.state.offload import Staging
 from mpt.engine.state.owner_buckets import OwnerBucket, cut_owner_buckets
 from mpt.optim.groups import ParameterGroup
 from mpt.precision.flat import FlatLayout
@@ -38,6 +39,8 @@ class OwnedWeights:
         self.buckets = cut_owner_buckets(self.parameters, names, bucket_elements)
         home = torch.device("cpu") if plan.offload == "optimizer" else device
         self.masters = torch.empty(self.layout.size, dtype=torch.float32, device=home)
+        largest = max((bucket.layout.size for bucket in self.buckets), default=0)
+        self.staging = None if home.type == device.type else Staging(device, largest)
         self.all_fp32 = not half_dtypes.keys() & self.parameters.keys()
         self._working = [self._place(bucket, half_dtypes) for bucket in self.buckets]
 
@@ -51,9 +54,12 @@ class OwnedWeights:
     def broadcast(self) -> None:
         """Give every worker the owners' masters."""
         for bucket, flat in zip(self.buckets, self._working, strict=True):
-            if bucket.owner == self._group.rank:
+            if bucket.owner == self._group.rank and self.staging:
+                flat = self._empty(bucket) if flat is None else flat
+                self.staging.upload(flat, self.masters[bucket.span])
+            elif bucket.owner == self._group.rank:
                 masters = self.masters[bucket.span]
-                flat = masters.to(self._device) if flat is None else _copied(flat, masters)
+                flat = masters if flat is None else _copied(flat, masters)
             elif flat is None:
                 flat = self._empty(bucket)
             if self._group.size > 1:
@@ -64,7 +70,7 @@ class OwnedWeights:
                 _copied(self.parameters[name].detach(), view)
 
     def _place(self, bucket: OwnerBucket, half_dtypes: dict[str, torch.dtype]) -> Tensor | None:
-        """Returns the flat buffer that the bucket's working weights are views of, if they are fp32."""
+        """Return the flat buffer that the bucket's working weights are views of, if they are fp32."""
         owned = self._fill(self.masters[bucket.span], bucket) if bucket.owner == self._group.rank else None
         if not self.all_fp32:
             for name in bucket.layout.names:

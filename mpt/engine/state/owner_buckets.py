@@ -14,6 +14,7 @@ from mpt.distributed.collective_reducer import cut_buckets
 from mpt.distributed.group import Group, as_peer_lost
 from mpt.distributed.step_stats import Column
 from mpt.engine.clock import Clock
+from mpt.engine.state.offload import Staging
 from mpt.precision.flat import FlatLayout
 from mpt.precision.gradient_hooks import GradientHooks
 
@@ -32,7 +33,7 @@ class OwnerBucket:
 def cut_owner_buckets(
     parameters: Mapping[str, Tensor], names_by_owner: Sequence[Sequence[str]], elements: int
 ) -> list[OwnerBucket]:
-    """All owners' buckets, in the order that a backward pass is likely to finish them."""
+    """Return all owners' buckets, in the order that a backward pass is likely to finish them."""
     places, buckets = {name: place for place, name in enumerate(parameters)}, []
     for owner, names in enumerate(names_by_owner):
         offsets = FlatLayout({name: parameters[name] for name in names}).offsets
@@ -54,11 +55,14 @@ class OwnerGradients(GradientHooks):
         parameters: Mapping[str, nn.Parameter],
         buckets: Sequence[OwnerBucket],
         owned: Tensor,
+        staging: Staging | None,
         group: Group,
         handle: Any,
         clock: Clock,
     ) -> None:
+        """`staging` is given where `owned` is in host memory, and the parameters are not."""
         super().__init__(list(parameters.values()))
+        self._staging = staging
         self.used = np.zeros(len(parameters), dtype=bool)
         self.needs_retry = False  # a gradient came after its bucket was sent
         self._buckets, self._owned, self._group, self._handle = buckets, owned, group, handle
@@ -73,6 +77,7 @@ class OwnerGradients(GradientHooks):
         self._hook()
 
     def zero_grad(self) -> None:
+        self._finish_copies()
         self._owned.zero_()
         self._buffers.clear()
         self.used[:], self.needs_retry = False, False
@@ -88,6 +93,7 @@ class OwnerGradients(GradientHooks):
         while self._sent < len(self._buckets):
             self._send_next()
         self._wait(0)
+        self._finish_copies()
         self._sent, self._missing = 0, []
 
     def _add(self, index: int, gradient: Tensor) -> None:
@@ -106,7 +112,7 @@ class OwnerGradients(GradientHooks):
     def _buffer(self, number: int) -> tuple[Tensor, list[Tensor]]:
         if number not in self._buffers:
             bucket = self._buckets[number]
-            if bucket.owner == self._group.rank and self._owned.device == self._device:
+            if bucket.owner == self._group.rank and not self._staging:
                 flat = self._owned[bucket.span]
             else:
                 flat = torch.zeros(bucket.layout.size, dtype=torch.float32, device=self._device)
@@ -131,5 +137,9 @@ class OwnerGradients(GradientHooks):
             if work:
                 with self._clock.syncing(), as_peer_lost():
                     work.wait()
-            if bucket.owner == self._group.rank and self._owned.device != self._device:
-                self._owned[bucket.span] += flat.cpu()
+            if bucket.owner == self._group.rank and self._staging:
+                self._staging.add(self._owned[bucket.span], flat)
+
+    def _finish_copies(self) -> None:
+        if self._staging:
+            self._staging.finish()

@@ -19,6 +19,7 @@ from mpt.distributed.reducer import Reduced, Reducer
 from mpt.distributed.step_stats import Column, StepStats
 from mpt.engine.clock import Clock
 from mpt.engine.state.base import NamedTensors
+from mpt.engine.state.offload import update_threads, using_threads
 from mpt.engine.state.owned_weights import OwnedWeights
 from mpt.engine.state.owner_buckets import OwnerGradients
 from mpt.engine.state.sharded import ShardedState
@@ -53,11 +54,12 @@ class ShardedOptimizerState(ShardedState):
         self.parameter_count, self._owned = len(places), [places[name] for name in self._layout.names]
         self._flat_gradients = torch.zeros_like(self._masters)
         self._gradients = OwnerGradients(
-            weights.parameters, weights.buckets, self._flat_gradients, group, handle, clock
+            weights.parameters, weights.buckets, self._flat_gradients, weights.staging, group, handle, clock
         )
         if precision.name == "fp16" and config.precision.scaler.strategy == "auto":
             self._gradients.watch_peak()
         self._optimizer = build_optimizer(config, groups, self._layout, self._masters)
+        self._threads = update_threads(config, weights.staging is not None)
         self.base_lr = self._optimizer.base_lr
         self._averages = (
             [MovingAverage(self._masters, config.ema.decay, config.ema.every)] if config.ema else []
@@ -102,7 +104,10 @@ class ShardedOptimizerState(ShardedState):
         if limit is not None:
             self._flat_gradients.clamp_(-limit, limit)
         if self._owned:
-            self._optimizer.step_flat(replace(update, used=update.used[self._owned]), self._flat_gradients)
+            with using_threads(self._threads):
+                self._optimizer.step_flat(
+                    replace(update, used=update.used[self._owned]), self._flat_gradients
+                )
         self._clock.work(Column.OPTIMIZER)
         with self._clock.syncing():
             self._weights.broadcast()

@@ -3,11 +3,13 @@
 import heapq
 from dataclasses import dataclass
 
-from mpt.memory.planner.inputs import Compute, Device, Weights, Workload
+from mpt.memory.planner.inputs import Compute, PassCost, PlannedDevice, Weights, Workload
 from mpt.worker.memory_plan import Role
 
 FP32 = 4
 BUCKET_BYTES = 25 * 2**20  # of gradients on their way to their owner
+# For each element of the weight in hand. On a CPU, bitsandbytes quantizes through several fp32 copies.
+QUANTIZING_BYTES, CPU_QUANTIZING_BYTES = 5, 17
 
 
 @dataclass(frozen=True)
@@ -18,10 +20,13 @@ class State:
     host: int = 0
 
 
-def state_bytes(workload: Workload, device: Device, role: Role) -> State:
-    """Weights, gradients, optimizer state and the buffers that move them."""
-    if role.sharding == "none":
-        return State(round(_replicated(workload, device, role)))
+def state_bytes(workload: Workload, device: PlannedDevice, role: Role) -> State:
+    """Return the bytes of the weights, gradients, optimizer state and the buffers that move them."""
+    if role.sharding in ("none", "pipeline"):
+        streamed = workload.model.streamed_bytes(role.streamed_blocks, device.half)
+        slots = workload.model.slot_bytes(role.streamed_blocks, device.half)
+        held = round(_unsharded(workload, device, role)) - streamed + slots
+        return State(held, 0 if device.is_cpu else streamed)
     kept, owned = (_optimizer_sharded if role.sharding == "optimizer" else _fully_sharded)(
         workload, device, role
     )
@@ -30,31 +35,51 @@ def state_bytes(workload: Workload, device: Device, role: Role) -> State:
     return State(round(kept), round(owned))
 
 
-def pass_bytes(workload: Workload, device: Device, role: Role, samples: float) -> int:
-    """The activations and passing gradients of one micro-batch."""
+def pass_cost(workload: Workload, device: PlannedDevice, role: Role) -> PassCost:
     compute: Compute = "fp32" if not device.half else "cast" if role.cast_model else "autocast"
-    activations = workload.pass_bytes(compute, role.gradient_checkpointing).at(samples)
-    if role.sharding != "full":
+    return workload.pass_cost(compute, role.gradient_checkpointing)
+
+
+def pass_bytes(workload: Workload, device: PlannedDevice, role: Role, samples: float) -> int:
+    """Return what comes and goes on top of the state: a pass's activations, or what set-up needs."""
+    model, cost = workload.model, pass_cost(workload, device, role)
+    if role.sharding == "pipeline":
+        # Under 1F1B, a stage runs one forward pass for itself and each later stage before any backward pass.
+        passes = workload.passes(workload.batch_size, samples)
+        activations = cost.stage_bytes(role, samples, min(role.later_stages + 1, passes))
+        # It has a buffer for what each neighbour sends in each pass.
+        activations += ((role.first_block > 0) + (role.later_stages > 0)) * passes * cost.boundary.at(samples)
+    else:
+        activations = cost.peak.at(samples)
+    if role.sharding == "full":
+        # Before the pass, the weights outside the blocks arrive in a buffer, and are copied out of it.
+        return max(activations, model.outside_blocks.frozen_bytes(gathered_in_half(workload, device, role)))
+    if not model.quantized:
         return activations
-    # Before the pass, the weights outside the blocks arrive in a buffer, and are copied out of it.
-    return max(activations, workload.model.outside_blocks.frozen_bytes(workload.all_bf16))
+    quantizing = (CPU_QUANTIZING_BYTES if device.is_cpu else QUANTIZING_BYTES) * model.largest_quantizable
+    return max(quantizing, activations + FP32 * model.largest_quantizable)  # a weight is widened to compute
 
 
-def tensor_bytes(workload: Workload, device: Device, role: Role, samples: float) -> int:
-    """Everything on the device but its overhead."""
+def tensor_bytes(workload: Workload, device: PlannedDevice, role: Role, samples: float) -> int:
+    """Return everything on the device but its overhead."""
     return state_bytes(workload, device, role).device + pass_bytes(workload, device, role, samples)
 
 
-def _replicated(workload: Workload, device: Device, role: Role) -> float:
-    weights = workload.model.whole
-    shared = (FP32 + workload.state_bytes) / device.shared_by
+def gathered_in_half(workload: Workload, device: PlannedDevice, role: Role) -> bool:
+    """Return whether full sharding is sure to hold frozen weights in half: all workers have one type."""
+    return workload.all_bf16 or (device.half and role.state_share == 1)
+
+
+def _unsharded(workload: Workload, device: PlannedDevice, role: Role) -> float:
+    weights = workload.model.run_by(role)
+    shared = (FP32 + workload.state_bytes) / (device.shared_by if role.sharding == "none" else 1)
     own = FP32 + (2 if role.cast_model and device.half else 0) + FP32 * workload.ema
     averaging = 2 * FP32 * workload.local_sgd
     return weights.frozen_bytes(device.half) + weights.trainable * (shared + own + averaging)
 
 
-def _optimizer_sharded(workload: Workload, device: Device, role: Role) -> tuple[float, float]:
-    """What every worker keeps, and what this one owns."""
+def _optimizer_sharded(workload: Workload, device: PlannedDevice, role: Role) -> tuple[float, float]:
+    """Return what every worker keeps, and what this one owns."""
     weights = workload.model.whole
     cast = role.cast_model and device.half
     kept = weights.frozen_bytes(device.half) + weights.trainable * (2 if cast else FP32)
@@ -69,10 +94,10 @@ def _optimizer_sharded(workload: Workload, device: Device, role: Role) -> tuple[
     return kept, weights.trainable * owned * role.state_share
 
 
-def _fully_sharded(workload: Workload, device: Device, role: Role) -> tuple[float, float]:
-    """What is gathered at one time, and this worker's shard."""
-    model, half = workload.model, workload.all_bf16
-    gathered = 2 * _with_gradients(model.block, half) + _with_gradients(model.outside_blocks, half)
+def _fully_sharded(workload: Workload, device: PlannedDevice, role: Role) -> tuple[float, float]:
+    """Return what is gathered at one time, and this worker's shard."""
+    model, half = workload.model, gathered_in_half(workload, device, role)
+    gathered = 2 * _with_gradients(model.largest_block, half) + _with_gradients(model.outside_blocks, half)
     shard = _with_gradients(model.whole, half) + model.whole.trainable * (
         workload.state_bytes + FP32 * workload.ema
     )
