@@ -11,6 +11,7 @@ import torch
 from torch import nn
 
 from mpt.config import Config, FileSource
+from mpt.config.data import listed_sources
 from mpt.data.pretrained import Pretrained, find_pretrained
 from mpt.data.records.kinds import Kind
 from mpt.data.records.labels import LabelIndex
@@ -108,7 +109,7 @@ def _from_data(config: Config) -> _Sketch:
 
 def _lacks_tokens(config: Config, pretrained: Pretrained) -> bool:
     """Return whether this is text that there is no tokenizer for."""
-    if not isinstance(config.data.train, FileSource) or not hasattr(
+    if not isinstance(listed_sources(config.data.train)[0], FileSource) or not hasattr(
         pretrained.config.get_text_config(), "vocab_size"
     ):
         return False
