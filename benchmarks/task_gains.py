@@ -6,6 +6,11 @@ seq2seq               t5-small translates the messages of git and coreutils into
 image-classification  microsoft/resnet-50 on Fashion-MNIST, saved as a folder of PNG files for each class
 dpo                   SmolLM2-135M-Instruct, asked for German, learns to prefer it to the French translation
 embedding             all-MiniLM-L6-v2 finds the German translation of an English message
+hard-negatives        the same, and each message has the three others that share most words as its negatives
+text-pairs            the reranker ms-marco-MiniLM-L6-v2 tells a message's translation from that of another
+regression            all-MiniLM-L6-v2 estimates what share of a message's words are German
+multi-label           all-MiniLM-L6-v2 names the languages of a text that joins up to three messages
+token-classification  all-MiniLM-L6-v2 finds the German and the French stretches in such a text
 
 The translations are the work of those projects' translators, read from /usr/share/locale. It needs the
 hub, the `hf` extra and Debian's `dataset-fashion-mnist`. It exits 1 if a task gains nothing.
@@ -30,6 +35,8 @@ FASHION = Path("/usr/share/datasets/fashion-mnist")
 CLOTHES = ["t-shirt", "trouser", "pullover", "dress", "coat", "sandal", "shirt", "sneaker", "bag", "boot"]
 PLAIN_WORDS = re.compile(r"[^\W\d_][^\W\d_]*([ ,.'-]+[^\W\d_]+){2,9}\.?")
 
+Row = tuple[str, str, str]
+
 JOBS = {
     "seq2seq": """
         model: {hf: google-t5/t5-small}
@@ -53,15 +60,32 @@ JOBS = {
         optimizer: {lr: 1e-4}
         train: {epochs: 1, batch_size: 32}""",
 }
+SCORING = """
+    model: {hf: %s}
+    data: {train: train.jsonl, val: val.jsonl}
+    optimizer: {lr: 2e-4}
+    schedule: {name: linear, warmup: 10%%}
+    train: {epochs: 1, batch_size: 16, max_grad_norm: 1}"""
+JOBS["hard-negatives"] = JOBS["embedding"]
+JOBS["text-pairs"] = SCORING % "cross-encoder/ms-marco-MiniLM-L6-v2"
+JOBS |= dict.fromkeys(
+    ("regression", "multi-label", "token-classification"), SCORING % "sentence-transformers/all-MiniLM-L6-v2"
+)
+LANGUAGES = ("English", "German", "French")
 SIZES = {
     "seq2seq": (960, 200),
     "image-classification": (2400, 500),
     "dpo": (80, 40),
     "embedding": (1600, 300),
+    "hard-negatives": (320, 150),
+    "text-pairs": (800, 200),
+    "regression": (800, 200),
+    "multi-label": (640, 200),
+    "token-classification": (640, 200),
 }
 
 
-def translations() -> list[tuple[str, str, str]]:
+def translations() -> list[Row]:
     """Messages of three to ten plain words, in English, German and French."""
     found: dict[str, dict[str, str]] = {"de": {}, "fr": {}}
     for language, messages in found.items():
@@ -73,13 +97,40 @@ def translations() -> list[tuple[str, str, str]]:
     return rows
 
 
-def record(task: str, english: str, german: str, french: str) -> dict[str, Any]:
+def record(task: str, row: Row, others: list[Row], draw: random.Random) -> dict[str, Any]:
+    """Return the task's record of one message. `others` are the rest of its split."""
+    english, german, french = row
+    if task == "hard-negatives":
+        words = set(english.lower().split())
+        nearest = sorted(others, key=lambda other: -len(words.intersection(other[0].lower().split())))
+        return {"query": english, "pos": [german], "neg": [other[1] for other in nearest[:3]]}
+    if task == "text-pairs":
+        matches = draw.randrange(2)
+        return {"text": english, "text_pair": german if matches else draw.choice(others)[1], "label": matches}
+    if task in ("regression", "multi-label", "token-classification"):
+        chosen = draw.sample(range(3), draw.randint(1, 3))
+        return mixed_record(task, {LANGUAGES[at]: draw.choice(others)[at].split()[:8] for at in chosen})
     if task == "seq2seq":
         return {"prompt": f"translate English to German: {english}", "completion": german}
     if task == "embedding":
         return {"anchor": english, "positive": german}
     prompt = [{"role": "user", "content": f"Translate into German: {english}"}]
     return {"prompt": prompt, "chosen": german, "rejected": french}
+
+
+def mixed_record(task: str, parts: dict[str, list[str]]) -> dict[str, Any]:
+    """Return the record of a text that joins some words of each of these languages."""
+    words = [word for part in parts.values() for word in part]
+    if task == "regression":
+        return {"text": " ".join(words), "label": len(parts.get("German", ())) / len(words)}
+    if task == "multi-label":
+        return {"text": " ".join(words), "label": list(parts)}
+    tags = [
+        "O" if language == "English" else f"{'I' if at else 'B'}-{language}"
+        for language, part in parts.items()
+        for at in range(len(part))
+    ]
+    return {"tokens": words, "tags": tags}
 
 
 def write_images(folder: Path, part: str, count: int) -> None:
@@ -100,10 +151,11 @@ def write_data(task: str, folder: Path) -> tuple[int, int]:
         write_images(folder / "train", "train", train)
         write_images(folder / "val", "t10k", val)
         return train, val
-    lines = [json.dumps(record(task, *row)) + "\n" for row in translations()[: val + train]]
-    (folder / "val.jsonl").write_text("".join(lines[:val]))
-    (folder / "train.jsonl").write_text("".join(lines[val:]))
-    return len(lines) - val, val
+    rows, draw = translations()[: val + train], random.Random(0)
+    for name, split in ("val", rows[:val]), ("train", rows[val:]):
+        records = (record(task, row, split[:at] + split[at + 1 :], draw) for at, row in enumerate(split))
+        (folder / f"{name}.jsonl").write_text("".join(json.dumps(each) + "\n" for each in records))
+    return len(rows) - val, val
 
 
 def learns(task: str, folder: Path, workers: int) -> bool:

@@ -28,12 +28,14 @@ def export(
         ),
     ],
     checkpoint: Annotated[
-        str,
+        str | None,
         typer.Option(
             metavar="WHICH",
-            help="The weights to export: final, best, latest, or a checkpoint's name or step number.",
+            help="The weights to export: final, best, latest, or a checkpoint's name or step number. "
+            "By default final, which is the best after an early stop, or latest while the run trains.",
+            show_default=False,
         ),
-    ] = "final",
+    ] = None,
     dtype: Annotated[
         Dtype, typer.Option(case_sensitive=False, help="The dtype in which floating-point weights are saved.")
     ] = Dtype.fp32,
@@ -64,6 +66,7 @@ def export(
     from mpt.config import load_config
     from mpt.errors import InputError
     from mpt.runs.folder import RunFolder
+    from mpt.runs.load import is_training
 
     run = RunFolder(run_dir)
     if not run.config.is_file():
@@ -72,6 +75,10 @@ def export(
     chosen = choose_format(out, file_format, model, merge, run)
     adapter = run.adapter_config.is_file() and chosen == "pretrained"
     refuse_overwrite(run, out, chosen, force)
+    if checkpoint is None:
+        checkpoint = "latest" if is_training(run) and not run.model.is_file() else "final"
+        if checkpoint == "latest":
+            print(f"info: {run_dir} is still training, so its latest checkpoint is used.")
     if checkpoint == "final" and not run.model.is_file():
         raise InputError(f"{run_dir} has no final weights, as it has not finished; try --checkpoint latest")
 

@@ -19,6 +19,10 @@ class Template(enum.StrEnum):
     LANGUAGE_MODEL = "language-model"
     CAUSAL_LM = "causal-lm"
     CLASSIFICATION = "classification"
+    TEXT_PAIRS = "text-pairs"
+    REGRESSION = "regression"
+    MULTI_LABEL = "multi-label"
+    TOKEN_CLASSIFICATION = "token-classification"
     SEQ2SEQ = "seq2seq"
     IMAGE_CLASSIFICATION = "image-classification"
     DPO = "dpo"
@@ -35,7 +39,8 @@ def init(
             case_sensitive=False,
             metavar="NAME",
             help="The kind of project. To fine-tune a pretrained Hugging Face model: causal-lm (chats), "
-            "language-model (the same task, on prompts and completions), classification (text), seq2seq, "
+            "language-model (the same task, on prompts and completions), classification (text), "
+            "text-pairs (a reranker), regression, multi-label, token-classification, seq2seq, "
             "image-classification, dpo (preferences), embedding. To train a PyTorch model from scratch, in "
             "files that you edit: own-model (an MLP), image-classifier (a CNN).",
         ),

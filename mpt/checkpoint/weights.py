@@ -11,11 +11,6 @@ from mpt.errors import InputError
 from mpt.runs.folder import RunFolder
 
 
-def default_checkpoint(run_dir: Path) -> str:
-    """Return `final`, or `latest` for a run that has not finished."""
-    return "final" if RunFolder(run_dir).model.is_file() else "latest"
-
-
 def load_weights(run_or_file: Path, checkpoint: str = "final", ema: bool = False) -> dict[str, torch.Tensor]:
     """Read a safetensors file, a checkpoint's folder, or a run. A LoRA run gives its adapter alone.
 

@@ -12,7 +12,16 @@ from mpt.config.targets import TargetName, is_target
 from mpt.config.values import BelowOne, Count, Folded, Globs, Positive, Text
 
 TaskName = Literal[
-    "auto", "causal-lm", "classification", "seq2seq", "image-classification", "dpo", "embedding"
+    "auto",
+    "causal-lm",
+    "classification",
+    "regression",
+    "multi-label",
+    "token-classification",
+    "seq2seq",
+    "image-classification",
+    "dpo",
+    "embedding",
 ]
 HF_ONLY = ("dpo", "quantize", "task", "revision", "trust_remote_code")
 

@@ -60,6 +60,9 @@ class TrainConfig(Section):
     own_loss_terms: bool = Field(
         True, description="Train any terms that a Hugging Face model adds to its loss, such as a z-loss."
     )
+    keep_score_head: bool = Field(
+        True, description="With two classes, train a reranker's own head of one score, and not a new head."
+    )
     mask_duplicates: bool = Field(
         True, description="For `embedding`: a copy of an anchor or of its positive is not its negative."
     )

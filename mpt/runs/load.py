@@ -45,7 +45,7 @@ class RunFollower:
         """Each new event, once the run has taken it in."""
         run = self.run
         # Asked first: a launcher that is already gone has written all that it ever will.
-        run.alive = _is_held(run.folder.lock)
+        run.alive = is_training(run.folder)
         launcher_events = list(self._launcher.read())
         if not run.config:
             run.config = _read_config(run.folder.config)
@@ -116,9 +116,10 @@ def _read_config(path: Path) -> dict:
     return without_secrets(config) if isinstance(config, dict) else {}
 
 
-def _is_held(lock: Path) -> bool:
+def is_training(folder: RunFolder) -> bool:
+    """Return whether a launcher holds the run."""
     try:
-        with lock.open("rb") as file:
+        with folder.lock.open("rb") as file:
             fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
     except BlockingIOError:
         return True

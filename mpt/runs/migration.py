@@ -19,6 +19,7 @@ EARLIER_DEFAULTS: dict[str, Any] = {
     "data.reading.dropped": "warn",
     "train.early_stopping.restore_best": False,
     "train.own_loss_terms": False,
+    "train.keep_score_head": False,
     "train.mask_duplicates": False,
 }
 

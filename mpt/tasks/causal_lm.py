@@ -28,7 +28,7 @@ from mpt.runs.events import Note
 from mpt.tasks.continuation import continue_records, continue_tokens, split_last_answers
 from mpt.tasks.criterion import ACCURACY
 from mpt.tasks.output import LossOutput
-from mpt.tasks.own_terms import losses_differ, probe_tokens
+from mpt.tasks.own_terms import losses_differ
 from mpt.tasks.prediction import Prediction, Sampling, device_of
 from mpt.tasks.task import Task, perplexity, split_labels
 
@@ -166,10 +166,6 @@ class CausalLM(Task):
             output.loss = output.loss + self.fast_path.auxiliary_coefficient * found.auxiliary
             output.scalars["aux_loss"] = found.auxiliary.detach()
         return output
-
-    def probe_batch(self, model: Any) -> dict[str, Tensor]:
-        batch = probe_tokens(model.config)
-        return batch | {"labels": batch["input_ids"]}
 
     def _finds_own_terms(self, model: nn.Module) -> bool:
         if not super()._finds_own_terms(model):

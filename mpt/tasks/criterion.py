@@ -21,9 +21,9 @@ ACCURACY = "mpt.accuracy"  # among the sums: (right, counted)
 
 
 class Criterion:
-    def __init__(self, config: Config) -> None:
+    def __init__(self, config: Config, default: str = "cross_entropy") -> None:
         own = build_loss(load_target(config.loss, "loss")) if isinstance(config.loss, Target) else None
-        self.loss: Any = (config.loss or "cross_entropy") if own is None else own  # a name, or a function
+        self.loss: Any = (config.loss or default) if own is None else own  # a name, or a function
         self.in_fp32 = "loss" in config.precision.fp32_ops
 
     def __call__(self, output: Any, target: Any, samples: int, score: bool, classes: int = 0) -> LossOutput:

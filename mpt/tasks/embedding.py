@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
 
@@ -25,9 +26,11 @@ from mpt.models.spec import BuiltModel, Head
 from mpt.runs.events import Note
 from mpt.tasks.causal_lm import CausalLM
 from mpt.tasks.features import FEATURES
+from mpt.tasks.labelled_texts import ScoredText, packed, unpacked
 from mpt.tasks.output import LossOutput
 from mpt.tasks.prediction import Prediction, Sampling, device_of, encode_inputs
-from mpt.tasks.ranking import Candidates, ranking_loss, retrieval_metrics, text_ids
+from mpt.tasks.ranking import Candidates, cosent_loss, ranking_loss, retrieval_metrics, text_ids
+from mpt.tasks.regression import correlations, number_of
 from mpt.tasks.task import Task
 
 NO_TEXT = Encoded(np.empty(0, np.int64), None)  # fills the columns that a record has no text for
@@ -71,14 +74,36 @@ class PairEncoding(RecordEncoding):
         return Sample(kept, "truncated" if cut else None)
 
 
+@dataclasses.dataclass(frozen=True)
+class ScoredPairEncoding(PairEncoding):
+    """Two texts, and a score that says how alike they are."""
+
+    def examples(self, fields: dict[str, Any]) -> list[Example]:
+        if "text_pair" not in fields:
+            raise BadRecord("embedding needs an anchor and a positive, or two texts and a score")
+        first, second = super().examples({"anchor": fields["text"], "positive": fields["text_pair"]})
+        return [ScoredText(first.text, targets=[number_of(fields)]), second]
+
+    def sample(self, examples: list[Any], encoded: list[Encoded]) -> Sample:
+        texts, tally = super().sample(examples, encoded)
+        return Sample(texts and [*texts, packed(examples[0].targets)], tally)
+
+
+class ScoredPairSource(ColumnSource):
+    def fetch(self, indices: np.ndarray, epoch: int) -> dict[str, Any]:
+        batch = super().fetch(indices, epoch)
+        return batch | {"score": unpacked(batch["score"])[:, 0]}
+
+
 class Embedding(Task):
     name = "embedding"
-    kinds = ("pairs",)
+    kinds = ("pairs", "labelled")
     takes = "records of anchor and positive"
     input_field = "text"
     head = Head("AutoModel", "FEATURE_EXTRACTION", new=True)
     own_loss = whole_batch = True
     _positives, _negatives = 1, 0  # the most that a record has, in any source so far
+    _scored: bool | None = None  # whether the records are pairs with a score
 
     @classmethod
     def refusal(cls, pretrained: Pretrained | None) -> str | None:
@@ -86,12 +111,19 @@ class Embedding(Task):
         suits = pretrained and not pretrained.is_encoder_decoder and any(map(pretrained.loads_as, kinds))
         return None if suits else "a text encoder"
 
+    @classmethod
+    def claims(cls, records: RecordSet | None) -> bool:
+        """Pairs with a score are for a model that reads both texts at once, unless the config says so."""
+        return records is not None and records.kind == "pairs"
+
     @cached_property
     def pooling(self) -> Pooling:
         assert self.pretrained is not None
         if (pooling := Pooling.read(self.pretrained)) is None:
             mode = "mean" if CausalLM.refusal(self.pretrained) else "lasttoken"
-            pooling = Pooling(mode, normalize=False, width=self.pretrained.config.hidden_size)
+            pooling = Pooling(
+                mode, normalize=False, width=self.pretrained.config.get_text_config().hidden_size
+            )
             message = f"{self.pretrained.name} names no pooling, so its vectors are made by {mode} pooling."
             self.notes.append(Note(severity="info", code="pooling", message=message))
         elif prompt := (pooling.prompts or {}).get("default_prompt_name"):
@@ -112,6 +144,15 @@ class Embedding(Task):
 
     def encode(self, records: RecordSet) -> Source:
         self.require(records)
+        if self._scored not in (None, scored := records.kind == "labelled"):
+            raise records.refuse("pairs with a score and pairs without one cannot be in one run")
+        self._scored = scored
+        if scored:
+            how = ScoredPairEncoding(
+                self.encoder, records.kind, self.length_limit(), 1, 0, self.pooling.lower_case
+            )
+            store = self.tokenize(records, how, sequences=3)
+            return ScoredPairSource(store, ("anchor", "positive", "score"), self.encoder.pad_id)
         positives, negatives = _most_texts(records)
         self._positives, self._negatives = max(self._positives, positives), max(self._negatives, negatives)
         columns, limit = _columns(positives, negatives), self.length_limit()
@@ -123,10 +164,13 @@ class Embedding(Task):
     def adapt(self, built: BuiltModel) -> None:
         built.assets.append(dataclasses.replace(self.pooling, max_length=self.length_limit()))
 
+    def stand_in_batch(self, tokens: Tensor, outputs: int) -> dict[str, Any]:
+        return dict.fromkeys(("anchor", "positive"), super().stand_in_batch(tokens, outputs))
+
     def features(self, model: nn.Module, batch: Any) -> tuple[Tensor, ...]:
         """Return the vectors of each column, with zeros where a record has no text, and then the texts' ids.
 
-        A `batch_loss` of the user's gets the vectors alone.
+        Pairs with a score have that in place of the ids. A `batch_loss` of the user's gets no ids.
         """
         if not isinstance(batch, Mapping) or "anchor" not in batch:
             raise InputError(f"embedding reads a file of {self.takes}, but a batch is {outline(batch)}.")
@@ -142,6 +186,8 @@ class Embedding(Task):
             self._embed(model, anchor["input_ids"], anchor["attention_mask"]),
             *found.new_zeros(len(tokens), found.shape[1]).index_copy(0, present, found).chunk(len(names)),
         )
+        if self._scored:
+            return *vectors, batch["score"]
         if self.config.batch_loss is not None:
             return vectors
         ids = torch.cat([text_ids(anchor["input_ids"], anchor["attention_mask"]), text_ids(tokens, mask)])
@@ -149,11 +195,14 @@ class Embedding(Task):
 
     def batch_loss(self, model: nn.Module, *features: Tensor) -> LossOutput:
         with torch.autocast(features[0].device.type, enabled=False):
-            return LossOutput(ranking_loss(self._candidates(features)), len(features[0]))
+            loss = cosent_loss(*features) if self._scored else ranking_loss(self._candidates(features))
+        return LossOutput(loss, len(features[0]))
 
     def metrics(self, means: dict[str, float], sums: dict[str, Tensor]) -> dict[str, float]:
         count = sum(name.startswith(FEATURES) for name in sums)
         features = [sums[f"{FEATURES}.{number}"] for number in range(count)]
+        if features and self._scored:
+            return correlations(F.cosine_similarity(features[0], features[1]).double(), features[2].double())
         return retrieval_metrics(self._candidates(features)) if features else {}
 
     def _candidates(self, features: Sequence[Tensor]) -> Candidates:

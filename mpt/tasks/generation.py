@@ -80,7 +80,7 @@ def _prediction(text: str, remark: str | None) -> Prediction:
 
 def _fit(config: Any, prompt: list[int], wanted: int) -> tuple[list[int], int]:
     """The part of a prompt that the model has positions for, and how many tokens it can add."""
-    positions = getattr(config, "max_position_embeddings", None)
+    positions = getattr(config.get_text_config(), "max_position_embeddings", None)
     if not positions or positions < 0:
         return prompt, wanted
     if config.is_encoder_decoder:

@@ -51,12 +51,10 @@ class ImageClassification(Classification):
         seed = self.config.seed if self.config.data.augment else None
         return ImageSource(store, classes, self.preprocessing, seed, self.config.data.mirror)
 
-    def head_args(self, train: Source) -> dict[str, Any]:
-        return {"ignore_mismatched_sizes": True} | self.class_args(train)
-
     def adapt(self, built: BuiltModel) -> None:
         if self.pretrained is None:
             return
+        super().adapt(built)
         if self.labels.names is not None or self.pretrained.read_json("preprocessor_config.json"):
             built.assets.append(self.preprocessing.processor)
         size, own = self.config.data.image_size, getattr(self.pretrained.config, "image_size", None)

@@ -12,6 +12,8 @@ from torch import Tensor
 from mpt.data.batches import outline
 from mpt.errors import InputError
 
+ROWS = "mpt.rows"  # leads the name of a sum whose rows are joined over the passes, and not added
+
 
 @dataclass(slots=True)
 class LossOutput:

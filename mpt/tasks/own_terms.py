@@ -15,11 +15,10 @@ from mpt.tasks.prediction import device_of
 FP32_TOLERANCE, HALF_TOLERANCE = 2e-6, 1e-4
 
 
-def probe_tokens(config: Any) -> dict[str, Tensor]:
-    """Return a batch of two short rows of tokens, without padding."""
+def probe_tokens(config: Any) -> Tensor:
+    """Return two short rows of tokens."""
     words = min(config.get_text_config().vocab_size, 2000)
-    tokens = torch.randint(words // 2, words, (2, 8), generator=torch.Generator().manual_seed(0))
-    return {"input_ids": tokens, "attention_mask": torch.ones_like(tokens)}
+    return torch.randint(words // 2, words, (2, 8), generator=torch.Generator().manual_seed(0))
 
 
 def losses_differ(model: nn.Module, first: Callable[[], Tensor], second: Callable[[], Tensor]) -> bool:

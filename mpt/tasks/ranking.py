@@ -69,6 +69,13 @@ def ranking_loss(candidates: Candidates) -> Tensor:
     return ((F.softplus(rivals - scores) * own).sum(1) / own.sum(1).clamp(min=1)).mean()
 
 
+def cosent_loss(first: Tensor, second: Tensor, scores: Tensor) -> Tensor:
+    """Return the CoSENT loss, which wants a pair with a higher score to be more similar than the others."""
+    similarities = SCALE * F.cosine_similarity(first.float(), second.float())
+    excess = (similarities[:, None] - similarities).masked_fill(scores[:, None] >= scores, LEFT_OUT)
+    return F.softplus(excess.flatten().logsumexp(0))
+
+
 def retrieval_metrics(candidates: Candidates) -> dict[str, float]:
     """Return how well each anchor finds a positive of its own among all the distinct texts."""
     anchors, texts, ranks = candidates.anchors, candidates.texts, []

@@ -19,7 +19,6 @@ from mpt.data.text.tokenizing import RecordEncoding, Sample
 from mpt.errors import InputError
 from mpt.models.spec import Head
 from mpt.tasks.generation import generate
-from mpt.tasks.own_terms import probe_tokens
 from mpt.tasks.prediction import Prediction, Sampling, encode_inputs
 from mpt.tasks.task import Task, perplexity, split_labels
 
@@ -91,10 +90,6 @@ class Seq2Seq(Task):
         elif "decoder_input_ids" not in inputs:
             inputs["decoder_input_ids"] = shift(labels=labels)
         return model(**inputs, use_cache=False).logits, labels
-
-    def probe_batch(self, model: Any) -> dict[str, Tensor]:
-        batch = probe_tokens(model.config)
-        return batch | {"labels": batch["input_ids"].flip(1)}
 
     def scores(self, output: Tensor, target: Tensor) -> dict[str, Tensor]:
         # Greedy decoding writes a completion exactly when each of its tokens is the likeliest one.

@@ -13,14 +13,35 @@ from mpt.tasks.classification import Classification, labels_of
 from mpt.tasks.dpo import DPO
 from mpt.tasks.embedding import Embedding
 from mpt.tasks.image_classification import ImageClassification
+from mpt.tasks.multi_label import MultiLabel
 from mpt.tasks.own_model import OwnModel
+from mpt.tasks.regression import Regression
 from mpt.tasks.seq2seq import Seq2Seq
 from mpt.tasks.task import Task
+from mpt.tasks.token_classification import TokenClassification
 
+# Records go to the first of these that takes their kind, claims them, and suits the model.
 TASKS: dict[str, type[Task]] = {
     task.name: task
-    for task in (CausalLM, Classification, Seq2Seq, ImageClassification, DPO, Embedding, OwnModel)
+    for task in (
+        CausalLM,
+        Seq2Seq,
+        MultiLabel,
+        Regression,
+        Classification,
+        TokenClassification,
+        ImageClassification,
+        DPO,
+        Embedding,
+        OwnModel,
+    )
 }
+OWN_STEP = (
+    "from a target, with a Dataset of your own:\n"
+    "  model: net.py:load    # returns the model from from_pretrained\n"
+    "  step: net.py:step     # step(model, batch) returns model(**batch).loss\n"
+    "model.lora and `mpt export` work there too."
+)
 
 
 def _named(model: ModelConfig) -> str:
@@ -33,10 +54,7 @@ def tasks_for(pretrained: Pretrained | None) -> list[type[Task]]:
     if pretrained is not None and not found:
         raise InputError(
             f"model.hf: {pretrained.name} is a {pretrained.config.model_type} model, and mpt has no task for "
-            "that kind. Train it from a target, with a Dataset of your own:\n"
-            "  model: net.py:load    # returns the model from from_pretrained\n"
-            "  step: net.py:step     # step(model, batch) returns model(**batch).loss\n"
-            "model.lora and `mpt export` work there too."
+            f"that kind. Train it {OWN_STEP}"
         )
     return found
 
@@ -49,6 +67,12 @@ def kinds_for(model: ModelConfig, pretrained: Pretrained | None) -> list[Kind]:
     return [
         kind for task in (tasks if _named(model) == "auto" else [TASKS[_named(model)]]) for kind in task.kinds
     ]
+
+
+def likeliest_task(model: ModelConfig, pretrained: Pretrained) -> type[Task]:
+    """Return the task that the config names, or else the usual one for this model, with no data to go by."""
+    usual = next(task for task in tasks_for(pretrained) if task.claims(None))
+    return choose_task(model, pretrained, usual.kinds[0])
 
 
 def kind_of_samples(train: Source, pretrained: Pretrained) -> Kind:
@@ -87,4 +111,5 @@ def choose_task(
         f"model.hf: {pretrained.name} is a {pretrained.config.model_type} model, not {needed}, which "
         f"the task {task.name} needs. It suits these tasks and data:"
         + "".join(f"\n  {other.name}: {other.takes}" for other in tasks_for(pretrained))
+        + f"\nFor anything else, such as masked language modelling, train it {OWN_STEP}"
     )

@@ -29,7 +29,7 @@ from mpt.runs.events import Confusion, Note
 from mpt.tasks.criterion import Criterion
 from mpt.tasks.output import LossOutput
 from mpt.tasks.own_prediction import batch_of, predict_own
-from mpt.tasks.own_terms import losses_differ
+from mpt.tasks.own_terms import losses_differ, probe_tokens
 from mpt.tasks.prediction import Prediction, Sampling, device_of
 
 DEFAULT_LENGTH = 1024
@@ -47,6 +47,9 @@ class Task(ABC):
     takes: ClassVar[str] = ""  # those records, in words
     input_field: ClassVar[str | None] = None  # the one that a prediction usually reads
     head: ClassVar[Head | None] = None  # what it loads for model.hf
+    losses: ClassVar[tuple[str, ...]] = (
+        "cross_entropy",
+    )  # the built-in ones for its records; its default first
     own_keys: ClassVar[tuple[str, ...]] = ()  # of the config, which other tasks refuse
     has_classes: ClassVar[bool] = True  # any labels that its records have are names of classes
     own_loss: ClassVar[bool] = False  # the config's `loss` has no place in it
@@ -61,7 +64,7 @@ class Task(ABC):
         self.max_length = max_length  # None until text has been encoded
         # A language model's kind of training record, or `instructions` for Alpaca's as plain text.
         self.trained_on: str | None = None
-        self.criterion = Criterion(config)
+        self.criterion = Criterion(config, self.losses[0])
         self.notes: list[Note] = []
         self.confusion: Confusion | None = None  # a classifier's, from the last call of `metrics`
         self.fast_path: FastPath | None = None  # set by `prepare`
@@ -89,8 +92,8 @@ class Task(ABC):
             key = f"{records.key}.pack" if records.pack else "data.train_on"
             raise InputError(f"{key} does nothing for the task {self.name}. Remove it.")
 
-    def head_args(self, train: Source) -> dict[str, Any]:
-        """Arguments for `from_pretrained` that follow from the data."""
+    def head_args(self, train: Source | None) -> dict[str, Any]:
+        """Return the arguments for `from_pretrained` that follow from the data, if that could be read."""
         return {}
 
     @property
@@ -114,7 +117,8 @@ class Task(ABC):
 
     def _finds_own_terms(self, model: nn.Module) -> bool:
         config = self.config
-        if self.pretrained is None or config.loss or config.step or not config.train.own_loss_terms:
+        replaced = self.own_loss or config.step or self.criterion.loss != self.losses[0]
+        if self.pretrained is None or replaced or not config.train.own_loss_terms:
             return False
         if (probe := self.probe_batch(model)) is None:
             return False
@@ -126,8 +130,16 @@ class Task(ABC):
         )
 
     def probe_batch(self, model: Any) -> dict[str, Tensor] | None:
-        """Return two made-up samples with `labels`, if the model's own loss on them should be this task's."""
-        return None
+        """Return two made-up samples, on which the model's own loss is compared with the task's."""
+        return self.stand_in_batch(probe_tokens(model.config), model.config.num_labels)
+
+    def stand_in_batch(self, tokens: Tensor, outputs: int) -> dict[str, Any]:
+        """Return a batch of these rows of tokens with made-up labels, for a head with so many outputs."""
+        labels = self.stand_in_labels(tokens, outputs)
+        return {"input_ids": tokens, "attention_mask": torch.ones_like(tokens), "labels": labels}
+
+    def stand_in_labels(self, tokens: Tensor, outputs: int) -> Tensor:
+        return tokens
 
     def model_loss(self, model: nn.Module, batch: Any, samples: int) -> LossOutput:
         """Return the loss that a Hugging Face model computes when it is given the batch's labels."""
@@ -141,6 +153,11 @@ class Task(ABC):
 
     def adapt(self, built: BuiltModel) -> None:  # noqa: B027
         """Change the model that training starts from, or add to the files that are saved with it."""
+
+    @property
+    def needs_starting_model(self) -> bool:
+        """Whether a resume must build the model that training started from, for `precompute`."""
+        return False
 
     def precompute(self, start: Callable[[], nn.Module], device: torch.device) -> None:  # noqa: B027
         """Compute what the sources encoded so far need from the model as it was before any training."""
@@ -246,7 +263,7 @@ def split_labels(batch: Any, needed: str = "input_ids") -> tuple[dict[str, Tenso
 def _max_length(asked: int | None, pretrained: Pretrained | None, pack: bool) -> int:
     if pretrained is None:
         return asked or (DEFAULT_BYTE_WINDOW if pack else DEFAULT_LENGTH)
-    positions = getattr(pretrained.config, "max_position_embeddings", None)
+    positions = getattr(pretrained.config.get_text_config(), "max_position_embeddings", None)
     if asked is not None and positions and asked > positions > 0:
         raise InputError(f"data.max_length is {asked}, but {pretrained.name} takes {positions} at most.")
     limits = (DEFAULT_LENGTH, positions, pretrained.tokenizer.model_max_length)

@@ -25,7 +25,7 @@ from mpt.precision.mode import Precision
 from mpt.runs.events import Note
 from mpt.tasks.features import FEATURES, Features, join_rows
 from mpt.tasks.objective import Objective
-from mpt.tasks.output import LossOutput
+from mpt.tasks.output import ROWS, LossOutput
 from mpt.worker.context import Phase, WorkerContext
 
 VALIDATION = -1  # in place of a step, in the seed
@@ -67,7 +67,8 @@ class MetricSums:
     def merge(self, other: "MetricSums") -> None:
         for total, more in zip(self._tables(), other._tables(), strict=True):
             for name, value in more.items():
-                total[name] = total.get(name, 0) + value
+                joins = name.startswith(ROWS) and name in total
+                total[name] = torch.cat([total[name], value]) if joins else total.get(name, 0) + value
         self.features += other.features
 
     def cpu(self) -> "MetricSums":

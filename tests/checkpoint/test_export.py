@@ -1,3 +1,5 @@
+import fcntl
+
 import pytest
 import torch
 import typer
@@ -108,6 +110,15 @@ def test_a_request_that_cannot_be_met_says_why(run, monkeypatch, config, argumen
     (run / "config.yaml").write_text(config)
     with pytest.raises(InputError, match=message):
         export(*arguments.split())
+
+
+def test_a_run_that_is_still_training_gives_its_latest_checkpoint(run, tmp_path):
+    (run / "model.safetensors").unlink()
+    with (run / ".lock").open("w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        export(run, tmp_path / "out.pt")
+    export(run, tmp_path / "latest.pt", "--checkpoint", "latest")
+    torch.testing.assert_close(torch.load(tmp_path / "out.pt"), torch.load(tmp_path / "latest.pt"))
 
 
 def test_missing_or_damaged_weights_are_never_swapped_for_others(run, tmp_path):

@@ -130,6 +130,7 @@ def assert_follows_the_plain_ranking(pool, tmp_path, bert, records):
 
 
 SHORT = list(dict.fromkeys(" ".join(text.split()[:5]) for text in tiny_hf.sentences(300, 7)))
+SPANS = [("pos", (1, 2)), ("neg", (0, 3))]
 
 
 def test_copies_of_an_anchor_or_of_its_positives_are_not_its_negatives(pool, tmp_path, bert):
@@ -138,6 +139,34 @@ def test_copies_of_an_anchor_or_of_its_positives_are_not_its_negatives(pool, tmp
         dict(zip(COLUMNS, draw.sample(SHORT[:9], draw.choice([2, 3])), strict=False)) for _ in range(36)
     ]
     assert_follows_the_plain_ranking(pool, tmp_path, bert, records)
+
+
+def test_every_positive_and_every_hard_negative_is_learnt(pool, tmp_path, bert):
+    draw, texts = random.Random(0), iter(SHORT)
+    records = [
+        {"query": next(texts)}
+        | {role: [next(texts) for _ in range(draw.randint(*span))] for role, span in SPANS}
+        for _ in range(30)
+    ]
+    assert_follows_the_plain_ranking(pool, tmp_path, bert, records)
+
+
+def test_pairs_with_a_score_follow_sentence_transformers(pool, tmp_path, bert):
+    base, names = save_encoder(tmp_path / "base", bert, "mean"), ("sentence1", "sentence2", "score")
+    records = [dict(zip(names, (SHORT[at], SHORT[-at - 1], at % 5 / 2), strict=True)) for at in range(40)]
+    job = fine_tunes.records_job(tmp_path, {"hf": base, "task": "embedding"}, records[:24], records[24:])
+    run, model = pool.train(job, tmp_path / "run"), st.SentenceTransformer(base, device="cpu")
+
+    def columns(some):
+        return [[record[name] for record in some] for name in names]
+
+    def loss_of(some):
+        *texts, scores = columns(some)
+        return losses.CoSENTLoss(model)(list(map(model.preprocess, texts)), torch.tensor(scores))
+
+    assert run.series("loss") == pytest.approx(fine_tunes.plain_losses(model, loss_of, records), abs=1e-4)
+    theirs = evaluation.EmbeddingSimilarityEvaluator(*columns(records[24:]))(model)
+    assert run.metrics["val_spearman"] == pytest.approx(theirs["spearman_cosine"], abs=1e-4)
 
 
 def test_without_mask_duplicates_a_copy_is_a_negative(tmp_path, bert):
