@@ -13,7 +13,6 @@ from torch import nn
 from mpt.config import Config, FileSource
 from mpt.config.data import listed_sources
 from mpt.data.pretrained import Pretrained, find_pretrained
-from mpt.data.records.kinds import Kind
 from mpt.data.records.labels import LabelIndex
 from mpt.devices.discovery import discover
 from mpt.devices.kinds import is_host, is_wsl
@@ -31,7 +30,7 @@ from mpt.models.meta import build_on_meta
 from mpt.models.quantize import with_quantization
 from mpt.models.spec import ModelSpec
 from mpt.tasks.build import build_data
-from mpt.tasks.table import TASKS, choose_task
+from mpt.tasks.table import likeliest_task
 from mpt.tasks.task import DEFAULT_LENGTH
 
 
@@ -121,20 +120,14 @@ def _lacks_tokens(config: Config, pretrained: Pretrained) -> bool:
 
 def _from_lengths(config: Config, pretrained: Pretrained) -> _Sketch:
     """Sketch the job with samples of `max_length` tokens that all count."""
-    causal = TASKS["causal-lm"].refusal(pretrained) is None
-    kind: Kind = "text" if causal else "completion" if pretrained.config.is_encoder_decoder else "labelled"
     labels = LabelIndex(config, pretrained.class_names)
-    task = choose_task(config.model, pretrained, kind)(config, pretrained, labels)
-    positions = getattr(pretrained.config, "max_position_embeddings", None) or DEFAULT_LENGTH
-    length = config.data.max_length or min(DEFAULT_LENGTH, positions)
-    classifies = task.name == "classification"
-    model = build_on_meta(
-        config, ModelSpec(task.name, task.head, {"pad_token_id": 0} if classifies else {}), pretrained
-    )
+    task = likeliest_task(config.model, pretrained)(config, pretrained, labels)
+    positions = getattr(pretrained.config.get_text_config(), "max_position_embeddings", None)
+    length = config.data.max_length or min(DEFAULT_LENGTH, positions or DEFAULT_LENGTH)
+    model = build_on_meta(config, ModelSpec(task.name, task.head, task.head_args(None)), pretrained)
 
-    def batch(count: int) -> dict[str, torch.Tensor]:
-        ones = torch.ones(count, length, dtype=torch.int64)
-        return {"input_ids": ones, "attention_mask": ones, "labels": ones[:, 0] if classifies else ones}
+    def batch(count: int) -> dict[str, Any]:
+        return task.stand_in_batch(torch.ones(count, length, dtype=torch.int64), pretrained.config.num_labels)
 
     batches = batches_of(batch, smallest_pass(config, model), config.train.batch_size)
     caveat = (

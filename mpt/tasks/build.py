@@ -105,7 +105,7 @@ def build_model(
     if saved is None:
         built = build_from_spec(config, spec, data.pretrained, as_stored)
     else:
-        at_start = getattr(data.task, "needs_starting_model", False)
+        at_start = data.task.needs_starting_model
         built = resumed_model(config, spec, data.pretrained, saved, as_stored, at_start)
     data.task.adapt(built)
     return built
