@@ -10,6 +10,9 @@ from mpt.config import Config, load_config
 # Keys whose default is not what earlier releases did, each with the value that gives their behaviour.
 EARLIER_DEFAULTS: dict[str, Any] = {
     "train.batch_size": 64,
+    "model.lora.rank": 8,
+    "model.lora.alpha": 16.0,
+    "model.lora.dropout": 0.0,
     "data.mirror": True,
     "data.reading.splits": "join",
     "data.reading.copies": "apart",
