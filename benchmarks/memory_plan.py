@@ -2,8 +2,9 @@
 
     python benchmarks/memory_plan.py estimates    # the plan's peak against the measured one
     python benchmarks/memory_plan.py caps         # jobs that no worker could hold alone
+    python benchmarks/memory_plan.py time         # `mpt plan` for 80 blocks against 8
 
-Each case trains, validates and saves. Under `caps` it also resumes and exports.
+Each case of the first two trains, validates and saves. Under `caps` it also resumes and exports.
 """
 
 import argparse
@@ -12,6 +13,7 @@ import json
 import subprocess
 import sys
 import tempfile
+import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -124,11 +126,28 @@ def under_caps(name: str, config: Path, overrides: list[str]) -> list[list[str]]
     return rows
 
 
+def planning_time(folder: Path, method: str, overrides: list[str], rounds: int = 5) -> list[str]:
+    """Time the whole command at two depths of Llama 3.1 8B's blocks, in turns, and take each one's best."""
+    sizes = {"hidden_size": 4096, "intermediate_size": 14336, "num_key_value_heads": 8, "vocab_size": 128256}
+    keys = {"model": {"hf": str(folder)}, "data": {"train": "unread.jsonl", "max_length": 1024}}
+    config = folder / "train.yaml"
+    config.write_text(json.dumps(keys | {"optimizer": {"lr": 1e-5}, "train": {"batch_size": 16}}))
+    seconds: dict[int, list[float]] = {8: [], 80: []}
+    for _, depth in itertools.product(range(rounds), seconds):
+        settings = {"model_type": "llama", "num_hidden_layers": depth, **sizes}
+        (folder / "config.json").write_text(json.dumps(settings))
+        started = time.perf_counter()
+        mpt("plan", config, *overrides, "--device", "24GiB", "--device", "8GiB", statuses=(0, 1))
+        seconds[depth].append(time.perf_counter() - started)
+    shallow, deep = map(min, seconds.values())
+    return [method, f"{shallow:.1f} s", f"{deep:.1f} s", f"{deep / shallow:.2f}"]
+
+
 def main() -> None:
     from mpt_cli.views.terminal import make_console, show, table
 
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("part", choices=["estimates", "caps"])
+    parser.add_argument("part", choices=["estimates", "caps", "time"])
     parser.add_argument("overrides", nargs="*", metavar="KEY=VALUE", help="for mpt")
     parser.add_argument("--only", default="", help="the cases that have this in their names")
     options = parser.parse_args()
@@ -149,6 +168,13 @@ def main() -> None:
             with ThreadPoolExecutor(2) as pool:
                 rows = list(pool.map(lambda case: estimate(*case), cases))
             header = ["MiB", "mpt plan", "the run's plan", "measured", "error of mpt plan", "of the run's"]
+        elif options.part == "time":
+            lora = ["model.lora.targets=[all-linear]"]
+            methods = {"in full": [], "LoRA": lora, "QLoRA": [*lora, "model.quantize=nf4"]}
+            rows = [
+                planning_time(folder, name, [*keys, *options.overrides]) for name, keys in methods.items()
+            ]
+            header = ["mpt plan", "8 blocks", "80 blocks", "ratio"]
         else:
             large = own_job("mlp", 2048, 40, [2048], 16)  # 168M parameters
             named = {

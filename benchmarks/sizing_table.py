@@ -16,7 +16,11 @@ MODELS = {
     "Llama 3.2 1B": ("llama", 2048, 8192, 16, 32, 8, 128256, True),
     "Llama 3.2 3B": ("llama", 3072, 8192, 28, 24, 8, 128256, True),
     "Llama 3.1 8B": ("llama", 4096, 14336, 32, 32, 8, 128256, False),
+    "Qwen3 14B": ("qwen3", 5120, 17408, 40, 40, 8, 151936, False),
+    "Qwen3 32B": ("qwen3", 5120, 25600, 64, 64, 8, 151936, False),
+    "Qwen3 30B-A3B": ("qwen3_moe", 2048, 6144, 48, 32, 4, 151936, False),
 }
+EXPERTS = {"num_experts": 128, "num_experts_per_tok": 8, "moe_intermediate_size": 768, "head_dim": 128}
 KEYS = [
     *("model_type", "hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads"),
     *("num_key_value_heads", "vocab_size", "tie_word_embeddings"),
@@ -41,8 +45,9 @@ def cell(folder: Path, method: dict, cards: tuple[int, ...]) -> str:
     measures = {
         "first card": len(used) < len(cards),
         f"offload {plan.offload}": plan.offload != "none",
-        f"shard {plan.sharding}": plan.sharding != "none" and plan.offload == "none",
-        "recompute": any(worker.gradient_checkpointing for worker in used),
+        f"shard {plan.sharding}": plan.sharding in ("optimizer", "full") and plan.offload == "none",
+        f"stages {' + '.join(str(worker.blocks) for worker in used)}": plan.sharding == "pipeline",
+        "recompute": any(worker.gradient_checkpointing and not worker.streamed_blocks for worker in used),
     }
     return ", ".join(name for name, taken in measures.items() if taken) or "yes"
 
@@ -55,7 +60,8 @@ def main() -> None:
     for name, sizes in MODELS.items():
         with tempfile.TemporaryDirectory() as scratch:
             folder = Path(scratch)
-            (folder / "config.json").write_text(json.dumps(dict(zip(KEYS, sizes, strict=True))))
+            settings = dict(zip(KEYS, sizes, strict=True)) | (EXPERTS if "moe" in sizes[0] else {})
+            (folder / "config.json").write_text(json.dumps(settings))
             (folder / "unread.jsonl").touch()
             for label, method in METHODS.items():
                 print(f"| {name} | {label} | " + " | ".join(cell(folder, method, c) for c in CARDS) + " |")

@@ -20,8 +20,8 @@ def measure_size(config: Config, model: nn.Module, seen: Behaviour) -> ModelSize
     kept = fp32_parameters(model, config.precision.fp32_modules)
     always_fp32 = {each for name, each in parameters.items() if name in kept}
     layers = linear_layers(model, config.precision.fp32_modules) if config.model.hf else {}
-    quantizable = {layer.weight for layer in layers.values()}
-    quantize, quantized = quantization_of(model), {layer.weight for layer in marked_layers(model).values()}
+    quantizable, quantized = _matrices(layers.values()), _matrices(marked_layers(model).values())
+    quantize = quantization_of(model)
 
     def count(tensors: Iterable[Tensor]) -> Weights:
         trainable = frozen = shrinkable = 0
@@ -54,6 +54,11 @@ def measure_size(config: Config, model: nn.Module, seen: Behaviour) -> ModelSize
         quantized=bool(quantized),
         idle_blocks=seen.idle_blocks,
     )
+
+
+def _matrices(layers: Iterable[nn.Module]) -> set[nn.Parameter]:
+    """Return a linear layer's weight, or the stacked weights of a mixture's experts, and no bias."""
+    return {each for layer in layers for each in layer.parameters(recurse=False) if each.ndim > 1}
 
 
 def held_bytes(model: nn.Module) -> int:

@@ -40,6 +40,7 @@ class WorkerMemory:
     micro_batch_tokens: int | None = None  # the same limit, where passes are cut by their tokens
     gradient_checkpointing: bool = False
     cast_model: bool = False
+    stage: int = 0  # its place in a pipeline, which need not be its rank
     # These count the model's outermost repeated blocks, in order. Only a pipeline stage runs fewer than all.
     first_block: int = 0
     blocks: int = 0
@@ -74,6 +75,6 @@ class MemoryPlan:
             cast_model=worker.cast_model,
             first_block=worker.first_block,
             blocks=worker.blocks,
-            later_stages=len(self.workers) - 1 - rank if self.sharding == "pipeline" else 0,
+            later_stages=sum(other.stage > worker.stage for other in self.workers),
             streamed_blocks=worker.streamed_blocks,
         )

@@ -11,7 +11,7 @@ from mpt.errors import InputError, MptError
 from tests.fastpath.test_training import job as chat_job
 from tests.support import toys
 from tests.support.oracle import assert_weights, in_order, job, loss_of, plain_loop, seeded, toy
-from tests.support.sharded import Awkward, Stack, needs_fsdp, plan
+from tests.support.sharded import Awkward, Stack, Taught, needs_fsdp, plan
 from tests.support.tiny_lms import tiny_lm
 
 UNEQUAL = [{"device": "cpu"}, {"device": "cpu", "slowdown": 3}, {"device": "cpu", "micro_batch_size": 1}]
@@ -290,3 +290,18 @@ def test_an_average_that_is_added_at_a_resume_starts_from_the_resumed_weights(po
         run = train(pool, stack_job(ema={"decay": 0.99}), tmp_path / name, name, resume=True)
         averages.append(load_file(run.folder / "ema.safetensors"))
     assert_weights(*averages)
+
+
+@needs_fsdp
+def test_full_sharding_saves_the_frozen_weights_that_the_job_changes(pool, tmp_path):
+    config = stack_job(
+        model={"target": "tests.support.sharded:Taught"},
+        step="tests.support.sharded:teaching_step",
+        data={"val": None},
+        train={"steps": 2, "epochs": None},
+        distributed={"workers": 2},
+    )
+    plain, full = (train(pool, config, tmp_path / each, each, Taught).weights() for each in ("none", "full"))
+    assert plain["average"].abs().sum() > 1
+    for name in ("average", "teachers.0.mix.weight"):
+        torch.testing.assert_close(full[name], plain[name])

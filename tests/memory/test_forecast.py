@@ -1,11 +1,17 @@
+import bisect
+import functools
 import json
 import shlex
+from dataclasses import replace
 
 import pytest
 import yaml
 from typer.testing import CliRunner
 
 from mpt.errors import InputError
+from mpt.memory.planner.choice import any_fits
+from mpt.memory.planner.decision import decide
+from mpt.memory.planner.inputs import PassBytes, PassCost
 from mpt_cli.main import app
 
 GIB = 2**30
@@ -102,3 +108,54 @@ def test_a_slow_link_gets_stages_and_the_plan_says_what_else_it_priced(plan):
 def test_blocks_that_do_not_add_up_are_refused(plan):
     with pytest.raises(InputError, match="the model has 2 blocks, and the pipeline's stages come to 3"):
         plan("'distributed.workers=[{device: cpu, blocks: 2}, {device: cpu}]'")
+
+
+def deepened(workload, depth):
+    """The traced model with its last block repeated, which spares tracing it at every depth."""
+    model, more = workload.model, depth - len(workload.model.blocks)
+    added = (model.blocks[-1],) * more
+    tensors = model.tensors + (model.blocks[-1].trainable // 7,) * 7 * more
+    deeper = replace(model, whole=sum(added, model.whole), blocks=model.blocks + added, tensors=tensors)
+
+    @functools.cache
+    def pass_cost(*variant):
+        cost = workload.pass_cost(*variant)
+        *rest, block, after = cost.parts
+        peak = PassBytes(tuple((n, size + more * block.kept.at(n)) for n, size in cost.peak.points))
+        return PassCost(peak, (*rest, *[block] * (more + 1), after), cost.boundary)
+
+    return replace(workload, model=deeper, pass_cost=pass_cost)
+
+
+@pytest.mark.parametrize("keys", ["", "model.lora.rank=8", "model.lora.rank=8 model.quantize=nf4"])
+def test_a_third_more_memory_holds_a_model_a_quarter_deeper(plan, monkeypatch, keys):
+    asked = []
+    monkeypatch.setattr("mpt.memory.job.decide", lambda *given: asked.append(given) or decide(*given))
+    sizes = "data.max_length=1024 train.batch_size=16 distributed.offload=none"
+    plan(f"--device 24GiB --device 8GiB {sizes} {keys}")
+    ((_, workload, devices),) = asked
+
+    def deepest(cards):
+        return 1 + bisect.bisect(
+            range(2, 400), False, key=lambda n: not any_fits(deepened(workload, n), cards)
+        )
+
+    assert deepest(devices) >= 1.25 * deepest(devices[:1]) > 5
+
+
+def test_experts_that_are_marked_for_quantizing_count_at_their_quantized_size(plan, tmp_path, monkeypatch):
+    """Qwen3-30B-A3B."""
+    sizes = {"hidden_size": 2048, "num_hidden_layers": 48, "head_dim": 128, "vocab_size": 151936}
+    experts = {"num_experts": 128, "num_experts_per_tok": 8, "moe_intermediate_size": 768}
+    (tmp_path / "model/config.json").write_text(json.dumps({"model_type": "qwen3_moe", **sizes, **experts}))
+
+    def marked(model):
+        return {
+            n: m for n, m in model.named_modules() if n.endswith(("experts", "_proj.base_layer", "o_proj"))
+        }
+
+    monkeypatch.setattr("mpt.memory.model_size.marked_layers", marked)
+    keys = "model.lora.targets=[q_proj,k_proj,v_proj] model.quantize=nf4 distributed.offload=none"
+    found = plan(f"--device 24GiB --device 8GiB data.max_length=1024 {keys}")
+    assert not any("cannot run without data" in each for each in found["caveats"])
+    assert 16 * GIB < sum(worker["peak_bytes"] for worker in found["workers"]) < 32 * GIB

@@ -399,5 +399,7 @@ def test_adding_a_device_never_turns_a_fit_into_a_misfit_nor_slows_the_first_alo
         if plan.sharding != "none":
             assert sum(worker.state_share for worker in used) == pytest.approx(1, abs=1e-3)
         if plan.sharding == "pipeline":
-            held = [w.first_block + place for w in used for place in range(w.blocks)]
+            stages = sorted(used, key=lambda worker: worker.stage)
+            assert [worker.stage for worker in stages] == list(range(len(used)))
+            held = [w.first_block + place for w in stages for place in range(w.blocks)]
             assert held == list(range(len(workload.model.blocks)))

@@ -81,3 +81,19 @@ class AwkwardBlock(nn.Module):
         if self.way == "attribute":
             self.own = self.mix(hidden).mean()
         return hidden, skips if self.way == "returns" else None
+
+
+class Taught(Stack):
+    """It has two frozen teachers: one is a block, and one lies outside the blocks."""
+
+    def __init__(self):
+        super().__init__()
+        self.teachers = nn.ModuleList([Block()]).requires_grad_(False)
+        self.average = nn.Parameter(torch.zeros(11, 7), requires_grad=False)
+
+
+def teaching_step(model, batch):
+    with torch.no_grad():
+        model.teachers[0].mix.weight.copy_(model.blocks[0].mix.weight)
+        model.average.copy_(model.embed.weight)
+    return nn.functional.cross_entropy(model(batch[0]).flatten(0, 1), batch[0].flatten())

@@ -38,7 +38,7 @@ class _Candidate:
 
     @property
     def identity(self) -> tuple[object, ...]:
-        return self.base.sharding, self.base.offload, *self.arrangement.workers
+        return self.base.sharding, self.base.offload, *sorted(self.arrangement.workers)
 
 
 def choose_plan(workload: Workload, devices: Sequence[PlannedDevice]) -> MemoryPlan | None:
@@ -157,6 +157,7 @@ def _in_equal_parts(workload: Workload, devices: Sequence[PlannedDevice], mode: 
                 peak_bytes=_least_memory(workload, device, role),
                 state_share=role.state_share,
                 micro_batch_size=Budget.of(workload, device).smallest_pass,
+                stage=rank if sharding == "pipeline" else 0,
                 first_block=role.first_block,
                 blocks=role.blocks,
                 streamed_blocks=role.streamed_blocks,
@@ -219,7 +220,7 @@ def _as_plan(budgets: Budgets, chosen: _Candidate, candidates: Sequence[_Candida
     workers = chosen.arrangement.workers
     return MemoryPlan(
         workers=tuple(
-            _used(budget, workers[index], len(workers) == 1)
+            _used(budget, workers[index], len(workers))
             if index in workers
             else _left_out(budget, chosen, [each for each in candidates if index in each.arrangement.workers])
             for index, budget in budgets.items()
@@ -249,7 +250,7 @@ def _expected_bytes(workload: Workload, worker: Assignment, alone: bool) -> int:
     )
 
 
-def _used(budget: Budget, worker: Assignment, alone: bool) -> WorkerMemory:
+def _used(budget: Budget, worker: Assignment, team: int) -> WorkerMemory:
     workload, device, role = budget.workload, budget.device, worker.role
     if role.sharding == "pipeline":  # all stages take the same passes
         size = limit = least = round(worker.pass_size)
@@ -260,7 +261,7 @@ def _used(budget: Budget, worker: Assignment, alone: bool) -> WorkerMemory:
     # fp32 at most doubles a pass, which spares a trace of its own.
     in_fp32 = state_bytes(workload, replace(device, half=False), role).device
     in_fp32 += 2 * pass_bytes(workload, device, role, least)
-    expected = max(_expected_bytes(workload, worker, alone), device.built_bytes)
+    expected = max(_expected_bytes(workload, worker, team == 1), device.built_bytes)
     return WorkerMemory(
         memory_bytes=device.memory_bytes,
         peak_bytes=device.overhead_bytes + expected,
@@ -269,6 +270,7 @@ def _used(budget: Budget, worker: Assignment, alone: bool) -> WorkerMemory:
         micro_batch_tokens=limit * workload.lengths.longest if limit and workload.lengths else None,
         gradient_checkpointing=role.gradient_checkpointing,
         cast_model=role.cast_model,
+        stage=team - 1 - role.later_stages if role.sharding == "pipeline" else 0,
         first_block=role.first_block,
         blocks=role.blocks,
         streamed_blocks=role.streamed_blocks,

@@ -94,7 +94,8 @@ def _arrangement(plan: MemoryPlan, devices: Sequence[PlannedDevice]) -> Iterator
         if not plan.keeps_gradients and any(worker.micro_batch_size for _, worker in used):
             yield "There is no room for whole gradients, so they are sent to their owners at every pass."
     if plan.sharding == "pipeline":
-        stages = ", ".join(f"{worker.blocks} on {device.name}" for device, worker in used)
+        in_order = sorted(used, key=lambda pair: pair[1].stage)
+        stages = ", ".join(f"{worker.blocks} on {device.name}" for device, worker in in_order)
         first = used[0][1]
         size = plural(
             first.micro_batch_tokens or first.micro_batch_size or 0,

@@ -4,6 +4,7 @@ import bisect
 import math
 from collections.abc import Iterator
 from dataclasses import replace
+from itertools import takewhile
 
 from mpt.memory.planner.budget import Budgets, Roles
 from mpt.memory.planner.step_time import Assignment, pass_seconds, step_cost
@@ -13,12 +14,22 @@ PRECISION = 1.005  # to which the slowest stage's time is brought down
 
 
 def cut_stages(budgets: Budgets) -> dict[int, Assignment]:
-    """Return the stages with the shortest step, in the devices' order, or none if no cut fits."""
+    """Return the stages with the shortest step, first to last, or none if no cut fits.
+
+    They follow the devices' order if that fits. Else the smallest device goes first, so that the largest
+    keeps the activations of a single pass.
+    """
+    by_memory = sorted(budgets, key=lambda index: budgets[index].device.memory_bytes)
+    is_fixed = by_memory == list(budgets) or any(budget.device.blocks for budget in budgets.values())
+    return _cut(budgets) or ({} if is_fixed else _cut({index: budgets[index] for index in by_memory}))
+
+
+def _cut(budgets: Budgets) -> dict[int, Assignment]:
     workload = next(iter(budgets.values())).workload
     cuts = [
         {
             index: Assignment(budgets[index].device, role, size, workload.passes(workload.batch_size, size))
-            for index, role in sorted(roles.items())
+            for index, role in reversed(roles.items())
         }
         for size in _pass_sizes(budgets)
         if (roles := _Cutter(budgets, size).balanced())
@@ -68,7 +79,7 @@ class _Cutter:
         A stage's memory depends on the number of later stages, so the best cut so far is kept for each.
         """
         cuts: dict[int, Roles] = {0: {}}
-        for index in sorted(self._budgets, reverse=True):
+        for index in reversed(list(self._budgets)):
             following = dict(cuts) if self._budgets[index].device.optional else {}
             for later, roles in cuts.items():
                 role, rival = (
@@ -88,7 +99,9 @@ class _Cutter:
     def _longest(self, index: int, end: int, later: int, seconds: float) -> Role | None:
         """Return the device's longest stage that ends at block `end`, fits, and is fast enough."""
         device, (leading, trailing) = self._budgets[index].device, self._workload.model.idle_blocks
-        earlier = [each.device for place, each in self._budgets.items() if place < index]
+        earlier = [
+            self._budgets[each].device for each in takewhile(lambda each: each != index, self._budgets)
+        ]
         reserved = sum(each.blocks or 1 for each in earlier if not each.optional)
         # Every stage needs a block that runs.
         starts = range(max(reserved, leading + 1), min(end, self._count - trailing))
