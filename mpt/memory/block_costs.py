@@ -224,13 +224,13 @@ def _layout(tensor: Tensor) -> _Layout:
     return _Layout(tensor.shape, tensor.stride(), tensor.dtype, tensor.requires_grad)
 
 
-def _signature(value: Any) -> Hashable:
+def _signature(value: Any) -> Any:
     if isinstance(value, Tensor):
         return type(value), _layout(value)
     return value if isinstance(value, int | float | str) else type(value)
 
 
-def _description(block: nn.Module, marked: Sequence[set[nn.Module]]) -> Hashable:
+def _description(block: nn.Module, marked: Sequence[set[nn.Module]]) -> tuple[Any, ...]:
     """Return what decides a block's cost. A number, such as the block's index, counts only as 0 or not."""
     return tuple(
         (

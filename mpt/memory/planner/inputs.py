@@ -131,8 +131,8 @@ class PassCost:
     def stage_bytes(self, role: Role, samples: float, in_flight: int) -> int:
         """Return the peak of a pipeline stage that keeps the activations of `in_flight` passes."""
         if samples not in self._sizes:
-            sums = accumulate((part.kept.at(samples) for part in self.parts), initial=0)
-            self._sizes[samples] = list(sums), [part.passing.at(samples) for part in self.parts]
+            sums = list(accumulate((part.kept.at(samples) for part in self.parts), initial=0))
+            self._sizes[samples] = sums, [part.passing.at(samples) for part in self.parts]
         (sums, passing), own = self._sizes[samples], self._parts_of(role)
         kept = sums[own.stop] - sums[own.start] + self.boundary.at(samples)
         blocks = slice(max(own.start, 1), min(own.stop, len(passing) - 1))
