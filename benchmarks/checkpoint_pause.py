@@ -26,8 +26,8 @@ from mpt.distributed.group import Group
 from mpt.runs.folder import RunFolder
 from mpt.training.checkpointing import CheckpointManager
 from mpt.training.loop import Trainer
-from mpt.training.run import start_trainer
-from mpt.training.setup.build import build_setup
+from mpt.training.run import set_up
+from mpt.training.setup.load import Worker
 from mpt.worker.job import Job, WorkerSpec
 
 LAYERS = 100
@@ -65,9 +65,7 @@ def trainer_after_one_step(width: int, run: RunFolder) -> Trainer:
         build_turn=contextlib.nullcontext,
     )
     group = Group()
-    events = EventQueue(group)
-    setup = build_setup(job, group, no_launcher, None, events)
-    trainer = start_trainer(job, setup, group, no_launcher, None, events)
+    trainer, _ = set_up(Worker.start(job, group, no_launcher, EventQueue(group)))
     trainer.try_one_round()
     return trainer
 

@@ -30,7 +30,7 @@ def dashboard(run: Run, width: int, height: int, now: float) -> Text:
     started, progress = run.started, run.progress
     if started is None or progress is None or (run.launched and run.launched.time > started.time):
         waited = units.clock(max(0, now - run.launched.time)) if run.launched else ""
-        lines.append(Text(f"starting the workers: loading, then trial passes  {waited}", "dim"))
+        lines.append(Text(f"{phrases.phase(run)}  {waited}", "dim"))
     else:
         pace = recent_pace(run)
         lines += [_bar(run, started, progress, pace, width), Text()]
@@ -126,15 +126,19 @@ def _workers(
 ) -> Iterator[Text]:
     totals = {worker.rank: worker for worker in progress.workers}
     own_scalers = any(worker.scaler for worker in progress.workers) and run.setting("log.statistics", True)
-    header = _line(("rank device  precision share", "dim"))
-    for part, size in (("compute", 8), ("data", 5), ("wait", 5), ("sync", 5)):
-        header.append(part.rjust(size), PART_STYLES[part])
+    header = _line(("rank device  precision " + ("blocks" if run.is_pipeline else "share"), "dim"))
+    for part, size in (("compute", 8 - run.is_pipeline), ("data", 5), ("wait", 5), ("sync", 5)):
+        header.append(
+            (part if part != "wait" or not run.is_pipeline else "idle").rjust(size), PART_STYLES[part]
+        )
     yield header.append("   memory" + ("    scale skips grow" if own_scalers else ""), "dim")
     plans = started.workers if len(started.workers) < room else started.workers[: max(1, room - 2)]
     for plan in plans:
         worker = totals.get(plan.rank, WorkerTotals(rank=plan.rank))
         parts = _time_shares(plan, pace)
-        row = _worker_row(plan, worker, pace, parts)
+        if run.is_pipeline:  # a stage that waits for a neighbour is idle, whoever waits least
+            parts |= {"wait": parts["wait"] + parts["sync"], "sync": 0.0}
+        row = _worker_row(plan, worker, pace, parts, run.is_pipeline)
         yield row + (_own_scaler(run, worker) if own_scalers else _stack(parts, width - _WORKER_COLUMNS - 2))
     if hidden := len(started.workers) - len(plans):
         yield Text(f"     and {hidden} more", "dim")
@@ -148,14 +152,16 @@ def _time_shares(plan: WorkerPlan, pace: Pace | None) -> dict[str, float]:
     return {part: value / whole for part, value in seconds.items()}
 
 
-def _worker_row(plan: WorkerPlan, worker: WorkerTotals, pace: Pace | None, parts: dict[str, float]) -> Text:
+def _worker_row(
+    plan: WorkerPlan, worker: WorkerTotals, pace: Pace | None, parts: dict[str, float], staged: bool
+) -> Text:
     share = worker.share
     if pace and pace.samples and plan.rank in pace.workers:
         share = pace.workers[plan.rank].samples / pace.samples
     return _line(
         f"{plan.rank:>4} {plan.device:<8.8}{plan.precision:<5}",
         ("emul" if plan.emulated else "    ", "dim"),
-        (f"{share:6.0%}", "bold"),
+        (f"{plan.blocks:6}" if staged else f"{share:6.0%}", "bold"),
         f"{parts['compute']:8.0%}{parts['data']:5.0%}{parts['wait']:5.0%}{parts['sync']:5.0%}",
         _memory(worker.memory_bytes, plan.memory_limit_bytes).rjust(9),
     )

@@ -92,5 +92,7 @@ def _setup(run: Run) -> Iterator[tuple[str, str]]:
         yield "model", phrases.parameters(started)
         yield "data", phrases.data(started)
         yield "batch", phrases.batch(started)
-        yield from ((f"rank {plan.rank}", choice(plan)) for plan in started.workers)
+        for plan in started.workers:
+            yield f"rank {plan.rank}", f"{choice(plan)}\n{phrases.blocks(started, plan)}".strip()
+        yield "start-up", phrases.startup(started)
     yield from ((label, value) for label, value in phrases.provenance(run) if label != "hardware")

@@ -10,7 +10,7 @@ from rich.live import Live
 from rich.text import Text
 
 from mpt.printing import printable
-from mpt.runs.events import Ended, Event, Gain, Note, Progress, Started, Validated
+from mpt.runs.events import Ended, Event, Gain, Note, Progress, Started, Starting, Validated
 from mpt.runs.folder import RunFolder
 from mpt.runs.load import RunFollower
 from mpt_cli.views.dashboard import dashboard
@@ -19,11 +19,6 @@ from mpt_cli.views.terminal import SEVERITY_STYLES, is_interactive, make_console
 
 _ROWS = 4096
 _REDRAW_SECONDS = 0.5
-_SLOW_START_SECONDS = 20.0
-_SLOW_START = (
-    "Still starting. mpt loads the model and the data, and then times and checks them in trial passes. "
-    "For a large model on a CPU, that can take minutes."
-)
 _ESCAPE_CODE = re.compile(r"\x1b\[[0-?]*[ -/]*[@-~]")
 
 
@@ -48,7 +43,6 @@ class RunView:
         self._opened = time.monotonic()
         self._next_draw = 0.0
         self._shown_step: int | None = None
-        self._awaits_start = not attached
 
     def __enter__(self) -> Self:
         self._catch_up()
@@ -65,7 +59,6 @@ class RunView:
 
     def refresh(self) -> None:
         for event in self._follower.poll():
-            self._awaits_start &= not isinstance(event, Started | Ended)
             self._announce(event)
         now = time.monotonic()
         if self._live:
@@ -77,9 +70,6 @@ class RunView:
             self._shown_step = self.run.progress.step
             # Often at first, to show that training has begun; then seldom enough for a log of days.
             self._next_draw = now + min(60.0, max(1.0, (now - self._opened) / 10))
-        elif self._awaits_start and now - self._opened > _SLOW_START_SECONDS:
-            self._write(_SLOW_START)
-            self._awaits_start = False
 
     def print(self, text: str) -> None:
         """Show a worker's output. On the dashboard it goes out with the next redraw, in one piece."""
@@ -115,7 +105,9 @@ class RunView:
             self._announce(event)
 
     def _announce(self, event: Event) -> None:
-        if self._live and (isinstance(event, Validated) or (isinstance(event, Gain) and not event.fix)):
+        if self._live and (
+            isinstance(event, Validated | Starting) or (isinstance(event, Gain) and not event.fix)
+        ):
             return  # the dashboard has a line for each
         for line in announce(self.run, event):
             if not self._live:

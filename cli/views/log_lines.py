@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from mpt.runs import phrases, units
-from mpt.runs.events import Event, Gain, Note, Started, Validated
+from mpt.runs.events import Event, Gain, Note, Started, Starting, Validated
 from mpt.runs.findings.finding import Finding
 from mpt.runs.run import Run
 from mpt.runs.timing import recent_pace
@@ -12,6 +12,8 @@ from mpt_cli.views.dashboard import seconds_left
 
 def announce(run: Run, event: Event) -> Iterator[str]:
     match event:
+        case Starting():
+            yield f"start-up: {phrases.PHASES[event.phase]}"
         case Started():
             yield from _started(run, event)
         case Note():
@@ -27,7 +29,8 @@ def _started(run: Run, started: Started) -> Iterator[str]:
     yield f"{units.plural(started.total_steps, 'step')}; {phrases.batch(started)}; {phrases.setup(started)}"
     for plan in started.workers:
         threads = units.plural(plan.threads, "thread")
-        yield f"rank {plan.rank}: {plan.device}, {phrases.precision(plan)}, {threads}"
+        facts = plan.device, phrases.precision(plan), threads, phrases.blocks(started, plan)
+        yield f"rank {plan.rank}: {', '.join(filter(None, facts))}"
     if simulated := phrases.simulated(started):
         yield f"simulated: {simulated}"
     if started.resumed_from:
@@ -52,7 +55,7 @@ def progress_line(run: Run) -> str:
         parts.append(f"skipped {progress.skipped_steps:,}")
     if pace := recent_pace(run):
         parts.append(phrases.speed(pace.samples, pace.tokens, pace.step_seconds))
-        if len(started.workers) > 1 and pace.samples:
+        if len(started.workers) > 1 and pace.samples and not run.is_pipeline:
             samples = [own.samples for rank, own in pace.workers.items() if rank < len(started.workers)]
             parts.append("shares " + "/".join(units.percent(count / pace.samples) for count in samples))
     if window := phrases.window(progress):

@@ -75,20 +75,31 @@ def _results(run: Run) -> Iterator[tuple[str, str]]:
 
 def workers(run: Run) -> RenderableType:
     totals = run.workers
-    samples = sum(worker.samples for worker in totals) or 1
+    samples, staged = sum(worker.samples for worker in totals) or 1, run.is_pipeline
     rows = [
         [
             str(worker.rank),
             run.plans[worker.rank].device,
             phrases.precision(run.plans[worker.rank]),
-            units.percent(worker.samples / samples),
+            str(run.plans[worker.rank].blocks) if staged else units.percent(worker.samples / samples),
             *map(units.duration, (worker.compute_seconds, worker.wait_seconds, worker.sync_seconds)),
             phrases.peak_memory(run.plans[worker.rank], worker),
         ]
         for worker in totals
     ]
     return table(
-        ["rank", "device", "precision", "share", "compute", "wait", "sync", "peak memory"], rows, left=3
+        [
+            "rank",
+            "device",
+            "precision",
+            "blocks" if staged else "share",
+            "compute",
+            "wait",
+            "sync",
+            "peak memory",
+        ],
+        rows,
+        left=3,
     )
 
 

@@ -23,6 +23,8 @@ class Cpu(Device):
         return DeviceInfo(name, None, memory_budget(), "bf16" in native, "fp16" in native)
 
     def native_halves(self) -> frozenset[str]:
+        if not torch.backends.mkldnn.is_available():  # as on macOS, where half products are many times slower
+            return frozenset()
         return cpu_native_precisions(torch.cpu.get_capabilities())
 
     def emulates(self, dtype: torch.dtype) -> bool:

@@ -157,10 +157,6 @@ def describe(device: torch.device) -> DeviceInfo:
     return device_for(device).describe()
 
 
-def activate(device: torch.device, tf32: bool) -> None:
-    device_for(device).activate(tf32)
-
-
 @contextlib.contextmanager
 def tf32_allowed(allowed: bool) -> Iterator[None]:
     before = (
@@ -196,11 +192,6 @@ def typed_errors(device: torch.device) -> Iterator[None]:
         kind = OutOfMemory if is_out_of_memory(error) else DeviceRuntimeError
         first_line = str(error).strip().partition("\n")[0]
         raise kind(f"{device}: {first_line}") from error
-
-
-class MemoryGauge:
-    def __init__(self, device: torch.device) -> None:
-        self.read = device_for(device).used_memory
 
 
 def peak_resident_bytes() -> int:

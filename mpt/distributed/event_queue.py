@@ -1,6 +1,8 @@
 """Carrying events from any worker to rank 0, which writes them. Hosts need no shared file system."""
 
+import contextlib
 from collections.abc import Iterable
+from pathlib import Path
 
 from mpt.distributed.group import Group
 from mpt.distributed.step_stats import MAX_SCALARS, SCALARS
@@ -32,6 +34,12 @@ class EventQueue:
                 self._writer.write(event)
         else:
             self._events += events
+
+    def write_now(self, event: Event, path: Path) -> None:
+        """Write an event from rank 0 before `open`, while all others wait for the start to succeed."""
+        if self._group.rank == 0:
+            with contextlib.closing(EventWriter(path)) as writer:
+                writer.write(event)
 
     def announce(self, *events: Event) -> None:
         """Send events that every worker has, from rank 0 alone."""

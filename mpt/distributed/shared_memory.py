@@ -22,7 +22,6 @@ SPIN_SECONDS = 0.02
 
 class SharedMemory:
     def __init__(self, memory: mmap.mmap, incoming: list[int], outgoing: list[int]) -> None:
-        self._mapping = memory
         self._bytes = torch.frombuffer(memory, dtype=torch.uint8)
         self._used = 0
         self._incoming, self._outgoing = incoming, outgoing
@@ -38,13 +37,6 @@ class SharedMemory:
         start = self._used
         self._used += self.room_for(count, dtype)
         return self._bytes[start : start + count * dtype.itemsize].view(dtype)
-
-    def unmap(self, part: Tensor | None = None) -> None:
-        """Stop counting the pages of `part`, or all pages, as this process's. Their content stays."""
-        part = self._bytes if part is None else part
-        start = part.data_ptr() - self._bytes.data_ptr()
-        before = start % mmap.PAGESIZE
-        self._mapping.madvise(mmap.MADV_DONTNEED, start - before, before + part.nbytes)
 
     def barrier(self) -> None:
         """Pipes order memory on any processor, sleep while they wait, and close when a peer dies."""

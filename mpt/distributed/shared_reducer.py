@@ -15,10 +15,6 @@ from mpt.distributed.step_stats import StepStats
 # Elements summed at a time, so that they are still in the cache for the norm and the copy out.
 _CHUNK = 1 << 16
 _SPAN_STEP = 1 << 10
-# A worker's resident size includes, over the span that it sums, AdamW's two moments and each peer's
-# gradients. A much faster worker has a long span. It keeps that total within the larger of these two limits,
-# by unmapping the peers' gradients once it has summed them.
-_MOST_MAPPED_PAYLOADS, _MOST_MAPPED_ELEMENTS = 2.2, 1 << 25
 
 
 def bytes_needed(sizes: BufferSizes, workers: int) -> int:
@@ -55,8 +51,6 @@ class SharedReduceScatter(Reducer):
             self.span = span
             parts = (payload[span].split(_CHUNK) for payload in (self.payload, *self._peers))
             self._chunks = list(zip(*parts, strict=True))
-            room = max(_MOST_MAPPED_PAYLOADS * size, _MOST_MAPPED_ELEMENTS) - 2 * (span.stop - span.start)
-            self._mapped_chunks = room / (_CHUNK * max(1, len(self._peers)))
 
     def reduce(self, stats: StepStats, *, with_norm: bool = False) -> Reduced:
         self._table[self._rank] = stats.row
@@ -67,11 +61,8 @@ class SharedReduceScatter(Reducer):
         if len(self.buffers):
             torch.sum(self._all_buffers, dim=0, out=self.buffers)
         squares = 0.0
-        for number, (own, *others) in enumerate(self._chunks):
+        for own, *others in self._chunks:
             self._sum_chunk(own, others)
-            if number >= self._mapped_chunks:
-                for other in others:
-                    self._memory.unmap(other)
             if with_norm:
                 squares += own.dot(own).item()
         self._squares[self._rank] = squares
@@ -82,9 +73,6 @@ class SharedReduceScatter(Reducer):
 
     def barrier(self) -> None:
         self._memory.barrier()
-
-    def unmap(self) -> None:
-        self._memory.unmap()
 
     def close(self) -> None:
         self._memory.close()

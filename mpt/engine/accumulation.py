@@ -1,6 +1,7 @@
 """Gradient accumulation: the forward and backward passes of this worker's micro-batches."""
 
 import contextlib
+import time
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -17,6 +18,7 @@ from mpt.engine.micro_batching import MicroBatchLoader
 from mpt.engine.rounds import LocalBatch
 from mpt.engine.state.base import ModelState
 from mpt.precision.mode import Precision
+from mpt.precision.replay import ReplayablePass
 from mpt.tasks.output import LossOutput
 
 
@@ -34,10 +36,12 @@ class GradientAccumulator:
     clock: Clock
     events: EventQueue
 
-    def run(self, batches: Sequence[LocalBatch], stats: StepStats, scale: float) -> list[MicroBatch]:
+    def run(self, batches: Sequence[LocalBatch], stats: StepStats, scale: float) -> Sequence[ReplayablePass]:
         """Returns the micro-batches, for replays. If memory runs out, it asks in `stats` for a retry."""
         micro_batches = self.loader.cut(batches, self.state.agree_on_passes)
+        began = time.perf_counter()
         self._accumulate(micro_batches, stats, scale)
+        self.loader.learn(batches, time.perf_counter() - began)
         if stats.row[Column.RETRY]:
             device_for(self.precision.device).recover_memory()
         stats.row[Column.LOADED] = self.loader.loaded

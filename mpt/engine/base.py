@@ -3,7 +3,7 @@
 import contextlib
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from typing import Any
 
 import torch
@@ -49,48 +49,19 @@ class Engine(ABC):
     _replicas_drift: bool  # unlike devices round an update differently, and users' code may write weights
 
     @abstractmethod
-    def train(self, planned: Round, add_requests: AddRequests) -> list[RoundResult]:
+    def train(self, dealt: Round, add_requests: AddRequests) -> list[RoundResult]:
         """Train on one round. Returns the rounds whose syncs have ended since the last call."""
 
     @abstractmethod
     def scaler_stats(self) -> tuple[ScalerStats | None, list[ScalerStats | None]]:
         """The run's loss scaler statistics, and each worker's where it has a scaler of its own."""
 
-    @property
-    def transport(self) -> str:
-        return self._state.transport
-
-    @property
-    def divides_update(self) -> bool:
-        return self._state.divides_update
-
-    @property
-    def evaluates_in_fp32(self) -> bool:
-        return self._state.evaluates_in_fp32
-
-    @property
-    def micro_batch_size(self) -> int | None:
-        return self._loader.size
-
-    @property
-    def micro_batch_tokens(self) -> int | None:
-        return self._loader.tokens
-
-    @property
-    def has_divided(self) -> bool:
-        """Whether this worker has cut, or is about to cut, a batch into several passes."""
-        return self._loader.has_divided
-
-    @property
-    def base_lr(self) -> float:
-        return self._state.base_lr
-
     def learning_rate(self, step: int) -> float:
-        return self.base_lr * self._schedule(step)
+        return self._state.base_lr * self._schedule(step)
 
-    def prefetch(self, planned: Round) -> None:
+    def prefetch(self, dealt: Round) -> None:
         """Start loading the data of a round that is to come."""
-        for batch in planned.batches:
+        for batch in dealt.batches:
             self._loader.prefetch(batch)
 
     def finish_syncs(self) -> list[RoundResult]:
@@ -132,7 +103,13 @@ class Engine(ABC):
         optimizer, tensors = self._state.optimizer_state()
         values = {
             "own_state": False,  # whether each worker has an optimizer and a scaler of its own
-            "workers": self._group.gather({"optimizer": optimizer, **self._stepper.state_dict()}),
+            "workers": self._group.gather(
+                {
+                    "optimizer": optimizer,
+                    "micro_batch_tokens": self._loader.tokens,
+                    **self._stepper.state_dict(),
+                }
+            ),
             "ema_updates": self._state.ema_updates(),
             "frozen_moved": sorted(self._saved_weights.changed_frozen),
         }
@@ -161,6 +138,30 @@ class Engine(ABC):
             tensors = checkpoint.tensors(optimizer_file(source), blend)
         self._state.load_optimizer_state(workers[source]["optimizer"], tensors)
         return workers
+
+
+class Synchronous(Engine):
+    """All workers take each step together, so that it equals one device's on all of the round's samples."""
+
+    def train(self, dealt: Round, add_requests: AddRequests) -> list[RoundResult]:
+        stepper, multiplier = self._stepper, self._schedule(dealt.start)
+        done = stepper.step(dealt.stop, dealt.batches, dealt.samples, multiplier, add_requests)
+        self._state.update_ema(done.applied)
+        result = RoundResult(
+            dealt,
+            done.table,
+            multiplier,
+            done.grad_norm,
+            updates=done.applied,
+            skipped=dealt.stop - dealt.start if done.skipped else 0,
+            non_finite_streak=stepper.non_finite_streak,
+            scale=stepper.scaler.loss_scale if stepper.scaler else None,
+        )
+        return [result]
+
+    def scaler_stats(self) -> tuple[ScalerStats | None, list[ScalerStats | None]]:
+        scaler = self._stepper.scaler
+        return (asdict(scaler.statistics) if scaler else None), []
 
 
 def optimizer_file(rank: int) -> str:

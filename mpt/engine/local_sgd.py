@@ -2,7 +2,7 @@
 
 import math
 from collections import deque
-from dataclasses import astuple, fields
+from dataclasses import astuple, dataclass, field, fields
 from typing import Any, cast
 
 import numpy as np
@@ -19,26 +19,21 @@ from mpt.engine.step import AddRequests
 from mpt.precision.scale_rule import ScalerStatistics
 
 
+@dataclass
 class LocalSGD(Engine):
     """Each worker has its own optimizer and loss scaler. The average weighs each by the work it did."""
 
     _state: LocalState
+    _averager: Averager
+    _clock: Clock
+    _in_flight: Round | None = None
+    _work: float = 0.0  # since the last full average
+    _table: np.ndarray = field(default_factory=lambda: np.zeros((0, USED)))
 
-    def __init__(self, *parts: Any, averager: Averager, clock: Clock) -> None:
-        super().__init__(*parts)
-        self._averager, self._clock = averager, clock
-        self._in_flight: Round | None = None
-        self._work = 0.0  # since the last full average
-        self._table = np.zeros((0, USED))
-
-    @property
-    def transport(self) -> str:
-        return self._averager.transport
-
-    def train(self, planned: Round, add_requests: AddRequests) -> list[RoundResult]:
-        stats = self._step_through(planned)
+    def train(self, dealt: Round, add_requests: AddRequests) -> list[RoundResult]:
+        stats = self._step_through(dealt)
         add_requests(stats)
-        return self._sync(planned, stats)
+        return self._sync(dealt, stats)
 
     def finish_syncs(self) -> list[RoundResult]:
         if self._in_flight is None:
@@ -52,7 +47,7 @@ class LocalSGD(Engine):
         self._state.realign_ema()
 
     def scaler_stats(self) -> tuple[ScalerStats | None, list[ScalerStats | None]]:
-        names = [field.name for field in fields(ScalerStatistics)]
+        names = [each.name for each in fields(ScalerStatistics)]
         each: list[Any] = [
             {n: v if n == "loss_scale" else int(v) for n, v in zip(names, row, strict=True)}
             if any(row)
@@ -88,10 +83,10 @@ class LocalSGD(Engine):
             deque(tensors, maxlen=0)  # every worker takes part in reading every file
         return [workers[own]]
 
-    def _step_through(self, planned: Round) -> StepStats:
+    def _step_through(self, dealt: Round) -> StepStats:
         stepper, stats = self._stepper, StepStats()
         row = stats.row
-        for batch in planned.batches:
+        for batch in dealt.batches:
             done = stepper.step(batch.step + 1, [batch], [len(batch.indices)], self._schedule(batch.step))
             row[Column.SKIPPED] += done.skipped
             row[Column.LOADED] += done.table[0, Column.LOADED]
@@ -111,31 +106,31 @@ class LocalSGD(Engine):
         self._clock.resolve()
         return stats
 
-    def _sync(self, planned: Round | None, stats: StepStats) -> list[RoundResult]:
+    def _sync(self, dealt: Round | None, stats: StepStats) -> list[RoundResult]:
         ended = []
         with self._clock.syncing():
             if self._in_flight:
                 ended.append(self._result(self._in_flight, self._averager.receive()))
-            self._in_flight = planned if planned and planned.overlap else None
+            self._in_flight = dealt if dealt and dealt.overlap else None
             if self._in_flight:
                 self._averager.send(stats)
             else:
                 table, self._work = self._averager.average(stats), 0.0
-                ended += [self._result(planned, table)] if planned else []
+                ended += [self._result(dealt, table)] if dealt else []
             self._state.weights_changed()
         for result in ended:
             self._state.update_ema(result.updates)
         return ended
 
-    def _result(self, planned: Round, table: np.ndarray) -> RoundResult:
+    def _result(self, dealt: Round, table: np.ndarray) -> RoundResult:
         self._table = table
         totals = table.sum(axis=0)
-        batches = totals if planned.whole else table.max(axis=0)
+        batches = totals if dealt.whole else table.max(axis=0)
         scales = table[:, Column.SCALER]
         return RoundResult(
-            planned,
+            dealt,
             table,
-            multiplier=self._schedule(planned.stop - 1),
+            multiplier=self._schedule(dealt.stop - 1),
             grad_norm=totals[Column.NORM] / totals[Column.UPDATES] if totals[Column.UPDATES] else math.nan,
             updates=int(batches[Column.UPDATES]),
             skipped=int(batches[Column.SKIPPED]),

@@ -53,11 +53,17 @@ class ForwardContext:
 
 class MicroBatch:
     def __init__(
-        self, context: ForwardContext, step: int, epoch: int, number: int, indices: np.ndarray
+        self,
+        context: ForwardContext,
+        step: int,
+        epoch: int,
+        number: int,
+        indices: np.ndarray,
+        batch: Any = None,
     ) -> None:
         self.indices = indices
         self._context, self.step, self._epoch, self._number = context, step, epoch, number
-        self._batch: Any = None
+        self._batch = batch
 
     def fetch(self) -> Any:
         return to_device(self._context.source.fetch(self.indices, self._epoch), self._context.device)

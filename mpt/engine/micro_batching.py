@@ -94,6 +94,11 @@ class MicroBatchLoader:
             self._filler = MicroBatch(self._context, 0, 0, 0, shortest).loaded()
         return self._filler.replay().loss
 
+    def learn(self, batches: Sequence[LocalBatch], seconds: float) -> None:
+        """Take the time of a step's passes, from which a better size of pass may follow."""
+        if self._budget and batches:
+            self._budget.learn(np.concatenate([batch.indices for batch in batches]), seconds)
+
     def drop_unread(self) -> None:
         while self._unread:
             self._unread -= 1

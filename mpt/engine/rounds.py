@@ -28,6 +28,12 @@ class Round:
     tokens: int = 0
     whole: bool = False  # each batch is one worker's alone
     overlap: bool = False  # its sync may run behind the next round
+    shared: bool = False  # all workers have the same samples, as the stages of a pipeline do
+
+    @property
+    def size(self) -> int:
+        """Its number of samples."""
+        return self.samples[0] if self.shared else sum(self.samples)
 
 
 @dataclass(frozen=True)

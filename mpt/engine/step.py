@@ -57,7 +57,11 @@ class Stepper:
     ) -> StepOutcome:
         """`shares` are the samples of each worker, and `multiplier` scales the learning rate."""
         state, scaler, train = self.state, self.scaler, self.config.train
-        scale = scaler.loss_scale if scaler and self.precision.name == "fp16" else 1.0
+        scale = (
+            scaler.loss_scale
+            if scaler and (self.precision.name == "fp16" or state.passes_are_shared)
+            else 1.0
+        )
         stats = StepStats(USED + state.parameter_count)
         while True:
             state.begin_step(shares)

@@ -15,8 +15,7 @@ from mpt.fastpath.norms import normalizes_alike
 from mpt.fastpath.path import FastPath, Optimization
 from mpt.fastpath.rotary import rotates_alike
 from mpt.fastpath.thinning import one_block_of_each_kind
-from mpt.precision.mode import Precision
-from mpt.precision.replay import preserved
+from mpt.precision.replay import precision_of_weights, preserved
 from mpt.runs.events import Note
 
 # Relative errors that rounding explains: in fp32, and with half or quantized weights.
@@ -132,10 +131,12 @@ class _Checker:
 
     def __init__(self, path: FastPath) -> None:
         self._path, self._model = path, path.model
-        device, types = _device_of(self._model), {weight.dtype for weight in self._model.parameters()}
-        name = "bf16" if torch.bfloat16 in types else "fp16" if torch.float16 in types else "fp32"
-        self._precision = Precision(name, device)
-        self._is_exact = types == {torch.float32} and not path.has_flash_attention
+        self._precision = precision_of_weights(self._model)
+        device, quantized = (
+            self._precision.device,
+            not all(w.is_floating_point() for w in self._model.parameters()),
+        )
+        self._is_exact = self._precision.name == "fp32" and not (quantized or path.has_flash_attention)
         self._batch = _probe_batch(self._model.config.get_text_config().vocab_size, device)
         logits: list[Tensor] = []
 
@@ -237,10 +238,6 @@ class _Checker:
         return noise.nan_to_num(0, 0) * self._sizes
 
 
-def _device_of(model: nn.Module) -> torch.device:
-    return next(weight.device for weight in model.parameters() if not weight.is_meta)
-
-
 def _probe_batch(vocabulary: int, device: torch.device) -> dict[str, Tensor]:
     """Three samples of unlike lengths, each with a prompt. The last two begin alike."""
     tokens = torch.randint(min(vocabulary, 2000), (3, 10), generator=torch.Generator().manual_seed(0))
@@ -267,7 +264,7 @@ def _probing(path: FastPath) -> Iterator[None]:
     try:
         for weight, data in zeros:
             weight.data = 0.01 * torch.randn(data.shape, generator=generator).to(data)
-        with preserved(model, _device_of(model)), tf32_allowed(False):
+        with preserved(model, precision_of_weights(model).device), tf32_allowed(False):
             yield
             path.use([])  # leaving `preserved` puts every module's attributes back
     finally:

@@ -6,12 +6,14 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from mpt.precision.replay import is_streamed
+
 
 @contextlib.contextmanager
 def one_block_of_each_kind(model: Any) -> Iterator[int]:
     """Take each block that is like an earlier one out of a Hugging Face model, and yield how many went.
 
-    The last block stays. So does one with hooks or without weights: FSDP or a pipeline may rely on its call.
+    The last block stays. So does one with hooks, which may rely on its call, or without weights.
     """
     settings = model.config.get_text_config()
     depth, taken = getattr(settings, "num_hidden_layers", None), 0
@@ -36,7 +38,10 @@ def _structure(block: nn.Module) -> Hashable | None:
     """Return a block's classes, settings and shapes, or None if it has hooks."""
     parts: list[Any] = []
     for name, module in block.named_modules():
-        if module._forward_hooks or module._forward_pre_hooks:
+        streamers = module is block and any(
+            map(is_streamed, block.parameters())
+        )  # which has one hook of each kind
+        if max(len(module._forward_hooks), len(module._forward_pre_hooks)) > streamers:
             return None
         parts += [name, type(module), "forward" in vars(module)]
         for key, value in vars(module).items():

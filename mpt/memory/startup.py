@@ -21,7 +21,7 @@ from mpt.memory import devices as sizes
 from mpt.memory.isolated import in_child
 from mpt.memory.job import PlanningJob
 from mpt.memory.model_size import held_bytes
-from mpt.memory.obstacles import STAGES, STREAMING
+from mpt.memory.obstacles import STAGES
 from mpt.memory.planner.choice import needs_timing, untraced_plan
 from mpt.memory.planner.decision import Decision
 from mpt.memory.planner.inputs import Obstacle, PlannedDevice, Workload, requiring_first_host
@@ -32,10 +32,9 @@ from mpt.models.quantize import with_quantization
 from mpt.runs.events import Note
 from mpt.tasks.build import Data
 from mpt.worker.job import WorkerSpec
-from mpt.worker.memory_plan import MemoryPlan, WorkerMemory
+from mpt.worker.memory_plan import MemoryPlan
 from mpt.worker.retry import MemoryRetry, RetryNeeded
 
-AWAITING_ENGINES = (Obstacle("this release cannot run it", STAGES + STREAMING),)
 _TIMING_SHARE = 1 / 32  # of a worker's memory beyond its overhead, which the tensors of a timing may take
 
 
@@ -49,7 +48,7 @@ def plan_memory(
     *,
     local_workers: Sequence[WorkerSpec],
     retries: Sequence[MemoryRetry],
-    backend: Backend | None = None,
+    backend: Backend,
 ) -> MemoryPlan:
     """Agree on a plan that uses every worker. One that leaves a worker out raises `RetryNeeded`."""
     config = with_quantization(config, model)
@@ -57,10 +56,11 @@ def plan_memory(
         device_for(spec.device).limit_memory(spec.memory_bytes)
     specs, found = zip(*group.gather((spec, _own_device(config, spec, model, local_workers))), strict=True)
     devices, capped = requiring_first_host(_named(found)), any(each.memory_bytes for each in specs)
-    job = PlanningJob(config, model, data.task, token_lengths(config, data.train), AWAITING_ENGINES)
+    known = tuple(Obstacle(retry.no_stages, STAGES) for retry in retries if retry.no_stages)
+    job = PlanningJob(config, model, data.task, token_lengths(config, data.train), known)
     workload = job.without_activations(devices)
     if group.broadcast(needs_timing(workload, devices)):
-        devices, link_speed = _timed(devices, spec, group, backend.handle if backend else group.handle)
+        devices, link_speed = _timed(devices, spec, group, backend.handle)
         workload = replace(workload, link_speed=link_speed)
     decision = group.broadcast(_decide(job, data, workload, devices, capped) if group.rank == 0 else None)
     assert decision is not None
@@ -73,20 +73,6 @@ def plan_memory(
         raise RetryNeeded(MemoryRetry(message=message, left_out=[specs[rank].id for rank in left_out]))
     events.announce(*_notes(decision))
     return decision.plan
-
-
-def as_planned(config: Config, spec: WorkerSpec, own: WorkerMemory) -> tuple[Config, WorkerSpec]:
-    """This worker's config and spec, with what the plan has chosen where the user had not."""
-    section = config.precision
-    switches = {
-        "cast_model": own.cast_model,
-        "gradient_checkpointing": section.gradient_checkpointing or own.gradient_checkpointing,
-    }
-    size = spec.micro_batch_size or (None if own.micro_batch_tokens else own.micro_batch_size)
-    return (
-        config.model_copy(update={"precision": section.model_copy(update=switches)}),
-        spec.model_copy(update={"micro_batch_size": size}),
-    )
 
 
 @contextlib.contextmanager

@@ -37,6 +37,13 @@ def releasing_files(tensors: Iterable[Tensor]) -> contextlib.AbstractContextMana
     return _Releasing() if any(map(is_mapped, tensors)) else contextlib.nullcontext()
 
 
+def release_pages(tensors: Iterable[Tensor]) -> None:
+    """Unmap the pages of those of these tensors that map a file."""
+    for tensor in filter(is_mapped, tensors):
+        if os.access(_PAGEMAP, os.R_OK):
+            _release(tensor.untyped_storage().data_ptr(), tensor.untyped_storage().nbytes())
+
+
 def unmap_read_pages(tensors: Iterable[Tensor]) -> None:
     """Unmap all that has been read of the files that these tensors map."""
     places = [tensor.data_ptr() for tensor in tensors if is_mapped(tensor)]
@@ -53,9 +60,8 @@ class _Releasing(EagerMode):
     ) -> Any:
         result = func(*args, **(kwargs or {}))
         # A collective returns while another thread still writes, and a release would undo those writes.
-        if func.namespace == "aten" and os.access(_PAGEMAP, os.R_OK):
-            for storage in (each.untyped_storage() for each in tree_leaves(args) if is_mapped(each)):
-                _release(storage.data_ptr(), storage.nbytes())
+        if func.namespace == "aten":
+            release_pages(tree_leaves(args))
         return result
 
 

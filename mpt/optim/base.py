@@ -1,6 +1,6 @@
 """The interface between the engine and an optimizer."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
 
@@ -38,3 +38,12 @@ class Optimizer(Protocol):
 
     def load_state_dict(self, values: dict[str, Any], tensors: Iterable[tuple[str, Tensor]]) -> None:
         """Take what `state_dict` gave. It reads all of `tensors`, and passes over other parameters' state."""
+
+
+def merge_values(values: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
+    """Return one optimizer's JSON state from those of several owners. Its mappings are by parameter."""
+    busiest = max(values, key=lambda own: len(str(own)))  # one that owns nothing has no counters
+    return {
+        key: {name: entry for own in values for name, entry in own[key].items()} if isinstance(v, dict) else v
+        for key, v in busiest.items()
+    }

@@ -1,7 +1,7 @@
 """Putting a model's weights on their device and in their type, one tensor at a time."""
 
 import contextlib
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from functools import partial
 
 import torch
@@ -65,46 +65,68 @@ def frozen_bytes(model: nn.Module, precision: str, fp32_modules: Sequence[str]) 
     )
 
 
+def stored_precision(model: nn.Module) -> str | None:
+    """Return the precision in which the base was loaded, where most of the model is frozen."""
+    frozen = [parameter for parameter in model.parameters() if not parameter.requires_grad]
+    counts = {name: sum(p.numel() for p in frozen if p.dtype == dtype) for name, dtype in DTYPES.items()}
+    total = sum(parameter.numel() for parameter in model.parameters())
+    return next((name for name, count in counts.items() if 2 * count > total), None)
+
+
 class FrozenWeights:
     """A model's frozen floating-point weights, which a worker holds in its own precision.
 
     Until `settle`, it keeps the tensors as they were loaded, so that trying a precision rounds nothing
-    for good. Norm layers and `fp32_modules` are fp32 in every precision.
+    for good. Norm layers and `fp32_modules` are fp32 in every precision. Tensors that are `elsewhere`, as
+    streamed ones are, stay where they are.
     """
 
-    def __init__(self, model: nn.Module, device: torch.device, fp32_modules: Sequence[str]) -> None:
+    def __init__(
+        self,
+        model: nn.Module,
+        device: torch.device,
+        fp32_modules: Sequence[str],
+        elsewhere: Collection[torch.Tensor] = frozenset(),
+    ) -> None:
         kept = fp32_parameters(model, fp32_modules)
-        self._model, self._device = model, device
+        self._model, self._device, self._elsewhere = model, device, elsewhere
+        self._placed: str | None = None
         self._loaded = [
             (parameter, parameter.data, name in kept)
             for name, parameter in model.named_parameters()
-            if not parameter.requires_grad and parameter.dtype in DTYPES.values()
+            if not parameter.requires_grad
+            and parameter.dtype in DTYPES.values()
+            and parameter not in elsewhere
         ]
-        counts = {
-            name: sum(loaded.numel() for _, loaded, _ in self._loaded if loaded.dtype == dtype)
-            for name, dtype in DTYPES.items()
-        }
-        total = sum(parameter.numel() for parameter in model.parameters())
-        # Where most of the model is frozen, as under LoRA: the precision in which that base was loaded.
-        self.base_precision = next((name for name, count in counts.items() if 2 * count > total), None)
 
     def place(self, precision: str) -> None:
         """Put them on the device in this precision, and with them whatever else is not there yet."""
-        for parameter, loaded, kept in self._loaded:
-            self._convert(parameter, loaded, _dtype(precision, kept))
-        self._model.to(self._device)
+        if precision != self._placed:
+            self._placed = None
+            for parameter, loaded, kept in self._loaded:
+                self._convert(parameter, loaded, _dtype(precision, kept))
+            self._move_the_rest()
+            self._placed = precision
 
     def settle(self, precision: str) -> None:
-        """`place` for the last time, letting go of each loaded tensor as soon as it is converted."""
+        """Place them for the last time, letting go of each loaded tensor as soon as it is converted."""
         while self._loaded:
             parameter, loaded, kept = self._loaded.pop()
             self._convert(parameter, loaded, _dtype(precision, kept))
-        self._model.to(self._device)
+        self._move_the_rest()
 
     def _convert(self, parameter: nn.Parameter, loaded: torch.Tensor, dtype: torch.dtype) -> None:
         if (parameter.device, parameter.dtype) != (self._device, dtype):
             parameter.data = loaded  # frees the copy in the precision before
             parameter.data = loaded.to(self._device, dtype)
+
+    def _move_the_rest(self) -> None:
+        if not self._elsewhere:
+            self._model.to(self._device)
+            return
+        for tensor in (*self._model.parameters(), *self._model.buffers()):
+            if tensor not in self._elsewhere and tensor.device != self._device:
+                tensor.data = tensor.data.to(self._device)
 
 
 def _dtype(precision: str, kept: bool) -> torch.dtype:

@@ -10,10 +10,13 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from mpt.devices.local import device_for
 from mpt.object_state import ObjectState, restored
 from mpt.precision.emulation import HALVES
 from mpt.precision.gradients import has_non_finite
 from mpt.precision.mode import Precision
+
+_STREAMED = "_mpt_streamed"
 
 Forward = Callable[[], Tensor]
 """Seeds itself, runs the user's step on one micro-batch, and returns the mean loss."""
@@ -42,7 +45,7 @@ def preserved(
     try:
         with (
             restored({"model": model, **(others or {})}) as before,
-            torch.random.fork_rng([device] if device.type == "cuda" else []),
+            device_for(device).fork_rng(),
         ):
             for parameter in model.parameters():  # the model may have a zero_grad of its own
                 parameter.grad = None
@@ -53,9 +56,30 @@ def preserved(
 
 
 @contextmanager
+def mark_streamed(tensor: Tensor) -> Iterator[None]:
+    """Keep `fp32_weights` from a tensor that is converted whenever it visits the device."""
+    vars(tensor)[_STREAMED] = True
+    yield
+    vars(tensor).pop(_STREAMED, None)
+
+
+def is_streamed(tensor: Tensor) -> bool:
+    return _STREAMED in vars(tensor)
+
+
+def precision_of_weights(model: nn.Module) -> Precision:
+    """Return the precision, with the device, in which a model's weights have been placed."""
+    placed = [weight for weight in model.parameters() if not (weight.is_meta or is_streamed(weight))]
+    types = {weight.dtype for weight in placed}
+    name = "bf16" if torch.bfloat16 in types else "fp16" if torch.float16 in types else "fp32"
+    return Precision(name, placed[0].device)
+
+
+@contextmanager
 def fp32_weights(model: nn.Module) -> Iterator[None]:
     """Stand fp32 copies in for any half weights and buffers. Their gradients are dropped on exit."""
-    halves = [(each, each.data) for each in (*model.parameters(), *model.buffers()) if each.dtype in HALVES]
+    tensors = (*model.parameters(), *model.buffers())
+    halves = [(each, each.data) for each in tensors if each.dtype in HALVES and not is_streamed(each)]
     try:
         for tensor, data in halves:
             tensor.grad = None

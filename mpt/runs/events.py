@@ -11,6 +11,7 @@ from typing import Any, Literal
 
 Severity = Literal["info", "warning", "error"]
 Status = Literal["running", "completed", "interrupted", "diverged", "failed"]
+StartupPhase = Literal["imports", "data", "model", "memory", "weights", "trials", "build"]
 
 
 @dataclass(kw_only=True)
@@ -63,6 +64,15 @@ class WorkerPlan:
     state_share: float = 1.0  # of the master weights and optimizer state
     gradient_checkpointing: bool = False
     cast_model: bool = False
+    blocks: int = 0  # of the model's, that it runs
+    streamed_blocks: int = 0  # of those, whose frozen weights it keeps on the host
+
+
+@dataclass(kw_only=True)
+class Starting(Event):
+    """Set-up has reached a phase."""
+
+    phase: StartupPhase
 
 
 @dataclass(kw_only=True)
@@ -87,6 +97,8 @@ class Started(Event):
     workers: list[WorkerPlan]
     resumed_from: str | None = None
     model_origin: dict[str, Any] = field(default_factory=dict)
+    step_bytes: int = 0  # what crosses between the workers in a step
+    phase_seconds: dict[str, float] = field(default_factory=dict)  # of this start-up
 
 
 @dataclass(kw_only=True)

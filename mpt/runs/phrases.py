@@ -7,6 +7,34 @@ from mpt.runs import units
 from mpt.runs.events import Progress, Started, WorkerPlan, WorkerTotals
 from mpt.runs.run import Run
 
+PHASES = {
+    "imports": "starting the workers",
+    "data": "reading the data",
+    "model": "loading the model",
+    "memory": "planning memory",
+    "weights": "preparing the weights",
+    "trials": "checking in trial passes",
+    "build": "building the trainer",
+}
+
+
+def phase(run: Run) -> str:
+    """Return what the workers of the latest launch are doing to start."""
+    current = run.starting and run.launched and run.starting.time >= run.launched.time
+    return PHASES[run.starting.phase if run.starting and current else "imports"]
+
+
+def startup(started: Started) -> str:
+    """Return where the time of a start-up went."""
+    return ", ".join(f"{name} {units.duration(seconds)}" for name, seconds in started.phase_seconds.items())
+
+
+def blocks(started: Started, plan: WorkerPlan) -> str:
+    """Return a worker's part of the model, or nothing where it holds all of it."""
+    if plan.streamed_blocks:
+        return f"streams {plan.streamed_blocks} of {units.plural(plan.blocks, 'block')}"
+    return units.plural(plan.blocks, "block") if started.sharding == "pipeline" else ""
+
 
 def status(run: Run) -> str:
     return "dead" if run.dead else run.status
@@ -30,6 +58,8 @@ def setup(started: Started) -> str:
     memory = "".join(f", {key}: {value}" for key, value in settings.items() if value != "none")
     if len(started.workers) == 1:
         return "1 worker" + memory
+    if started.sharding == "pipeline":
+        return f"a pipeline of {' + '.join(str(plan.blocks) for plan in started.workers)} blocks"
     return f"{len(started.workers)} workers, policy {started.policy}, synced through {started.link}{memory}"
 
 

@@ -18,6 +18,7 @@ from mpt.runs.events import (
     Sampled,
     Saved,
     Started,
+    Starting,
     Status,
     Steps,
     Validated,
@@ -56,6 +57,7 @@ class Run:
     previews: list[Previewed] = field(default_factory=list)
     saves: list[Saved] = field(default_factory=list)
     gain: Gain | None = None
+    starting: Starting | None = None
     worker_notes: list[Note] = field(default_factory=list)
     launcher_notes: list[Note] = field(default_factory=list)
     ranges: dict[int, RangeSampled] = field(default_factory=dict)  # each rank's newest
@@ -72,6 +74,10 @@ class Run:
     @property
     def name(self) -> str:
         return self.launched.name if self.launched else str(self.setting("name", self.folder.path.name))
+
+    @property
+    def is_pipeline(self) -> bool:
+        return self.started is not None and self.started.sharding == "pipeline"
 
     @property
     def dead(self) -> bool:
@@ -156,6 +162,8 @@ class Run:
             case Launched():
                 self.launched, self.ended = event, None
                 self.launches += 1
+            case Starting():
+                self.starting = event
             case Started():
                 self._rewind(event)
             case Validated(step=0):

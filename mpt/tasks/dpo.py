@@ -27,6 +27,7 @@ from mpt.errors import InputError
 from mpt.fastpath.path import FastPath
 from mpt.models.quantize import marked_layers, quantization_of, quantized_for_now
 from mpt.models.spec import CAUSAL_LM, BuiltModel
+from mpt.models.stages import StageDone
 from mpt.precision.placement import placed_in_fp32
 from mpt.tasks.causal_lm import CausalLM
 from mpt.tasks.continuation import continue_records, split_last_answers
@@ -168,7 +169,8 @@ class DPO(Task):
             raise InputError(f"dpo reads a file of {self.takes}, but a batch is {outline(batch)}.")
         path, reference = self.fast_path or FastPath(model), batch.get("reference")
         if self._base_is_reference:
-            with torch.no_grad(), _without_adapter(path.model):
+            # On any stage of a pipeline but the last, this call ends early, and the next must still run.
+            with torch.no_grad(), _without_adapter(path.model), contextlib.suppress(StageDone):
                 reference = _log_probabilities(path, batch)
         policy = _log_probabilities(path, batch)
         # Only a model that is not being trained, as in `mpt check`, goes without `precompute`.

@@ -6,16 +6,13 @@ import re
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeVar
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 
 from mpt.config import Config
 from mpt.data.batches import count_samples, outline
-from mpt.data.source import Source
 from mpt.devices.local import is_out_of_memory
 from mpt.errors import InputError
-from mpt.runs.events import Confusion, Note
 from mpt.tasks.criterion import ACCURACY, load_function
 from mpt.tasks.features import Features, read_features
 from mpt.tasks.output import LossOutput, read_output
@@ -45,23 +42,6 @@ class Objective:
         """The user's code that a training pass runs beside the model, by its key. It may hold state."""
         named = {"step": self._step, "loss": self.task.criterion.loss, "batch_loss": self._batch_loss}
         return {key: function for key, function in named.items() if callable(function)}
-
-    def prepare(self, model: nn.Module) -> list[Note]:
-        """Call it once the model is on its device, before the first pass."""
-        return self.task.prepare(model)
-
-    @property
-    def optimizations(self) -> list[str]:
-        """The names of what the fast path does for this model."""
-        return self.task.fast_path.names if self.task.fast_path else []
-
-    @property
-    def confusion(self) -> Confusion | None:
-        """A classifier's confusion matrix, from the last call of `metrics`."""
-        return self.task.confusion
-
-    def sample_costs(self, source: Source, indices: np.ndarray, shared_prefixes: bool) -> np.ndarray:
-        return self.task.sample_costs(source, indices, shared_prefixes)
 
     def train(self, model: nn.Module, batch: Any, samples: int) -> LossOutput:
         """One pass's loss. With `whole_batch` it is over these samples alone, which suits only trials."""

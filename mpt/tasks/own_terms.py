@@ -7,9 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from mpt.devices.local import is_out_of_memory
-from mpt.precision.mode import Precision
-from mpt.precision.replay import preserved
-from mpt.tasks.prediction import device_of
+from mpt.precision.replay import precision_of_weights, preserved
 
 # Relative errors that rounding explains. Both losses come from the same logits, so it is their summing's.
 FP32_TOLERANCE, HALF_TOLERANCE = 2e-6, 1e-4
@@ -26,17 +24,16 @@ def losses_differ(model: nn.Module, first: Callable[[], Tensor], second: Callabl
 
     It is False if either cannot be computed, as for a model that takes no labels.
     """
-    device, types = device_of(model), {weight.dtype for weight in model.parameters()}
-    name = "bf16" if torch.bfloat16 in types else "fp16" if torch.float16 in types else "fp32"
+    precision = precision_of_weights(model)
 
     def trial(loss: Callable[[], Tensor]) -> Tensor:
-        with preserved(model, device), torch.no_grad(), Precision(name, device).forward():
+        with preserved(model, precision.device), torch.no_grad(), precision.forward():
             return loss()
 
     try:
         ours, theirs = trial(first), trial(second)
         rounding = max(
-            FP32_TOLERANCE if name == "fp32" else HALF_TOLERANCE, 4 * torch.finfo(theirs.dtype).eps
+            FP32_TOLERANCE if precision.name == "fp32" else HALF_TOLERANCE, 4 * torch.finfo(theirs.dtype).eps
         )
         gap = (ours - theirs).abs()
         # Some GPU kernels, such as those of a mixture of experts, give another result each time.

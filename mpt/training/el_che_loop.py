@@ -17,8 +17,8 @@ from mpt.distributed.reducer import BufferSizes
 from mpt.distributed.step_stats import Column, StepStats
 from mpt.engine.clock import clock_for
 from mpt.precision.flat import FlatLayout
-from mpt.training.planning.planners import WindowPlanner
-from mpt.training.planning.window_rule import WindowRule
+from mpt.training.samplers import WindowSampler
+from mpt.training.window_rule import WindowRule
 
 _WIDTH = Column.WORK + 1
 
@@ -75,10 +75,10 @@ class ElCheLoop:
             return
         group, clock = self._group, self._clock
         busy = slice(Column.COMPUTE, Column.COMPUTE + 1)
-        planner = WindowPlanner(order, self._splitter, group.rank, group.size, busy, rule=self._rule)
+        sampler = WindowSampler(order, self._splitter, group.rank, group.size, busy, None, None, self._rule)
         clock.restart()
         while start < stop:
-            window, stats = planner.plan(start, stop), StepStats(_WIDTH)
+            window, stats = sampler.deal(start, stop), StepStats(_WIDTH)
             for batch in window.batches:
                 self.step = batch.step
                 yield batch.indices.tolist()
@@ -88,7 +88,7 @@ class ElCheLoop:
             clock.report(stats)
             stats.row[Column.DRIFT] = self._averager.drift
             self._move_to_flat_buffer()
-            planner.report(self._averager.average(stats))
+            sampler.report(self._averager.average(stats))
             clock.lap(Column.SYNC)
             start = window.stop
 

@@ -21,8 +21,8 @@ from mpt.training.checkpointing import CheckpointManager
 from mpt.training.monitoring.metrics import MetricsRecorder, Total
 from mpt.training.monitoring.split_warnings import SplitWarnings
 from mpt.training.monitoring.warnings import RunMonitor
-from mpt.training.planning.planners import BatchPlanner
 from mpt.training.plateau import PlateauWatcher
+from mpt.training.samplers import ShareSampler
 from mpt.training.state import TrainingState
 from mpt.training.triggers import Due, Triggers
 from mpt.training.validation import Validator
@@ -35,7 +35,7 @@ class Trainer:
     """Every worker runs the same loop on the same statistics, so all make the same decisions."""
 
     engine: Engine
-    planner: BatchPlanner
+    sampler: ShareSampler
     triggers: Triggers
     validator: Validator
     checkpoints: CheckpointManager
@@ -49,24 +49,28 @@ class Trainer:
     group: Group
     context: WorkerContext
     step: int
-    lookahead: int  # steps to plan ahead, so that loader processes can prefetch
+    lookahead: int  # steps to deal ahead, so that loader processes can prefetch
     next_phase: Phase  # the first step of a compiled model may take any time
     memory_limit: Callable[[], contextlib.AbstractContextManager[None]]
-    _planned: deque[Round] = field(default_factory=deque)
+    _dealt: deque[Round] = field(default_factory=deque)
     _last_recorded: float = 0.0
 
-    def run(self, validation_owed: bool, after_round: Callable[[], None]) -> Outcome:
+    @property
+    def steps_left(self) -> int:
+        return self.triggers.total_steps - self.step
+
+    def run(self, after_round: Callable[[], None]) -> Outcome:
         if self._has_steps_to_take():
             self.checkpoints.rename_final(self.step)
         with contextlib.closing(self.checkpoints):
-            return self._run(validation_owed, after_round)
+            return self._run(self.state.owes_validation, after_round)
 
     def _run(self, validation_owed: bool, after_round: Callable[[], None]) -> Outcome:
         outcome = None
         if self.step == 0:
             self._measure_start()
         if validation_owed or not self._has_steps_to_take():
-            outcome = self._act(Due(validate=validation_owed))
+            outcome = self._validate_and_save(Due(validate=validation_owed))
         while outcome is None:
             self._start_clocks()
             while True:
@@ -75,7 +79,7 @@ class Trainer:
                 if self.triggers.fire_at(self.step):
                     break
             self._record(self.engine.finish_syncs())
-            outcome = self._act(self.triggers.take(self.step))
+            outcome = self._validate_and_save(self.triggers.take(self.step))
         if outcome.reason == "completed" and not self.plateau.ends_with_best:
             self._answer_prompts()
         self.monitor.conclude()
@@ -104,10 +108,10 @@ class Trainer:
         self.events.flush()
 
     def next_round(self) -> Round:
-        rounds, total = self._planned, self.triggers.total_steps
+        rounds, total = self._dealt, self.triggers.total_steps
         while not rounds or rounds[-1].stop < min(rounds[0].stop + self.lookahead, total):
             start = rounds[-1].stop if rounds else self.step
-            rounds.append(self.planner.plan(start, self.triggers.next_step(start)))
+            rounds.append(self.sampler.deal(start, self.triggers.next_step(start)))
             self.engine.prefetch(rounds[-1])
         return rounds[0]
 
@@ -118,15 +122,15 @@ class Trainer:
         return self.step < self.triggers.total_steps and not self.plateau.early_stop(self.step)
 
     def _train_round(self) -> None:
-        planned = self.next_round()
-        self._planned.popleft()
+        dealt = self.next_round()
+        self._dealt.popleft()
         self.clock.lap(Column.DATA)
         with self.memory_limit():
-            results = self.engine.train(planned, self._add_requests)
+            results = self.engine.train(dealt, self._add_requests)
         self._record(results)
-        self.step = planned.stop
+        self.step = dealt.stop
 
-    def _act(self, due: Due) -> Outcome | None:
+    def _validate_and_save(self, due: Due) -> Outcome | None:
         """Validate and save as far as that is due. Returns how the run ends, if it does."""
         self.context.beat(Phase.WAITING)
         self._catch_up()
@@ -226,7 +230,7 @@ class Trainer:
         self.metrics.add_train_seconds(seconds)
         self.monitor.add_seconds(seconds)
         for result in results:
-            self.planner.report(result.table, result.multiplier)
+            self.sampler.report(result.table, result.multiplier)
             self.triggers.observe(result)
             self.metrics.observe(result)
             self.monitor.observe(result)
@@ -237,9 +241,9 @@ class Trainer:
 
     def _flush(self) -> None:
         self.metrics.flush(self._progress_fields)
-        self.events.send(*self.split_warnings.during_training(self.engine.has_divided))
+        self.events.send(*self.split_warnings.during_training())
         self.checkpoints.check()
 
     def _progress_fields(self) -> dict[str, Any]:
         scaler, scalers = self.engine.scaler_stats()
-        return {"scaler": scaler, "scalers": scalers, "anchor": self.planner.anchor, **self.monitor.window()}
+        return {"scaler": scaler, "scalers": scalers, "anchor": self.sampler.anchor, **self.monitor.window()}

@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
+from mpt.config import Config
 from mpt.distributed.event_queue import EventQueue
 from mpt.distributed.group import Group
 from mpt.errors import InputError
@@ -10,7 +11,6 @@ from mpt.optim.patience import Patience
 from mpt.optim.schedule import ReduceOnPlateau, Schedule
 from mpt.runs.events import Note
 from mpt.runs.units import plural
-from mpt.training.setup.build import Setup
 from mpt.worker.job import Outcome
 
 
@@ -20,9 +20,17 @@ class PlateauWatcher:
     All workers call it alike, and go by rank 0's value.
     """
 
-    def __init__(self, setup: Setup, schedule: Schedule, group: Group, events: EventQueue) -> None:
-        best, stopping = setup.config.checkpoint.best, setup.config.train.early_stopping
-        self._group, self._events, self._total_steps = group, events, setup.total_steps
+    def __init__(
+        self,
+        config: Config,
+        total_steps: int,
+        validates: bool,
+        schedule: Schedule,
+        group: Group,
+        events: EventQueue,
+    ) -> None:
+        best, stopping = config.checkpoint.best, config.train.early_stopping
+        self._group, self._events, self._total_steps = group, events, total_steps
         self._metric = best.metric if best else ""
         self._parts: dict[str, ReduceOnPlateau | Patience] = {}  # by their keys in the config
         self._schedule = schedule if isinstance(schedule, ReduceOnPlateau) else None
@@ -30,7 +38,7 @@ class PlateauWatcher:
         self._most_misses = stopping.patience if stopping else 0
         self.restores_best = bool(stopping and stopping.restore_best)
         for key, part in ("schedule.name: plateau", self._schedule), ("train.early_stopping", self._stopping):
-            if part and setup.val_data is None:
+            if part and not validates:
                 raise InputError(f"{key} needs validation data. Set data.val or data.val_fraction.")
             if part:
                 self._parts[key] = part

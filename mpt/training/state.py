@@ -3,7 +3,6 @@
 Random streams need no saving, since they are seeded from the step. The data cursor is the step itself.
 """
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,63 +10,69 @@ from mpt.checkpoint.tensors import Tensors
 from mpt.config.compare import differences
 from mpt.distributed.checkpoint_reader import CheckpointReader
 from mpt.engine.base import Engine
-from mpt.engine.profile import WorkerProfile
 from mpt.runs.events import Note
 from mpt.training.monitoring.metrics import MetricsRecorder
-from mpt.training.planning.planners import BatchPlanner
+from mpt.training.plan import RunPlan
 from mpt.training.plateau import PlateauWatcher
-from mpt.training.setup.build import Setup
+from mpt.training.samplers import ShareSampler
 
 # A learning rate that moves by more than this at a resume is worth a warning.
 LR_JUMP = 0.05
 
 
-@dataclass(frozen=True)
+@dataclass
 class TrainingState:
     """All workers call it alike."""
 
-    setup: Setup
-    profiles: Sequence[WorkerProfile]
-    channels_last: bool
+    identity: dict[str, Any]
+    model_origin: dict[str, Any]
+    frozen_sha256: str | None
+    plan: RunPlan
     engine: Engine
-    planner: BatchPlanner
+    sampler: ShareSampler
     metrics: MetricsRecorder
     plateau: PlateauWatcher
+    owes_validation: bool = False  # a stop cut short the validation of the step that was restored
 
     @property
     def frozen_to_export(self) -> str | None:
         """The checksum of the frozen weights, if the final model includes any."""
-        return None if self.setup.model_origin["adapter_only"] else self.setup.frozen_sha256
+        return None if self.model_origin["adapter_only"] else self.frozen_sha256
 
     def capture(self, step: int, validated: bool) -> tuple[dict[str, Tensors], dict[str, Any]]:
         """A checkpoint's tensor files, and its JSON state."""
         engine = self.engine.state_dict()
-        for worker, profile in zip(engine.values["workers"], self.profiles, strict=True):
-            worker |= profile.state_dict()
+        for saved, own, requested in zip(
+            engine.values["workers"], self.plan.workers, self.plan.requested, strict=True
+        ):
+            saved |= {"hardware": own.hardware, "requested": requested, "precision": own.precision}
         return engine.files, {
             "step": step,
             "validated": validated,
-            "channels_last": self.channels_last,
+            "channels_last": self.plan.channels_last,
             "lr": self.engine.learning_rate(max(0, step - 1)),
-            "planner": self.planner.state_dict(),
+            "planner": self.sampler.state_dict(),
             "totals": self.metrics.state_dict(),
             "plateau": self.plateau.state_dict(),
-            **self.setup.state_dict(),
+            "identity": self.identity,
+            "model_origin": self.model_origin,
+            "frozen_sha256": self.frozen_sha256,
             **engine.values,
         }
 
     def restore(self, checkpoint: CheckpointReader) -> list[Note]:
         """Resume on any hardware."""
         saved = checkpoint.state
-        changed = differences(saved["identity"]["config"], self.setup.identity["config"])
+        self.owes_validation = not saved["validated"]
+        changed = differences(saved["identity"]["config"], self.identity["config"])
         self.engine.load_state_dict(checkpoint, reset_scale="precision.scaler.initial_scale" in changed)
         self.metrics.load_state_dict(saved["totals"])
         self.plateau.load_state_dict(saved.get("plateau", {}))
-        same_workers = [w["hardware"] for w in saved["workers"]] == [p.plan.hardware for p in self.profiles]
+        same_workers = [w["hardware"] for w in saved["workers"]] == [w.hardware for w in self.plan.workers]
         if same_workers and not any(
             k.startswith(("distributed.policy", "distributed.el_che")) for k in changed
         ):
-            self.planner.load_state_dict(saved["planner"])
+            self.sampler.load_state_dict(saved["planner"])
         before, now = saved["lr"], self.engine.learning_rate(max(0, saved["step"] - 1))
         if abs(now - before) <= LR_JUMP * max(now, before):
             return []

@@ -18,6 +18,7 @@ class MemoryRetry(BaseModel):
     message: str
     left_out: list[str] = []
     failed: dict[str, Role] = {}  # the role in which a worker ran out of memory
+    no_stages: str | None = None  # why the model cannot run as a pipeline
 
 
 class RetryNeeded(MptError):

@@ -78,16 +78,13 @@ def test_statistics_can_be_turned_off(tmp_path):
     assert "32,768" not in drawn(crowded(scripted, 2))
 
 
-def test_a_slow_start_is_explained_once_and_a_quick_one_never(scripted, capsys, monkeypatch):
-    monkeypatch.setattr("mpt_cli.views.live._SLOW_START_SECONDS", -1)
+def test_start_up_says_which_phase_it_is_in(scripted, capsys):
     with RunView(scripted.folder) as view:
+        assert "starting the workers" in dashboard(view.run, 80, 24, 0).plain
+        scripted.emit(events.Starting(phase="model"))
         view.refresh()
-        view.refresh()
-    assert capsys.readouterr().out.count("Still starting") == 1
-    with RunView(scripted.folder) as view:
-        scripted.start()
-        view.refresh()
-    assert "Still starting" not in capsys.readouterr().out
+        assert "loading the model" in dashboard(view.run, 80, 24, 0).plain
+    assert "start-up: loading the model" in capsys.readouterr().out
 
 
 def test_piped_output_is_plain_lines_as_the_run_goes(scripted, capsys, monkeypatch):

@@ -40,14 +40,6 @@ def test_buckets_start_in_one_order_whatever_arrives(pool):
         assert squares == sum(value**2 for value in payload)
 
 
-@pytest.mark.parametrize(("elements", "payloads"), [(2**22, 2.0), (2**24, 1.2)])
-def test_a_much_faster_worker_unmaps_most_of_a_large_peers_gradients(pool, elements, payloads):
-    result = pool.call(2, on_ranks.lopsided_sum, elements)[0]
-    if result is None:
-        pytest.skip("there is too little shared memory")
-    assert result == (5, 5, pytest.approx(payloads, abs=0.1))
-
-
 def test_a_gradient_after_its_bucket_asks_for_a_retry(pool):
     assert [needs_retry for _, needs_retry, *_ in pool.call(2, on_ranks.bucketed_sum, [[2, 2], [2]])] == [
         True,

@@ -8,7 +8,6 @@ import pytest
 import torch
 
 from mpt import cache
-from mpt.training.setup.pass_size import climb
 from tests.support import tiny_hf
 from tests.support.oracle import SGD, sgd
 from tests.support.pool import train_on_rank
@@ -97,33 +96,6 @@ def test_the_fast_path_can_be_switched_off(pool, tmp_path):
     assert (worker["fast_path"], worker["micro_batch_tokens"]) == ([], None)
 
 
-@pytest.mark.parametrize(
-    ("rates", "most", "tried", "chosen"),
-    [
-        ({2: 100, 4: 130, 8: 138}, 64, [2, 4, 8, 8], (8, False)),
-        ({2: 100, 4: 130, 8: 131}, 64, [2, 4, 8, 8], (4, False)),
-        ({2: 100, 4: 200, 6: 300}, 6, [2, 4, 6], (6, True)),
-        ({2: 100, 4: 200}, 64, [2, 4, 8], (4, False)),
-    ],
-    ids=["gains fade", "no gain", "whole share", "out of memory"],
-)
-def test_the_pass_size_doubles_while_that_pays(rates, most, tried, chosen):
-    seen = []
-
-    def rate(count):
-        seen.append(count)
-        if count not in rates:
-            raise torch.OutOfMemoryError("CUDA out of memory")
-        return rates[count]
-
-    assert (climb(rate, 2, most), seen) == (chosen, tried)
-
-
-def test_one_slow_timing_does_not_end_the_search_for_a_pass_size():
-    rates = iter([100, 90, 130, 160])
-    assert climb(lambda count: next(rates), 2, 8) == (8, True)
-
-
 @pytest.mark.parametrize("workers", [1, 2])
 def test_packed_records_are_kept_apart_on_request(pool, tmp_path, workers):
     folder, texts = tiny_hf.save_gpt(tmp_path / "model"), tiny_hf.sentences(5)
@@ -171,19 +143,23 @@ def test_equal_workers_get_equal_work_and_not_equal_numbers_of_samples(pool, tmp
     assert sorted(worker["samples"] for worker in workers) == [1, 7]
 
 
-def test_a_pass_size_is_measured_once_and_a_resumed_run_keeps_it(pool, tmp_path):
+def long_samples():
+    return [{"input_ids": [1 + (row + n) % 90 for n in range(60)]} for row in range(40)]
+
+
+def test_a_pass_size_is_learnt_from_real_steps_and_a_resumed_run_keeps_its_own(pool, tmp_path):
     def tokens(run):
         return run.events("started")[-1]["workers"][0]["micro_batch_tokens"]
 
-    config = job(tmp_path, tiny_lm("llama"), batch_size=32)
-    config["data"]["loader_workers"] = 0  # with loaders, passes would be cut by samples
+    config = job(tmp_path, tiny_lm("llama"), batch_size=40, steps=8)
+    config["data"] = {"train": {"target": f"{__name__}:long_samples"}, "loader_workers": 0}
     before = set(cache.cache_dir("pass-tokens").glob("*"))
-    measured = tokens(pool.train(config, tmp_path / "first", stop_after=1))
+    assert tokens(pool.train(config, tmp_path / "first", stop_after=7)) == 1024
     (remembered,) = set(cache.cache_dir("pass-tokens").glob("*")) - before
-    assert json.loads(remembered.read_text()) == {"tokens": measured}
-    remembered.write_text(json.dumps({"tokens": 77}))
-    assert tokens(pool.train(config, tmp_path / "second")) == 77
-    assert tokens(pool.train(config, tmp_path / "first", resume=True)) == measured
+    learnt = json.loads(remembered.read_text())
+    remembered.write_text("77")
+    assert tokens(pool.train(config, tmp_path / "second", stop_after=1)) == 77
+    assert tokens(pool.train(config, tmp_path / "first", resume=True)) == learnt
 
 
 def padding_in_passes(group, given):

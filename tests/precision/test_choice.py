@@ -5,10 +5,11 @@ import torch
 from torch import nn
 
 from mpt.config import PrecisionConfig
-from mpt.precision import choice
-from mpt.precision.compare import compare_precisions
-from mpt.precision.layout import to_channels_last
-from mpt.precision.mode import Precision
+from mpt.devices.cpu import Cpu
+from mpt.errors import InputError
+from mpt.precision.choice import Choice, choose_precision, precision_notes
+from mpt.precision.layout import measure_channels_last, to_channels_last
+from mpt.precision.probe import Probe
 
 CPU = torch.device("cpu")
 
@@ -47,18 +48,18 @@ def failing_in(dtype, error):
     return function
 
 
+def probe_of(model, forward, key=None):
+    return Probe(model, forward, CPU, PrecisionConfig(), key or uuid.uuid4())
+
+
 @pytest.fixture
 def choose(monkeypatch):
     """Choose on described hardware: which types it has, and how long a pass takes in each."""
 
-    def choose(model, forward, seconds, requested="auto", native=True, key=None):
-        def time_pass(model, forward, precision):
-            choice.pass_result(model, forward, precision)
-            return seconds[precision.name]
-
-        monkeypatch.setattr(choice, "is_native", lambda *_: native)
-        monkeypatch.setattr(choice, "time_pass", time_pass)
-        return choice.choose_precision(requested, model, forward, CPU, PrecisionConfig(), key or uuid.uuid4())
+    def choose(model, forward, seconds, native=("bf16", "fp16"), key=None, **options):
+        monkeypatch.setattr(Cpu, "native_halves", lambda _: frozenset(native))
+        monkeypatch.setattr(Probe, "time", lambda _, name: seconds[name])
+        return choose_precision(probe_of(model, forward, key), **options)
 
     return choose
 
@@ -69,18 +70,19 @@ def choose(monkeypatch):
 )
 def test_a_half_precision_must_win_clearly(choose, bf16, fp16, chosen):
     found = choose(*job(), {"fp32": 1.0, "bf16": bf16, "fp16": fp16})
-    assert (found.precision.name, found.notes) == (chosen, [])
+    assert (found.name, found.rejected) == (chosen, {})
 
 
 def test_without_half_hardware_auto_runs_nothing(choose):
-    assert choose(nn.Linear(1, 1), pytest.fail, {}, native=False).precision.name == "fp32"
+    assert choose(nn.Linear(1, 1), pytest.fail, {}, native=()).name == "fp32"
 
 
-def test_a_slow_precision_is_obeyed_with_a_warning(choose):
-    found = choose(*job(), {"fp32": 1.0, "fp16": 1.8}, requested="fp16", native=False)
-    [note] = found.notes
-    assert (found.precision.name, note.severity) == ("fp16", "warning")
-    assert "1.8× as long" in note.message
+@pytest.mark.parametrize(("fp32_would_do", "fix"), [(True, "precision.mode=fp32"), (False, None)])
+def test_an_emulated_precision_is_obeyed_and_said_to_be_slow(monkeypatch, fp32_would_do, fix):
+    monkeypatch.setattr(Cpu, "native_halves", lambda _: frozenset())
+    probe = probe_of(nn.Linear(1, 1), pytest.fail)
+    [note] = precision_notes(probe, Choice("fp16", "as configured"), "precision.mode", fp32_would_do)
+    assert (note.fix, "emulated" in note.message) == (fix, True)
 
 
 @pytest.mark.parametrize(
@@ -93,14 +95,55 @@ def test_a_slow_precision_is_obeyed_with_a_warning(choose):
 )
 def test_the_fastest_is_passed_over_with_the_reason(choose, function, why):
     found = choose(*job(function), {"fp32": 1.0, "bf16": 0.3, "fp16": 0.6})
-    [note] = found.notes
-    assert found.precision.name == "fp16"
-    assert "bf16" in note.message and why in note.message
+    assert found.name == "fp16" and why in found.rejected["bf16"]
+
+
+def test_a_gradient_that_turns_at_any_nudge_of_the_weights_is_not_held_against_bf16(choose):
+    torch.manual_seed(0)
+    layers = (each for _ in range(24) for each in (nn.Linear(64, 64), nn.BatchNorm1d(64), nn.ReLU()))
+    model, inputs, labels = (
+        nn.Sequential(*layers, nn.Linear(64, 4)),
+        torch.randn(128, 64),
+        torch.arange(128) % 4,
+    )
+
+    def forward():
+        return nn.functional.cross_entropy(model(inputs), labels)
+
+    before = [weight.clone() for weight in model.parameters()]
+    assert probe_of(model, forward).compare(["fp32", "bf16"])[1].gradient_cosine < 0.9
+    assert choose(model, forward, {"fp32": 1.0, "bf16": 0.5}, native=["bf16"]).name == "bf16"
+    assert all(map(torch.equal, model.parameters(), before))
 
 
 def test_half_is_taken_when_fp32_does_not_fit(choose):
     model, forward = job(failing_in(torch.float32, torch.OutOfMemoryError()))
-    assert choose(model, forward, {"bf16": 1.0, "fp16": 1.0}).precision.name == "bf16"
+    assert choose(model, forward, {"bf16": 1.0, "fp16": 1.0}).name == "bf16"
+
+
+def overflowing(values):
+    return values * 1e6 / 1e6
+
+
+@pytest.mark.parametrize(
+    ("options", "chosen"),
+    [
+        ({"fitting": ["bf16", "fp16"]}, "bf16"),
+        ({"fitting": ["bf16", "fp16"], "stored": "fp16"}, "bf16"),
+        ({"compares": False}, "fp32"),
+    ],
+)
+def test_an_fp16_that_overflows_is_never_taken(choose, options, chosen):
+    found = choose(*job(overflowing), {}, native=["fp16"], **options)
+    assert found.name == chosen and "not finite" in found.rejected["fp16"]
+
+
+def test_a_device_with_no_precision_that_works_is_refused(choose):
+    def function(values):
+        return failing_in(torch.bfloat16, NotImplementedError("no such kernel"))(overflowing(values))
+
+    with pytest.raises(InputError, match="not finite in fp16"):
+        choose(*job(function), {}, native=["fp16"], fitting=["bf16", "fp16"])
 
 
 def test_the_users_own_error_is_not_swallowed(choose):
@@ -109,13 +152,13 @@ def test_the_users_own_error_is_not_swallowed(choose):
 
 
 def test_times_are_remembered_but_agreement_is_not(choose):
-    assert choose(*job(), {"fp32": 1.0, "bf16": 0.5, "fp16": 2.0}, key="same").precision.name == "bf16"
-    assert choose(*job(), {}, key="same").precision.name == "bf16"
-    assert choose(*job(drowned), {}, key="same").precision.name == "fp32"
+    assert choose(*job(), {"fp32": 1.0, "bf16": 0.5, "fp16": 2.0}, key="same").name == "bf16"
+    assert choose(*job(), {}, key="same").name == "bf16"
+    assert choose(*job(drowned), {}, key="same").name == "fp32"
 
 
 def test_the_comparison_ranks_precisions_and_names_the_worst_module():
-    fp32, bf16, fp16 = compare_precisions(*job(drowned), CPU, PrecisionConfig())
+    fp32, bf16, fp16 = probe_of(*job(drowned)).compare()
     assert (fp32.loss_difference, fp32.gradient_cosine) == (0, pytest.approx(1))
     assert bf16.gradient_cosine < 0.98 < fp16.gradient_cosine < 1
     assert bf16.loss_difference > fp16.loss_difference
@@ -125,7 +168,7 @@ def test_the_comparison_ranks_precisions_and_names_the_worst_module():
 
 def test_random_draws_and_half_weights_do_not_pass_for_disagreement():
     model, forward = job(lambda values: values + 5 * torch.randn_like(values))
-    trials = compare_precisions(model.half(), forward, CPU, PrecisionConfig())
+    trials = probe_of(model.half(), forward).compare()
     assert [trial.gradient_cosine for trial in trials] == pytest.approx([1, 1, 1], abs=1e-3)
     assert (model[0].weight.dtype, model[0].weight.grad, model[2].p) == (torch.float16, None, 0.5)
 
@@ -144,7 +187,7 @@ def test_channels_last_is_measured_only_where_it_is_safe(flatten, safe):
         nn.Sequential(nn.Conv2d(1, 4, 3), Apply(flatten), nn.Linear(36, 1)),
         torch.randn(2, 1, 5, 5),
     )
-    seconds = choice.measure_channels_last(model, lambda: model(images).sum(), Precision("fp32", CPU), 2)
+    seconds = measure_channels_last(probe_of(model, lambda: model(images).sum()), "fp32")
     assert (seconds is not None) == safe
     assert model[0](images).is_contiguous()
     to_channels_last(model)
@@ -152,4 +195,4 @@ def test_channels_last_is_measured_only_where_it_is_safe(flatten, safe):
 
 
 def test_channels_last_needs_a_convolution():
-    assert choice.measure_channels_last(*job(), Precision("fp32", CPU), 2) is None
+    assert measure_channels_last(probe_of(*job()), "fp32") is None

@@ -4,11 +4,12 @@ import pytest
 import torch
 from torch import nn
 
+from mpt.config import PrecisionConfig
 from mpt.errors import InputError
-from mpt.precision.compare import saved_bytes
 from mpt.precision.master import MasterWeights
 from mpt.precision.mode import Precision
 from mpt.precision.modules import checkpoint_modules, fp32_parameters, keep_fp32
+from mpt.precision.probe import Probe
 from mpt.precision.replay import run_pass
 
 FP16 = Precision("fp16", "cpu")
@@ -91,7 +92,10 @@ def test_checkpointing_saves_memory_and_changes_no_gradient_or_statistic(name, g
     torch.testing.assert_close(recomputed.state_dict(), plain.state_dict(), rtol=0, atol=0)
     for ours, theirs in zip(recomputed.parameters(), plain.parameters(), strict=True):
         assert ours.grad.equal(theirs.grad)
-    kept = [saved_bytes(model, forward_of(model), precision) for model in (recomputed, plain)]
+    probes = (
+        Probe(model, forward_of(model), precision.device, PrecisionConfig()) for model in (recomputed, plain)
+    )
+    kept = [probe.saved_bytes(precision.name) for probe in probes]
     assert kept[0] * 3 < kept[1]
 
 

@@ -3,7 +3,6 @@
 import gc
 import resource
 import weakref
-from pathlib import Path
 from unittest import mock
 
 import torch
@@ -13,8 +12,7 @@ from torch.nn.parallel import DistributedDataParallel
 from mpt.distributed.collective_reducer import CollectiveReducer, cut_buckets
 from mpt.distributed.reducer import BufferSizes
 from mpt.distributed.shared_memory import open_shared_memory
-from mpt.distributed.shared_reducer import SharedReduceScatter, bytes_needed
-from mpt.distributed.step_stats import USED, StepStats
+from mpt.distributed.step_stats import StepStats
 from mpt.errors import PeerLost
 from tests.support import oracle, pool, toys
 
@@ -95,23 +93,3 @@ def weights_built_and_left(group, job):
     pool.train_on_rank(group, job)
     gc.collect()
     return len(_WEIGHTS), sum(weight() is not None for weight in _WEIGHTS)
-
-
-def lopsided_sum(group, elements):
-    """Rank 0 sums everything, twice. Gives the totals' range, and the payloads that it has mapped."""
-    sizes = BufferSizes(elements, 0, USED)
-    memory = open_shared_memory(group, bytes_needed(sizes, group.size))
-    if memory is None:
-        return None
-    reducer, before = SharedReduceScatter(group, sizes, memory), _shared_bytes()
-    reducer.divide_work([1, 0])
-    reducer.payload.fill_(group.rank + 1)
-    for _ in range(2):
-        reducer.reduce(StepStats())
-    mapped = (_shared_bytes() - before) / reducer.payload.nbytes
-    reducer.close()
-    return reducer.payload.min().item(), reducer.payload.max().item(), mapped
-
-
-def _shared_bytes():
-    return 1024 * int(Path("/proc/self/status").read_text().partition("RssShmem:")[2].split()[0])

@@ -114,6 +114,9 @@ class Stream:
     def wait_stream(self, other):
         self.awaited[other] = other.ops
 
+    def wait_event(self, event):
+        self.awaited[event.stream] = max(event.op, self.awaited.get(event.stream, 0))
+
     def synchronize(self):
         self.reach(self.ops)
 

@@ -40,7 +40,7 @@ def prepared(folder, base, task, hook=None, **train):
     if hook:
         built.module.register_forward_hook(hook, with_kwargs=True)
     objective = build_objective(config, built, data)
-    objective.prepare(built.module)
+    objective.task.prepare(built.module)
     return built.module, objective, whole(data.train)
 
 

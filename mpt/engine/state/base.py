@@ -21,6 +21,7 @@ class ModelState(Protocol):
     divides_update: bool  # each worker runs the optimizer on only a part of the weights
     evaluates_in_fp32: bool  # there are fp32 weights to validate on
     forwards_together: bool  # a forward pass of the step runs collectives, so all take them at once
+    passes_are_shared: bool  # each pass goes through all workers, so its gradient carries one loss scale
     parameter_count: int  # of trainable tensors
     base_lr: float  # of the first parameter group
     unit: float  # the step's gradients are held divided by this, which keeps them near a mean's size

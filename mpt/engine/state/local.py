@@ -2,7 +2,7 @@
 
 import contextlib
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
@@ -18,6 +18,14 @@ from mpt.optim.ema import MovingAverage
 from mpt.precision.master import MasterWeights
 
 
+class Trainables(NamedTuple):
+    """The master weights that a worker updates, with their optimizer and their moving average."""
+
+    masters: MasterWeights
+    optimizer: Optimizer
+    ema: MovingAverage | None
+
+
 class LocalState:
     """Holds all weights and optimizer state. Gradients stay where autograd put them, which saves a copy."""
 
@@ -25,18 +33,11 @@ class LocalState:
     divides_update = False
     evaluates_in_fp32 = True
     forwards_together = False
+    passes_are_shared = False
 
-    def __init__(
-        self,
-        group: Group,
-        masters: MasterWeights,
-        optimizer: Optimizer,
-        ema: MovingAverage | None,
-        buffers: LiveBuffers,
-        clock: Clock,
-    ) -> None:
-        self._group, self._masters, self._optimizer = group, masters, optimizer
-        self._ema, self._buffers, self._clock = ema, buffers, clock
+    def __init__(self, group: Group, trainables: Trainables, buffers: LiveBuffers, clock: Clock) -> None:
+        self._group, self._buffers, self._clock = group, buffers, clock
+        masters, optimizer, _ = self._masters, self._optimizer, self._ema = trainables
         self._layout, self._weights = masters.storage.layout, masters.storage.weights
         self.parameter_count, self.base_lr, self.unit = len(self._layout.names), optimizer.base_lr, 1.0
         self._passes = 0

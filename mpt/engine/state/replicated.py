@@ -1,16 +1,17 @@
 """The state of workers that each hold the whole model and sum their gradients, as DDP does."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 from torch import Tensor
 
-from mpt.checkpoint.tensors import Tensors
+from mpt.distributed.buffers import LiveBuffers
+from mpt.distributed.group import Group
 from mpt.distributed.reducer import Reduced, Reducer
 from mpt.distributed.shared_reducer import SharedReduceScatter
 from mpt.distributed.step_stats import Column, StepStats
-from mpt.engine.state.local import LocalState
+from mpt.engine.clock import Clock
+from mpt.engine.state.local import LocalState, Trainables
 from mpt.optim.base import Update
 from mpt.optim.flat import FlatOptimizer
 
@@ -18,8 +19,10 @@ from mpt.optim.flat import FlatOptimizer
 class ReplicatedState(LocalState):
     """Gradients accumulate in the reducer's payload, and every worker applies the same update."""
 
-    def __init__(self, *parts: Any, reducer: Reducer) -> None:
-        super().__init__(*parts)
+    def __init__(
+        self, group: Group, trainables: Trainables, buffers: LiveBuffers, clock: Clock, reducer: Reducer
+    ) -> None:
+        super().__init__(group, trainables, buffers, clock)
         self._reducer, self.transport = reducer, reducer.name
         self._gradients = self._layout.views(reducer.payload)
         self._loaded = 0.0  # by all workers, in this step
@@ -65,22 +68,6 @@ class SharedMemoryState(ReplicatedState):
     divides_update = True
     _reducer: SharedReduceScatter
     _optimizer: FlatOptimizer
-    _saved = False
-
-    def optimizer_state(self) -> tuple[dict[str, Any], Tensors]:
-        """A step touches the gradients and a span of the state, and a checkpoint all state but no gradient.
-
-        Unmapping between them keeps the resident size, by which the kernel picks what to kill, to one.
-        """
-        self._reducer.unmap()
-        self._saved = True
-        return super().optimizer_state()
-
-    def begin_step(self, shares: Sequence[int]) -> None:
-        if self._saved:
-            self._reducer.unmap()
-            self._saved = False
-        super().begin_step(shares)
 
     def _step_optimizer(self, update: Update, limit: float | None) -> None:
         gradients, span = self._reducer.payload, self._reducer.span

@@ -20,6 +20,7 @@ class ShardedState(ABC):
 
     divides_update = True
     forwards_together = False
+    passes_are_shared = False
     _averages: Sequence[MovingAverage]  # of this worker's part of the weights
 
     def __init__(self, group: Group, reducer: Reducer, buffers: LiveBuffers, clock: Clock) -> None:

@@ -4,7 +4,7 @@ This is ZeRO-2 (Rajbhandari et al., 2020), with parts of any size, down to nothi
 """
 
 import contextlib
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -23,7 +23,7 @@ from mpt.engine.state.offload import update_threads, using_threads
 from mpt.engine.state.owned_weights import OwnedWeights
 from mpt.engine.state.owner_buckets import OwnerGradients
 from mpt.engine.state.sharded import ShardedState
-from mpt.optim.base import Update
+from mpt.optim.base import Update, merge_values
 from mpt.optim.build import build_optimizer
 from mpt.optim.ema import MovingAverage
 from mpt.optim.groups import ParameterGroup
@@ -120,7 +120,7 @@ class ShardedOptimizerState(ShardedState):
 
     def optimizer_state(self) -> tuple[dict[str, Any], Tensors]:
         state = self._optimizer.state_dict()
-        return _merged(self._group.gather(state.values)), self._group.collect(state.tensors)
+        return merge_values(self._group.gather(state.values)), self._group.collect(state.tensors)
 
     def load_optimizer_state(self, values: dict[str, Any], tensors: NamedTensors) -> None:
         self._optimizer.load_state_dict(values, tensors)
@@ -143,12 +143,3 @@ class ShardedOptimizerState(ShardedState):
     def _swap_in_average(self) -> None:
         super()._swap_in_average()
         self._weights.broadcast()
-
-
-def _merged(values: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
-    """One optimizer's JSON state from all owners'. Its mappings are by parameter, and are joined."""
-    busiest = max(values, key=lambda own: len(str(own)))  # one that owns nothing has no counters
-    return {
-        key: {name: entry for own in values for name, entry in own[key].items()} if isinstance(v, dict) else v
-        for key, v in busiest.items()
-    }

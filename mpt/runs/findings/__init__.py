@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from mpt.runs.findings.finding import Finding
 from mpt.runs.findings.loss import loss_spikes, worse_than_start, worsening_validation
-from mpt.runs.findings.precision import overflows, with_cost, with_settled_scale
+from mpt.runs.findings.precision import overflows, with_settled_scale
 from mpt.runs.findings.speed import speed_findings
 from mpt.runs.findings.trends import exceeded_memory, growing_memory, slowed_workers
 from mpt.runs.findings.validation import slow_fp32_validation
@@ -30,7 +30,7 @@ def find_all(run: Run) -> list[Finding]:
     covered = (
         "epoch-overflows" if {"frequent-overflows", "scale-at-floor"} & {f.code for f in ruled} else None
     )
-    noted = [with_cost(run, Finding.of(note)) for note in run.notes if note.code != covered]
+    noted = [Finding.of(note) for note in run.notes if note.code != covered]
     findings = [*_ending(run), *(with_settled_scale(run, finding) for finding in noted), *ruled]
     if run.gain and run.gain.fix and not any(finding.speedup for finding in ruled):
         findings.append(Finding.of_gain(run.gain))

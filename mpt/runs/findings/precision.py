@@ -1,6 +1,5 @@
 """Rules about fp16 over a whole run. The workers' own diagnosis of single steps arrives as notes."""
 
-import math
 from collections.abc import Iterator
 from dataclasses import replace
 
@@ -9,22 +8,8 @@ import numpy as np
 from mpt.runs import units
 from mpt.runs.findings.finding import Finding
 from mpt.runs.run import Run
-from mpt.runs.timing import typical_pace
 
 _FREQUENT = 0.05
-
-
-def with_cost(run: Run, finding: Finding) -> Finding:
-    """Add the time lost to a slow-precision warning, which was given before that was known."""
-    pace = typical_pace(run) if finding.code == "slow-precision" else None
-    if pace is None or finding.rank not in pace.workers:
-        return finding
-    plan = run.plans[finding.rank]
-    timed = plan.pass_seconds
-    if not timed.get(plan.precision, 0) > timed.get("fp32", math.inf):
-        return finding
-    lost = pace.workers[plan.rank].compute * (1 - timed["fp32"] / timed[plan.precision])
-    return replace(finding, cost_seconds=lost * run.step)
 
 
 def with_settled_scale(run: Run, finding: Finding) -> Finding:

@@ -33,7 +33,10 @@ def speed_findings(run: Run) -> Iterator[Finding]:
     started, pace = run.started, typical_pace(run)
     if started is None or pace is None or pace.steps < _FEWEST_STEPS or pace.seconds < _FEWEST_SECONDS:
         return
-    remedies = [rule(run, started, pace) for rule in (_slow_worker, _sync_bound, _data_bound, _unpaid_worker)]
+    sharing = (
+        (_uneven_stages,) if started.sharding == "pipeline" else (_slow_worker, _sync_bound, _unpaid_worker)
+    )
+    remedies = [rule(run, started, pace) for rule in (*sharing, _data_bound)]
     idle = list(_idle_workers(started, pace))
     for remedy in filter(None, remedies):
         # An idle worker that costs little needs only one mention.
@@ -75,6 +78,25 @@ def _slow_worker(run: Run, started: Started, pace: Pace) -> _Remedy | None:
         "distributed.policy=balanced",
         max(balanced, pace.step_seconds - saved),
         {"wait_share": waiting, "speed_ratio": ratio},
+        slow,
+    )
+
+
+def _uneven_stages(run: Run, started: Started, pace: Pace) -> _Remedy | None:
+    slow = max(pace.workers, key=lambda rank: pace.workers[rank].busy)
+    blocks, busy = [plan.blocks for plan in started.workers], [own.busy for own in pace.workers.values()]
+    if blocks[slow] < 2 or not all(busy):
+        return None
+    # Each stage's time is taken to grow with its blocks.
+    even = sum(blocks) / sum(count / seconds for count, seconds in zip(blocks, busy, strict=True))
+    idle = 1 - min(busy) / pace.step_seconds
+    return _Remedy(
+        "uneven-stages",
+        f"The stage of {_named(run.plans[slow])} sets the pace, and another is idle {idle:.0%} of the time.",
+        "Fewer `blocks` for it in distributed.workers would be {}, if the others have the memory for more.",
+        None,
+        pace.step_seconds * even / busy[slow],
+        {"idle_share": idle},
         slow,
     )
 

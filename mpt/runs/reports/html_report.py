@@ -121,7 +121,9 @@ def _facts(run: Run) -> Iterator[tuple[str, str]]:
         yield "batch", phrases.batch(started)
         for plan in started.workers:
             reason = f": {plan.precision_reason}" if plan.precision_reason else ""
-            yield f"rank {plan.rank}", f"{plan.device}, {phrases.precision(plan)}{reason}"
+            parts = plan.device, phrases.blocks(started, plan), phrases.precision(plan) + reason
+            yield f"rank {plan.rank}", ", ".join(filter(None, parts))
+        yield "start-up", phrases.startup(started)
     if progress := run.progress:
         yield "el-che", phrases.window(progress)
         yield from phrases.scalers(progress)

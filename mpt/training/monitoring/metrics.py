@@ -9,13 +9,12 @@ from typing import Any, Literal
 
 import numpy as np
 
-from mpt.devices.local import MemoryGauge
+from mpt.devices.local import Device
 from mpt.distributed.event_queue import EventQueue
 from mpt.distributed.step_stats import SECONDS, Column, StepStats
 from mpt.engine.rounds import RoundResult
 from mpt.runs.events import Progress, Steps, WorkerTotals
-from mpt.training.planning.planners import mean_drift
-from mpt.training.setup.build import Setup
+from mpt.training.samplers import mean_drift
 
 # Events come often enough for a dashboard at first, and more rarely as a run grows long.
 FLUSH_SECONDS = 0.25, 5.0
@@ -45,13 +44,19 @@ class MetricsRecorder:
     """Rounds are only noted as they end, and worked out together at the next flush."""
 
     def __init__(
-        self, setup: Setup, workers: int, base_lr: float, gauge: MemoryGauge, events: EventQueue
+        self,
+        steps_per_epoch: int | None,
+        tokens_per_sample: int,
+        workers: int,
+        base_lr: float,
+        device: Device,
+        events: EventQueue,
     ) -> None:
         self._totals = Totals()
         self._events, self._size, self._base_lr = events, workers, base_lr
-        self._steps_per_epoch = setup.order.steps_per_epoch
-        self._tokens_per_sample = setup.train_data.tokens_per_sample or 0
-        self._gauge, self._memory = gauge, gauge.read()
+        self._steps_per_epoch = steps_per_epoch
+        self._tokens_per_sample = tokens_per_sample
+        self._device, self._memory = device, device.used_memory()
         self._unwritten: list[tuple[RoundResult, float]] = []
         self._last: RoundResult | None = None
         self._shares = [0.0] * workers
@@ -91,7 +96,7 @@ class MetricsRecorder:
         self._add(1, np.concatenate([seconds[..., :-1], waiting - sync, sync], axis=2).sum(axis=0))
 
     def flush(self, describe: Callable[[], dict[str, Any]]) -> None:
-        """`describe` gives the engine's and the planner's fields of Progress, and `scalers` by rank."""
+        """`describe` gives the engine's and the sampler's fields of Progress, and `scalers` by rank."""
         shortest, longest = FLUSH_SECONDS
         self._due = time.monotonic() + min(
             longest, max(shortest, self._totals.train_seconds / FLUSHES_SO_FAR)
@@ -100,7 +105,7 @@ class MetricsRecorder:
             self._events.announce(self._steps_event())
         if self._last:
             self._events.announce(self._progress(self._last, describe()))
-        self._memory = self._gauge.read()
+        self._memory = self._device.used_memory()
 
     def state_dict(self) -> dict[str, Any]:
         return asdict(self._totals)
@@ -120,13 +125,14 @@ class MetricsRecorder:
         self._unwritten, self._last = [], rounds[-1]
         tables = np.stack([result.table for result in rounds])
         samples = np.sum([result.round.samples for result in rounds], axis=0)
-        self._shares = (samples / samples.sum()).tolist()
+        size = sum(result.round.size for result in rounds)
+        self._shares = (samples / size).tolist()
         self._add(0, samples[:, None])
         self.add_seconds(tables[:, :, SECONDS])
         totals = self._totals
         totals.step = rounds[-1].round.stop
-        totals.samples += int(samples.sum())
-        totals.tokens += sum(s.round.tokens for s in rounds) + int(samples.sum()) * self._tokens_per_sample
+        totals.samples += size
+        totals.tokens += sum(s.round.tokens for s in rounds) + size * self._tokens_per_sample
         totals.skipped_steps += sum(result.skipped for result in rounds)
 
         def means(column: int, weight: int) -> list[float | None]:

@@ -1,15 +1,12 @@
 """Early in a run: how much faster all workers are than the fastest one would be alone."""
 
-from collections.abc import Sequence
-
 import numpy as np
 
-from mpt.config import Config
 from mpt.distributed.step_stats import Column
-from mpt.engine.profile import WorkerProfile
 from mpt.engine.rounds import RoundResult
 from mpt.runs.events import Gain
 from mpt.runs.findings.speed import workers_override
+from mpt.training.plan import RunPlan
 
 # Both of (rounds, seconds) pass before measuring, while shares and windows settle, and again while measuring.
 SETTLE, MEASURE = (8, 0.5), (12, 2.0)
@@ -20,12 +17,11 @@ UNEQUAL = 1.3
 class SpeedupEstimate:
     """With `divides_update`, a worker updates only a part of the weights, where alone it would update all."""
 
-    def __init__(self, config: Config, profiles: Sequence[WorkerProfile], divides_update: bool) -> None:
-        self._config, self._divides_update = config, divides_update
-        self._plans = [profile.plan for profile in profiles]
-        self._fixed = np.array([profile.fixed_seconds for profile in profiles])
+    def __init__(self, policy: str, plan: RunPlan, divides_update: bool) -> None:
+        self._policy, self._divides_update = policy, divides_update
+        self._plans, self._fixed = plan.workers, np.array(plan.fixed_seconds)
         self._settled = False
-        self._told = len(profiles) == 1
+        self._told = len(plan.workers) == 1 or bool(plan.cuts)  # no stage could run alone
         self._restart()
 
     def _restart(self) -> None:
@@ -78,7 +74,7 @@ class SpeedupEstimate:
         return np.where(share > 0, alone, np.inf)
 
     def _faster(self, alone: np.ndarray, best: int) -> str:
-        policy = self._config.distributed.policy
+        policy = self._policy
         sync = self._table[:, Column.SYNC].min()
         if policy != "el-che" and sync > self._seconds - alone[best] / (1 + 0.5 * alone[best] / alone.max()):
             return "distributed.policy=el-che"

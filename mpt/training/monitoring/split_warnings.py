@@ -1,30 +1,34 @@
 """Warnings that the result depends on how a batch is divided, given once it is divided."""
 
-from mpt.config import Config
+import functools
+
+from mpt.config.distributed import ElCheConfig
 from mpt.distributed.step_stats import Column
-from mpt.engine.profile import policy_in_force
+from mpt.engine.micro_batching import MicroBatchLoader
 from mpt.engine.rounds import RoundResult
+from mpt.runs import units
 from mpt.runs.events import Note
-from mpt.training.setup.split_check import LOSS_TOLERANCE, Coupling, SplitEffects
-from mpt.training.setup.users_code import listed
+from mpt.training.plan import RunPlan
+from mpt.training.split_check import LOSS_TOLERANCE, Coupling
+
+listed = functools.partial(units.listed, most=3)
 
 
 class SplitWarnings:
     """A worker may begin with whole batches, and divide them once memory or its token budget runs out."""
 
-    def __init__(self, effects: SplitEffects, config: Config, workers: int) -> None:
-        whole = (
-            policy_in_force(config, workers) == "el-che" and config.distributed.el_che.local_batch == "whole"
-        )
-        self._effects, self._batch_size = effects, config.train.batch_size
-        self._among_workers, self._in_passes = workers > 1 and not whole, False
+    def __init__(self, plan: RunPlan, el_che: ElCheConfig, batch_size: int, loader: MicroBatchLoader) -> None:
+        whole = bool(plan.cuts) or (plan.policy == "el-che" and el_che.local_batch == "whole")
+        effects = self._effects = plan.split_effects
+        self._loader, self._among_workers = loader, len(plan.workers) > 1 and not whole
+        self._in_passes = any((each.micro_batch_size or batch_size) < batch_size for each in plan.workers)
         # The workers average their buffers, but nothing brings other state up to date after an idle step.
         self._may_lag = effects.unsaved if self._among_workers else ()
 
-    def at_start(self, micro_batch_sizes: list[int | None], divided: bool, checking: bool) -> list[Note]:
+    def at_start(self, divided: bool, checking: bool) -> list[Note]:
         """`divided` says that a worker cuts its first batch, as it may by tokens under any size."""
         effects = self._effects
-        self._in_passes = divided or any(map(self._divides, micro_batch_sizes))
+        self._in_passes |= divided
         notes = self._split_notes()
         if checking and effects.coupling and not (self._among_workers or self._in_passes):
             message = f"{_coupling(effects.coupling)} Here each batch is one pass, so the result is right."
@@ -45,8 +49,8 @@ class SplitWarnings:
             notes.append(Note(severity="info", code="unsaved-state", message=message))
         return notes
 
-    def during_training(self, divided: bool) -> list[Note]:
-        if self._in_passes or not divided:
+    def during_training(self) -> list[Note]:
+        if self._in_passes or not self._loader.has_divided:
             return []
         said, self._in_passes = {note.code for note in self._split_notes()}, True
         return [note for note in self._split_notes() if note.code not in said]
@@ -65,9 +69,6 @@ class SplitWarnings:
         )
         self._may_lag = ()
         return [Note(severity="warning", code="split-state", step=result.round.stop, message=message)]
-
-    def _divides(self, micro_batch_size: int | None) -> bool:
-        return micro_batch_size is not None and micro_batch_size < self._batch_size
 
     def _split_notes(self) -> list[Note]:
         effects, said = self._effects, {}

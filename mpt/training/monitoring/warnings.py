@@ -1,27 +1,27 @@
 """Warnings that arise as training goes on: overflows, el-che's windows, and what the workers add."""
 
 from collections import deque
-from collections.abc import Sequence
 
+from mpt.data.loading.order import SampleOrder
 from mpt.distributed.event_queue import EventQueue
 from mpt.distributed.step_stats import Column
-from mpt.engine.profile import WorkerProfile, policy_in_force, takes_local_steps
 from mpt.engine.rounds import RoundResult
 from mpt.precision.overflows import OverflowCounter
 from mpt.runs.events import Note
 from mpt.training.monitoring.speedup import SpeedupEstimate
-from mpt.training.setup.build import Setup
 
 
 class RunMonitor:
     def __init__(
-        self, setup: Setup, profiles: Sequence[WorkerProfile], divides_update: bool, events: EventQueue
+        self,
+        order: SampleOrder,
+        windowed: bool,
+        local_steps: bool,
+        speedup: SpeedupEstimate,
+        events: EventQueue,
     ) -> None:
-        config, workers = setup.config, len(profiles)
-        self._events, self._order, self._batch_size = events, setup.order, config.train.batch_size
-        self._windowed = policy_in_force(config, workers) == "el-che"
-        self._local = takes_local_steps(config, workers)
-        self._speedup = SpeedupEstimate(config, profiles, divides_update)
+        self._events, self._order, self._batch_size = events, order, order.batch_size
+        self._windowed, self._local, self._speedup = windowed, local_steps, speedup
         self._windows: deque[tuple[float, float]] = deque(maxlen=3)
         self._seconds = 0.0
         self._warned_batch = 0

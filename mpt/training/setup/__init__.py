@@ -1,1 +1,1 @@
-"""What a worker does before its first step: build, check against the others, and measure."""
+"""A worker's set-up. `mpt.training.run.set_up` calls its parts in order: load, measure, plan, build."""

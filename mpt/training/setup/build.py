@@ -1,185 +1,235 @@
-"""What a worker builds before anything is measured: its data, its model and the order of the samples."""
+"""Building the trainer: applying the plan to the model, and giving each part of the loop what it uses."""
 
-from contextlib import AbstractContextManager
-from dataclasses import dataclass
-from typing import Any
+import functools
+import time
+from dataclasses import replace
 
-import numpy as np
-import torch
-from torch import nn
-
-from mpt.config import Config
-from mpt.data.loading.order import SampleOrder
-from mpt.data.source import Source
-from mpt.devices.local import DTYPES, DeviceInfo, activate, describe
-from mpt.distributed.backend import Backend, start_backend
-from mpt.distributed.checkpoint_reader import CheckpointReader
-from mpt.distributed.event_queue import EventQueue
-from mpt.distributed.group import Group
-from mpt.engine.micro_batch import ForwardContext, seed_generators
+from mpt.balance import BatchSplitter
+from mpt.devices.kinds import is_host
+from mpt.devices.local import device_for
+from mpt.distributed.step_stats import Column
+from mpt.engine.clock import clock_for
+from mpt.engine.compile import compile_model
+from mpt.engine.micro_batching import MicroBatchLoader
+from mpt.engine.token_budget import PassSizeSearch, TokenBudget
 from mpt.errors import InputError
-from mpt.memory.caps import resident_limit
-from mpt.memory.samples import smallest_pass
-from mpt.memory.startup import as_planned, plan_memory, releasing_files_if_capped, replan_on_out_of_memory
-from mpt.models.quantize import quantize_layers
-from mpt.precision.placement import place_trainable, widen_buffers
-from mpt.tasks.build import build_data, build_model, build_objective
-from mpt.tasks.objective import Objective
-from mpt.tasks.sample_view import view_samples
-from mpt.training.setup.identity import check_hosts, check_resume, identify
-from mpt.training.setup.users_code import model_notes, start_training_mode
-from mpt.training.setup.weights import check_dtypes, load_initial_weights, loads_as_stored, unsaved_state
-from mpt.worker.context import WorkerContext
-from mpt.worker.job import Job, WorkerSpec
-from mpt.worker.memory_plan import MemoryPlan
+from mpt.fastpath.path import Optimization
+from mpt.models.stages import Stage
+from mpt.models.streaming import blocks_of, move_to_device, stream_frozen
+from mpt.optim.schedule import build_schedule
+from mpt.precision.layout import to_channels_last
+from mpt.precision.mode import Precision
+from mpt.precision.placement import FrozenWeights
+from mpt.runs.folder import RunFolder
+from mpt.runs.writer import EventWriter
+from mpt.training.checkpointing import CheckpointManager
+from mpt.training.evaluation import Evaluator
+from mpt.training.loop import Trainer
+from mpt.training.monitoring.metrics import MetricsRecorder
+from mpt.training.monitoring.speedup import SpeedupEstimate
+from mpt.training.monitoring.split_warnings import SplitWarnings
+from mpt.training.monitoring.warnings import RunMonitor
+from mpt.training.plan import RunPlan
+from mpt.training.plateau import PlateauWatcher
+from mpt.training.samplers import EqualSplitter, ShareSampler, Splitter, StageSampler, WindowSampler
+from mpt.training.setup.announce import maths_notes, started_event, users_code_notes
+from mpt.training.setup.engine import EngineBuilder
+from mpt.training.setup.host_model import HostModel
+from mpt.training.setup.load import Loaded, Worker
+from mpt.training.stage_inference import StageEvaluator
+from mpt.training.state import TrainingState
+from mpt.training.triggers import Triggers
+from mpt.training.validation import Validator
+from mpt.training.window_rule import WindowRule
+from mpt.worker.context import Phase
+from mpt.worker.memory_plan import streamed_indices
+
+LOOKAHEAD = 2  # steps dealt ahead for each loader process, so that prefetching survives a changing split
+COMPILED_SIZES = 8  # a compiled model is given no more than this many sizes of share
 
 
-@dataclass(frozen=True)
-class Setup:
-    config: Config
-    rank: int
-    spec: WorkerSpec
-    precision_key: str  # the override that sets this worker's precision
-    device: torch.device
-    hardware: DeviceInfo
-    backend: Backend
-    plan: MemoryPlan  # of memory, for all ranks. `config` and `spec` hold this worker's part of it
-    train_data: Source
-    val_data: Source | None
-    model: nn.Module
-    model_origin: dict[str, Any]
-    objective: Objective
-    order: SampleOrder
-    total_steps: int
-    min_batch_size: int
-    identity: dict[str, Any]
-    saved: dict[str, Any] | None  # the state of the checkpoint to resume
-    frozen_sha256: str | None
+def build_trainer(worker: Worker, loaded: Loaded, host_model: HostModel, plan: RunPlan) -> Trainer:
+    """Put the model where the plan says, build the loop's parts, and resume any checkpoint."""
+    job, group, context, events = worker.job, worker.group, worker.context, worker.events
+    config, order, total, own = job.config, loaded.order, loaded.total_steps, plan.workers[group.rank]
+    precision = Precision(own.precision, worker.device, config.precision.fp32_ops)
+    clock = clock_for(worker.device, own.slowdown, context.beat)
+    schedule = build_schedule(config, order.steps_per_epoch, total)
+    plateau = PlateauWatcher(config, total, loaded.data.val is not None, schedule, group, events)
+    events.register_scalars(plan.scalars)
+    with host_model.reading_weights():
+        stage = _place_model(worker, loaded, host_model, plan)
+        # Before any pipe or shared memory is opened, which forked loaders would otherwise hold open.
+        loader = _build_loader(worker, loaded, plan)
+        builder = EngineBuilder(worker, loaded, plan, precision, loader, clock, stage)
+        model_state = builder.build_state()
+    engine = builder.build_engine(model_state, schedule)
+    if config.train.compile:
+        on_gpus = not all(is_host(each.device) for each in plan.workers)
+        in_buckets = on_gpus and group.size > 1 and not plan.local_steps
+        events.send(*compile_model(loaded.model, config.train.compile, precision, group.rank, in_buckets))
+    worker.release_memory()
 
-    @property
-    def forward(self) -> ForwardContext:
-        return ForwardContext(
-            self.model, self.objective, self.train_data, self.device, self.config.seed, self.rank
-        )
-
-    @property
-    def fitting_precisions(self) -> list[str]:
-        return [name for name in DTYPES if name != "fp32" or not self.plan.workers[self.rank].needs_half]
-
-    def memory_limit(self) -> AbstractContextManager[None]:
-        """Hold a CPU worker to its cap, around its passes. A GPU's allocator is capped once and for all."""
-        return resident_limit(self.spec.memory_bytes if self.device.type == "cpu" else None)
-
-    def state_dict(self) -> dict[str, Any]:
-        return {
-            "identity": self.identity,
-            "model_origin": self.model_origin,
-            "frozen_sha256": self.frozen_sha256,
-        }
-
-
-def build_setup(
-    job: Job, group: Group, context: WorkerContext, checkpoint: CheckpointReader | None, events: EventQueue
-) -> Setup:
-    spec = job.workers[context.local_rank]
-    device = torch.device(spec.device)
-    torch.set_num_threads(spec.threads)
-    activate(device, job.config.precision.tf32)
-    saved = checkpoint.state if checkpoint else None
-    backend = start_backend(job, group, device, context)
-    config = _pin_revision(job.config, saved)
-    as_stored = loads_as_stored(config, spec, group)
-    with context.build_turn():
-        seed_generators(device, config.seed)
-        data = build_data(config)
-        built = build_model(config, data, as_stored)
-        objective = build_objective(config, built, data)
-    # On a resume, no weight starts from random values: the checkpoint replaces them all.
-    built_notes = [note for note in built.notes if not (job.checkpoint and note.code == "fresh-weights")]
-    events.announce(*backend.notes, *data.readings, *data.notes, *built_notes)
-    if group.rank == 0 and job.samples:
-        with data.train.preserved():
-            events.send(*view_samples(data.train, data.task, job.samples))
-    model = built.module
-    events.announce(*start_training_mode(config, model), *model_notes(config, model, objective.functions))
-    least = smallest_pass(config, model)
-    order = _sample_order(config, data.train.size, least, data.sample_weights)
-    events.announce(*check_dtypes(model), *unsaved_state(model))
-    identity = identify(job.config, data, model, order.steps_per_epoch)
-    check_hosts(group.gather(identity))
-    total_steps = config.train.steps or (config.train.epochs or 1) * (order.steps_per_epoch or 0)
-    if saved:
-        events.announce(*check_resume(saved, identity, total_steps))
-    plan = job.plan or plan_memory(
-        job.config, spec, model, data, group, events, local_workers=job.workers, retries=job.retries
+    sampler = _build_sampler(worker, loaded, plan, model_state.divides_update)
+    tokens, device = loaded.data.train.tokens_per_sample or 0, device_for(worker.device)
+    metrics = MetricsRecorder(order.steps_per_epoch, tokens, group.size, model_state.base_lr, device, events)
+    origin = loaded.built.origin | {"adapter_only": loaded.built.adapter_only}
+    state = TrainingState(
+        loaded.identity, origin, host_model.frozen_sha256, plan, engine, sampler, metrics, plateau
     )
-    config, spec = as_planned(job.config, spec, plan.workers[group.rank])
-    with replan_on_out_of_memory(plan, spec, group.rank), releasing_files_if_capped(spec, model):
-        if not job.check:  # before a checkpoint's weights replace those that the run started from
-            data.task.precompute(lambda: model, device)
-        # The dry run places the other frozen weights, in the precision that it picks.
-        if plan.sharding == "none":
-            place_trainable(model, device)
-        else:
-            widen_buffers(model)
-        frozen_sha256 = load_initial_weights(job, group, built, checkpoint, plan.sharding != "none")
-        if config.model.quantize:
-            quantize_layers(model, config.model.quantize, device, config.precision.fp32_modules)
-    return Setup(
+    if loaded.checkpoint:
+        events.announce(*state.restore(loaded.checkpoint))
+    speedup = SpeedupEstimate(config.distributed.policy, plan, model_state.divides_update)
+    evaluator = _build_evaluator(worker, loaded, plan, precision, model_state.evaluates_in_fp32)
+    validator = Validator(
         config=config,
-        rank=group.rank,
-        spec=spec,
-        precision_key=_precision_key(config, context.local_rank),
-        device=device,
-        hardware=describe(device),
-        backend=backend,
-        plan=plan,
-        train_data=data.train,
-        val_data=data.val,
-        model=model,
-        model_origin={**built.origin, "adapter_only": built.adapter_only},
-        objective=objective,
-        order=order,
-        total_steps=total_steps,
-        min_batch_size=least,
-        identity=identity,
-        saved=saved,
-        frozen_sha256=frozen_sha256,
+        model=loaded.model,
+        task=loaded.data.task,
+        source=loaded.data.val,
+        evaluator=evaluator,
+        engine=engine,
+        loader=loader,
+        share=order.batch_size if plan.cuts else -(-order.batch_size // group.size),
+        moves_weights=plan.memory.sharding == "full" or plan.memory.offload == "frozen",
+        folder=RunFolder(job.run_dir),
+        group=group,
+        context=context,
+        events=events,
     )
-
-
-def _precision_key(config: Config, local_rank: int) -> str:
-    workers = config.distributed.workers
-    own = isinstance(workers, list) and workers[local_rank].precision is not None
-    return f"distributed.workers.{local_rank}.precision" if own else "precision.mode"
-
-
-def _pin_revision(config: Config, saved: dict[str, Any] | None) -> Config:
-    revision = saved and config.model.hf and saved["model_origin"].get("revision")
-    if not revision:
-        return config
-    return config.model_copy(update={"model": config.model.model_copy(update={"revision": revision})})
-
-
-def _sample_order(config: Config, size: int | None, least: int, weights: np.ndarray | None) -> SampleOrder:
-    batch_size = config.train.batch_size
-    if min(batch_size, size or batch_size) < least:
-        raise InputError(
-            f"train.batch_size: a batch would hold {min(batch_size, size or batch_size)} samples, and a "
-            f"pass needs {least} (train.min_micro_batch_size, which is 2 with BatchNorm). Use larger "
-            "batches, or set it to 1"
-        )
-    order = SampleOrder(
-        size,
-        batch_size,
-        seed=config.seed,
-        shuffle=config.data.shuffle,
-        drop_last=config.data.drop_last,
-        minimum=least,
-        weights=weights,
+    trainer = Trainer(
+        engine=engine,
+        sampler=sampler,
+        triggers=Triggers(job, context, group.rank, order.steps_per_epoch, total),
+        validator=validator,
+        checkpoints=CheckpointManager(job, group, context, events),
+        plateau=plateau,
+        state=state,
+        metrics=metrics,
+        monitor=RunMonitor(order, plan.policy == "el-che", plan.local_steps, speedup, events),
+        split_warnings=SplitWarnings(plan, config.distributed.el_che, order.batch_size, loader),
+        events=events,
+        clock=clock,
+        group=group,
+        context=context,
+        step=loaded.first_step,
+        # A GPU worker copies the next step's batch during this one, even without loader processes.
+        lookahead=max(max(LOOKAHEAD * w.loader_workers, not is_host(w.device)) for w in plan.workers),
+        next_phase=Phase.EXEMPT if config.train.compile else Phase.WORKING,
+        memory_limit=worker.memory_limit,
     )
-    if order.steps_per_epoch == 0:
-        raise InputError(
-            f"data.drop_last leaves nothing: there are {size} samples, and train.batch_size is {batch_size}"
+    shares = trainer.next_round().samples if trainer.step < total else [0] * group.size
+    events.announce(*maths_notes(config, loaded.model, plan))
+    events.announce(*trainer.split_warnings.at_start(any(group.gather(loader.has_divided)), job.check))
+    if group.rank == 0:
+        events.send(*users_code_notes(config, loaded, plan))
+    group.barrier()
+    if group.rank == 0:
+        # No note is written until here, so that a start that is refused or planned anew leaves none.
+        events.open(EventWriter(RunFolder(job.run_dir).worker_events))
+        events.send(started_event(worker, loaded, plan, shares, model_state.transport, origin))
+    events.flush()
+    metrics.add_startup_seconds(time.time() - job.launched_at)
+    return trainer
+
+
+def _place_model(worker: Worker, loaded: Loaded, host_model: HostModel, plan: RunPlan) -> Stage | None:
+    """Put on the device the frozen weights that this worker holds. A sharded state places its own."""
+    model, own, path = loaded.model, plan.workers[worker.group.rank], loaded.data.task.fast_path
+    kept, stage = worker.job.config.precision.fp32_modules, None
+    if path and path.names != own.fast_path:
+        path.use(map(Optimization, own.fast_path))
+    if host_model.frozen:
+        host_model.frozen.settle(own.precision)
+    elif plan.cuts:
+        cut = plan.cuts[own.rank]
+        stage = Stage(model, cut, worker.device)
+        stage.make_permanent()
+        held = cut.held(model)
+        move_to_device(model, worker.device, held)
+        # Trainable weights go straight into the flat buffers.
+        elsewhere = {each for each in model.parameters() if each.requires_grad or each not in held}
+        FrozenWeights(model, worker.device, kept, elsewhere).settle(own.precision)
+    elif plan.memory.offload == "frozen":
+        blocks = blocks_of(model)
+        streamed = [blocks[index] for index in streamed_indices(len(blocks), own.streamed_blocks)]
+        stream_frozen(model, streamed, worker.device, own.precision, kept, worker.is_capped_cpu)
+    if plan.channels_last:
+        to_channels_last(model)
+    worker.release_memory()
+    return stage
+
+
+def _build_loader(worker: Worker, loaded: Loaded, plan: RunPlan) -> MicroBatchLoader:
+    rank, budget, forward = worker.group.rank, None, loaded.forward
+    own = plan.workers[rank]
+    if own.micro_batch_tokens:
+        key, most = plan.pass_size_keys[rank], plan.memory.workers[rank].micro_batch_tokens
+        joined, search = (
+            Optimization.JOINED.value in own.fast_path,
+            PassSizeSearch(key, most) if key else None,
         )
-    return order
+        budget = TokenBudget(loaded.data.train, own.micro_batch_tokens, joined, search)
+    if plan.cuts:
+        forward = replace(
+            forward, rank=0
+        )  # a step's random draws, such as noise, must be the same on every stage
+    return MicroBatchLoader(forward, own.micro_batch_size, loaded.least_samples, own.loader_workers, budget)
+
+
+def _build_evaluator(
+    worker: Worker, loaded: Loaded, plan: RunPlan, precision: Precision, has_fp32_masters: bool
+) -> Evaluator | StageEvaluator:
+    """Validate in fp32 where the config asks for that, and the worker has all its weights in fp32."""
+    config, streams = worker.job.config, plan.memory.offload == "frozen"
+    frozen = (p for p in loaded.model.parameters() if not p.requires_grad and p.is_floating_point())
+    if (
+        config.precision.fp32_validation
+        and has_fp32_masters
+        and not any(streams or p.itemsize == 2 for p in frozen)
+    ):
+        precision = Precision("fp32", worker.device)
+    parts = loaded.objective, precision, config.seed, worker.group, worker.context
+    return StageEvaluator(*parts, plan.stage_ranks[-1]) if plan.cuts else Evaluator(*parts, worker.events)
+
+
+def _build_sampler(worker: Worker, loaded: Loaded, plan: RunPlan, divides_update: bool) -> ShareSampler:
+    section, source, workers = worker.job.config.distributed, loaded.data.train, len(plan.workers)
+    # A divided update waits for everybody first, so its time is no part of a worker's pace.
+    busy = slice(Column.DATA, Column.OPTIMIZER if divides_update else Column.SYNC)
+    costs = None
+    if workers > 1 and plan.by_tokens:
+        shared = all(Optimization.SHARED_PREFIXES.value in each.fast_path for each in plan.workers)
+        costs = functools.partial(loaded.data.task.sample_costs, source, shared_prefixes=shared)
+    parts = (
+        loaded.order,
+        _build_splitter(worker, loaded, plan),
+        worker.group.rank,
+        workers,
+        busy,
+        source.lengths,
+    )
+    if plan.cuts:
+        return StageSampler(*parts)
+    if plan.policy != "el-che":
+        return ShareSampler(*parts, costs)
+    can_hide = not plan.on_one_cpu_host or section.sync_delay > 0
+    return WindowSampler(*parts, costs, WindowRule(section.el_che, workers, can_hide))
+
+
+def _build_splitter(worker: Worker, loaded: Loaded, plan: RunPlan) -> Splitter:
+    config, workers = worker.job.config, len(plan.workers)
+    if plan.policy == "ddp" or workers == 1 or plan.cuts:
+        return EqualSplitter(workers, loaded.least_samples)
+    hint = config.distributed.el_che.speed_hint if plan.policy == "el-che" else None
+    if hint and hint.slow_rank >= workers:
+        raise InputError(
+            f"distributed.el_che.speed_hint.slow_rank is {hint.slow_rank}, "
+            f"and the ranks are 0 to {workers - 1}"
+        )
+    return BatchSplitter(
+        workers,
+        minimum=loaded.least_samples,
+        quantum=max(1, loaded.order.batch_size // (COMPILED_SIZES * workers)) if config.train.compile else 1,
+        fixed_seconds=plan.fixed_seconds,
+        speed_hint=(hint.slow_rank, hint.ratio) if hint else None,
+    )

@@ -1,5 +1,6 @@
 """What a run says about users' models, steps and data sets where it cannot give a plain loop's result."""
 
+import functools
 from collections.abc import Iterator, Mapping, Sequence
 
 import torch
@@ -7,9 +8,10 @@ from torch import Tensor, nn
 
 from mpt.config import Config, Target
 from mpt.object_state import TOO_LARGE, ObjectState, has_own_memory
+from mpt.runs import units
 from mpt.runs.events import Note
 
-MOST_NAMED = 3
+listed = functools.partial(units.listed, most=3)
 
 
 def runs_users_code(config: Config) -> bool:
@@ -93,11 +95,6 @@ def data_notes(moving: Sequence[str], copies: int) -> list[Note]:
     else:
         return []
     return [Note(severity="warning", code="dataset-state", message=message)]
-
-
-def listed(names: Sequence[str]) -> str:
-    more = f" and {len(names) - MOST_NAMED} more" if len(names) > MOST_NAMED else ""
-    return ", ".join(names[:MOST_NAMED]) + more
 
 
 def _views_of_weights(state: ObjectState) -> list[str]:

@@ -1,5 +1,6 @@
 """The weights that every worker starts from."""
 
+import zlib
 from typing import Any
 
 import torch
@@ -9,13 +10,12 @@ from mpt.checkpoint.manifest import file_checksum
 from mpt.checkpoint.tensors import LazyTensor, read_tensors, write_tensors
 from mpt.checkpoint.weights import read_frozen
 from mpt.config import Config
+from mpt.devices.local import device_for
 from mpt.distributed.checkpoint_reader import CheckpointReader
 from mpt.distributed.group import Group
 from mpt.engine.weights import frozen_weights, saved_tensors
 from mpt.errors import InputError
 from mpt.models.spec import SavedModel
-from mpt.precision.autocast import is_native
-from mpt.precision.emulation import HALVES
 from mpt.runs.events import Note
 from mpt.runs.folder import RunFolder
 from mpt.tasks.build import BuiltModel
@@ -53,10 +53,10 @@ def loads_as_stored(config: Config, spec: WorkerSpec, group: Group) -> bool:
 
     transformers then only maps the files, and each tensor is read when it is put where it will stay.
     """
-    section, device = config.model, torch.device(spec.device)
-    has_half = any(is_native(device, dtype) for dtype in HALVES)
+    section, device = config.model, device_for(spec.device)
+    has_half = bool(device.native_halves())
     may_be_half = has_half if spec.precision == "auto" else spec.precision != "fp32"
-    gains = device.type != "cpu" or (may_be_half and bool(section.lora or section.freeze))
+    gains = not device.is_host or (may_be_half and bool(section.lora or section.freeze))
     gains |= section.quantize is not None or spec.memory_bytes is not None
     return section.hf is not None and "dtype" not in section.args and any(group.gather(gains))
 
@@ -91,17 +91,27 @@ def load_initial_weights(
             write_tensors(folder.frozen, copies)
             checksum = file_checksum(folder.frozen)
     tensors = saved_tensors(module)
-    for name, tensor in {id(t): (name, t) for name, t in tensors.items()}.values():
-        if name not in frozen and not (sharded and tensor.requires_grad):
-            group.broadcast_tensor(tensor)
-        elif group.size > 1 and not (from_hub and name in frozen):
+    unique = dict({id(t): (n, t) for n, t in tensors.items()}.values())
+    if group.size > 1:
+        _share_differing({n: t for n, t in unique.items() if not (from_hub and n in frozen)}, group)
+    if extra := [name for name in tensors if name.endswith("_extra_state")]:
+        module.load_state_dict({name: tensors[name] for name in extra}, strict=False)
+    return checksum
+
+
+def _share_differing(tensors: dict[str, torch.Tensor], group: Group) -> None:
+    """Send rank 0's values of the tensors that some worker has otherwise. Most come from the same files."""
+    # Each is copied first, since a file's pages are released only after torch has read them.
+    copies = (t.detach().to("cpu", copy=True).contiguous() for t in tensors.values())
+    first, *others = group.gather(
+        [zlib.crc32(copy.reshape(-1).view(torch.uint8).numpy().data) for copy in copies]
+    )
+    for number, tensor in enumerate(tensors.values()):
+        if any(other[number] != first[number] for other in others):
             received = tensor.detach().clone()
             group.broadcast_tensor(received)
             if not _same_values(tensor, received):
                 tensor.detach().copy_(received)
-    if extra := [name for name in tensors if name.endswith("_extra_state")]:
-        module.load_state_dict({name: tensors[name] for name in extra}, strict=False)
-    return checksum
 
 
 def _same_values(own: torch.Tensor, other: torch.Tensor) -> bool:

@@ -1,4 +1,4 @@
-"""Who trains on what. Each worker runs a planner on the same numbers, so they agree without talking."""
+"""Dealing samples to workers. Each runs a sampler on the same numbers, so they agree without talking."""
 
 from collections.abc import Callable, Sequence
 from typing import Any, Protocol
@@ -10,7 +10,7 @@ from mpt.balance.samples import deal_by_cost
 from mpt.data.loading.order import SampleOrder
 from mpt.distributed.step_stats import Column
 from mpt.engine.rounds import LocalBatch, Round
-from mpt.training.planning.window_rule import WindowRule
+from mpt.training.window_rule import WindowRule
 
 
 class Splitter(Protocol):
@@ -44,7 +44,7 @@ class EqualSplitter:
         pass
 
 
-class BatchPlanner:
+class ShareSampler:
     """A round is one batch, cut into shares.
 
     `busy` are the columns of seconds that a worker spends before it can meet the others. `lengths`
@@ -69,8 +69,8 @@ class BatchPlanner:
         self._rank, self._workers, self._busy = rank, workers, busy
         self._by_length = lengths is not None and not isinstance(splitter, EqualSplitter)
 
-    def plan(self, start: int, limit: int) -> Round:
-        """The round that begins at step `start` and ends by step `limit`."""
+    def deal(self, start: int, limit: int) -> Round:
+        """Return the round that begins at step `start` and ends by step `limit`."""
         return self._shared(start, start + 1)
 
     def report(self, table: np.ndarray, multiplier: float = 1.0) -> None:
@@ -86,13 +86,13 @@ class BatchPlanner:
         self._splitter.load_state_dict(state["splitter"])
 
     def _shared(self, start: int, stop: int) -> Round:
-        planned = Round(start, stop, [0] * self._workers)
+        dealt = Round(start, stop, [0] * self._workers)
         for step in range(start, stop):
             indices, lengths = self._order.batch(step), None
             if self._costs is not None:
                 costs = self._costs(indices)
                 for rank, own in enumerate(self._splitter.deal(costs)):
-                    self._give(planned, rank, step, indices[own], costs[own].sum())
+                    self._give(dealt, rank, step, indices[own], costs[own].sum())
                 continue
             if self._by_length and self._lengths is not None:
                 # Like lengths side by side waste the least on padding.
@@ -100,41 +100,59 @@ class BatchPlanner:
                 lengths = self._lengths[indices].tolist()
             first = 0
             for rank, count in enumerate(self._splitter.split(len(indices), lengths)):
-                self._give(planned, rank, step, indices[first : first + count])
+                self._give(dealt, rank, step, indices[first : first + count])
                 first += count
-        return planned
+        return dealt
 
-    def _give(self, planned: Round, rank: int, step: int, indices: np.ndarray, cost: float = 0) -> None:
+    def _give(self, dealt: Round, rank: int, step: int, indices: np.ndarray, cost: float = 0) -> None:
         if not len(indices):
             return
-        planned.samples[rank] += len(indices)
+        dealt.samples[rank] += len(indices)
         units = len(indices)
         if self._lengths is not None:
             lengths = self._lengths[indices]
-            planned.tokens += int(lengths.sum())
+            dealt.tokens += int(lengths.sum())
             units *= int(lengths.max())
         if rank == self._rank:
-            planned.batches.append(
-                LocalBatch(step, self._order.augmentation_key(step), indices, cost or units)
-            )
+            dealt.batches.append(LocalBatch(step, self._order.augmentation_key(step), indices, cost or units))
 
 
-class WindowPlanner(BatchPlanner):
+class StageSampler(ShareSampler):
+    """A round is one batch, which every stage of a pipeline gets whole."""
+
+    def deal(self, start: int, limit: int) -> Round:
+        dealt, indices = Round(start, start + 1, [0] * self._workers, shared=True), self._order.batch(start)
+        self._give(dealt, self._rank, start, indices)
+        dealt.samples = [len(indices)] * self._workers
+        return dealt
+
+
+class WindowSampler(ShareSampler):
     """A round is a window: whole batches in El Che's counts, or `anchor` batches cut into shares."""
 
-    def __init__(self, *arguments: Any, rule: WindowRule) -> None:
-        super().__init__(*arguments)
+    def __init__(
+        self,
+        order: SampleOrder,
+        splitter: Splitter,
+        rank: int,
+        workers: int,
+        busy: slice,
+        lengths: np.ndarray | None,
+        costs: Callable[[np.ndarray], np.ndarray] | None,
+        rule: WindowRule,
+    ) -> None:
+        super().__init__(order, splitter, rank, workers, busy, lengths, costs)
         self._rule, self._whole = rule, rule.whole
 
-    def plan(self, start: int, limit: int) -> Round:
+    def deal(self, start: int, limit: int) -> Round:
         limit = min(limit, self._order.epoch_end(start) or limit)
         self.anchor = self._rule.controller.anchor if self._whole else self._rule.shared_batches
         if self._whole:
-            planned = self._whole_batches(start, self._rule.controller.capped(limit - start))
+            dealt = self._whole_batches(start, self._rule.controller.capped(limit - start))
         else:
-            planned = self._shared(start, min(limit, start + self.anchor))
-        planned.overlap = self._rule.overlap
-        return planned
+            dealt = self._shared(start, min(limit, start + self.anchor))
+        dealt.overlap = self._rule.overlap
+        return dealt
 
     def report(self, table: np.ndarray, multiplier: float = 1.0) -> None:
         batches = table[:, Column.BATCHES]
@@ -160,11 +178,11 @@ class WindowPlanner(BatchPlanner):
     def _whole_batches(self, start: int, counts: list[int]) -> Round:
         """Each worker's batches are spread over the window, so all follow the schedule at one pace."""
         turns = sorted(((turn + 0.5) / n, rank) for rank, n in enumerate(counts) for turn in range(n))
-        planned = Round(start, start + len(turns), [0] * self._workers, whole=True)
+        dealt = Round(start, start + len(turns), [0] * self._workers, whole=True)
         for step, (_, rank) in enumerate(turns, start):
             indices = self._order.batch(step)
-            self._give(planned, rank, step, indices, self._costs(indices).sum() if self._costs else 0)
-        return planned
+            self._give(dealt, rank, step, indices, self._costs(indices).sum() if self._costs else 0)
+        return dealt
 
 
 def mean_drift(table: np.ndarray) -> float:

@@ -17,15 +17,14 @@ from torch import Tensor, nn
 
 from mpt.devices.local import is_out_of_memory, tf32_allowed
 from mpt.distributed.collective_guard import forbidding_collectives
-from mpt.engine.micro_batch import MicroBatch, seed_generators
+from mpt.engine.micro_batch import ForwardContext, MicroBatch, seed_generators
 from mpt.errors import InputError
 from mpt.object_state import Drawn, ObjectState
-from mpt.precision.compare import sample_gradient, without_dropout
 from mpt.precision.emulation import HALVES
 from mpt.precision.mode import Precision
+from mpt.precision.probe import sample_gradient, sample_gradients, without_dropout
 from mpt.precision.replay import preserved
 from mpt.tasks.features import join_rows
-from mpt.training.setup.build import Setup
 
 SAMPLES = 8
 LOSS_TOLERANCE = {"fp32": 1e-4, "fp16": 5e-3, "bf16": 3e-2}  # as a share of the loss
@@ -66,15 +65,20 @@ class _Result:
 
 
 class SplitCheck:
-    def __init__(self, setup: Setup, precision: Precision, most_samples: int | None) -> None:
-        self._forward, self._model, order = setup.forward, setup.model, setup.order
-        in_fp32 = not any(parameter.dtype in HALVES for parameter in setup.model.parameters())
-        self._precision = Precision("fp32", setup.device) if in_fp32 else precision
-        self._by_gradients = in_fp32 and setup.plan.sharding == "none"  # a sharded model has no room for them
-        # A stream is read from where it resumes, since it cannot go back.
-        step = setup.saved["step"] if setup.saved and order.steps_per_epoch is None else 0
-        self._least = setup.min_batch_size
-        self._batch = order.batch(step)
+    def __init__(
+        self,
+        forward: ForwardContext,
+        batch: np.ndarray,
+        least_samples: int,
+        most_samples: int | None,
+        precision: Precision,
+        has_room: bool,
+    ) -> None:
+        """`has_room` says that the device can hold all gradients, which are then compared too."""
+        self._forward, self._model, self._batch, self._least = forward, forward.model, batch, least_samples
+        in_fp32 = not any(parameter.dtype in HALVES for parameter in self._model.parameters())
+        self._precision = Precision("fp32", forward.device) if in_fp32 else precision
+        self._by_gradients = in_fp32 and has_room
         self._whole = self._batch[: max(2 * self._least, min(SAMPLES, most_samples or SAMPLES))]
 
     @property
@@ -250,8 +254,7 @@ class SplitCheck:
         if gradients and self._by_gradients and output.loss.requires_grad and output.weight:
             self._model.zero_grad()
             output.loss.backward()
-            named = self._model.named_parameters()
-            sampled = {name: sample_gradient(p.grad.to_dense()) for name, p in named if p.grad is not None}
+            sampled = sample_gradients(self._model)
             self._model.zero_grad()
         return _Result(output.loss.item(), float(output.weight), sampled)
 

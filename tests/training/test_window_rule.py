@@ -1,7 +1,7 @@
 import pytest
 
 from mpt.config import ElCheConfig
-from mpt.training.planning.window_rule import WindowRule
+from mpt.training.window_rule import WindowRule
 
 
 def anchors(windows, sync=0.01, paces=(0.1, 0.1), drift=lambda window: 0.01, can_hide=False, **keys):

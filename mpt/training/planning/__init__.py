@@ -1,1 +1,0 @@
-"""Deciding which worker trains on which samples."""
