@@ -65,9 +65,8 @@ def with_quantization(config: Config, model: nn.Module) -> Config:
     return config.model_copy(update={"model": settings})
 
 
-def quantize_layers(model: nn.Module, *args: Any) -> None:
+def quantize_layers(model: nn.Module, device: torch.device) -> None:
     """Replace the marked layers by quantized ones on `device`. State dicts leave their weights out."""
-    device = next(each for each in args if isinstance(each, torch.device))
     # LLM.int8() would say at every call that it rounds its input to fp16.
     logging.getLogger("bitsandbytes.autograd._functions").setLevel(logging.ERROR)
     for name in list(marked_layers(model)):
