@@ -389,5 +389,5 @@ LAYOUTS = (
         aliases={"text": ("sentence",)},
     ),
     _LABELLED_MESSAGES,
-    _TAGGED,
+    replace(_TAGGED, fits=lambda values: bool(values["tokens"])),
 )
