@@ -107,7 +107,7 @@ def race(pool: WorkerPool, config: Config, seeds: int, progress) -> list[list[st
         lone = pool.run(Trial.of(config, [f"seed={seed}", workers(1)]))
         targets.append(final_loss(lone))
         alone.append(seconds_to(targets[-1], lone.curve))
-        step_seconds = config.train.batch_size / lone.samples_per_second
+        step_seconds = config.train.batch_size_for() / lone.samples_per_second
         for link, policy in contenders[:: -1 if seed % 2 else 1]:
             progress.begin(f"{config.name}, seed {seed}: {policy} on a {link} link")
             overrides = [

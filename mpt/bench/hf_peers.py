@@ -9,7 +9,7 @@ from typing import Any
 
 from mpt import cache
 from mpt.bench.hf_workload import HfWorkload
-from mpt.bench.peers import COMMON_GROUND
+from mpt.bench.peers import common_ground
 from mpt.bench.pool import TrialFailed, WorkerPool
 from mpt.bench.results import Ratio, Report, Result, TrialCounter, interleave
 from mpt.bench.trial import WARM_UP, Measurement, Runner, Trial
@@ -41,12 +41,16 @@ class TokenResult(Result):
 
     @property
     def speeds(self) -> list[float]:
-        samples = (len(self.tokens) - self.warm_up) * self.trial.config.train.batch_size
+        samples = (len(self.tokens) - self.warm_up) * self.trial.config.train.batch_size_for()
         return [samples / self._seconds(each) for each in self.measurements]
 
     @property
     def tokens_per_second(self) -> float:
-        return self.speed * statistics.fmean(self.tokens[self.warm_up :]) / self.trial.config.train.batch_size
+        return (
+            self.speed
+            * statistics.fmean(self.tokens[self.warm_up :])
+            / self.trial.config.train.batch_size_for()
+        )
 
     @property
     def peaks(self) -> list[int]:
@@ -84,7 +88,7 @@ def on_one_worker(config: Config) -> Config:
     device = place_workers(config)[0].device
     if config.optimizer.name not in OPTIMIZERS:
         raise InputError(f"--peers needs optimizer.name to be one of {', '.join(OPTIMIZERS)}")
-    common = [*COMMON_GROUND, "data.sample_weights=null", f"distributed.workers=['{device}']"]
+    common = [*common_ground(config), "data.sample_weights=null", f"distributed.workers=['{device}']"]
     return with_overrides(config, common)
 
 
@@ -98,7 +102,7 @@ def contender(config: Config, runner: Runner, pass_samples: int | None = None) -
 
 def fastest_pass(config: Config, peer: Runner, progress: TrialCounter) -> int:
     """The samples in a pass at which a peer is fastest. Sizes are doubled until one is clearly slower."""
-    batch, worker = config.train.batch_size, place_workers(config)[0]
+    batch, worker = config.train.batch_size_for(), place_workers(config)[0]
     job = config.model_dump(mode="json", include={"model", "data", "precision"})
     versions = [importlib.metadata.version(name) for name in ("torch", "transformers", "trl")]
     key = [peer, job, config.train.steps, batch, worker.device, worker.threads, versions]

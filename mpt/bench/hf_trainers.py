@@ -64,7 +64,7 @@ def _trainer(trial: Trial, work: HfWorkload, model: Any, folder: Path) -> Any:
     from accelerate.state import AcceleratorState
 
     config, worker, tuned = trial.config, trial.workers[0], trial.pass_samples is not None
-    per_pass = trial.pass_samples or config.train.batch_size
+    per_pass = trial.pass_samples or config.train.batch_size_for()
     for name in ("RANK", "LOCAL_RANK", "WORLD_SIZE"):  # as a script that is run without torchrun
         os.environ.pop(name, None)
     os.environ["ACCELERATE_TORCH_DEVICE"] = worker.device
@@ -73,7 +73,7 @@ def _trainer(trial: Trial, work: HfWorkload, model: Any, folder: Path) -> Any:
         "output_dir": str(folder),
         "max_steps": config.train.steps,
         "per_device_train_batch_size": per_pass,
-        "gradient_accumulation_steps": config.train.batch_size // per_pass,
+        "gradient_accumulation_steps": config.train.batch_size_for() // per_pass,
         "max_grad_norm": config.train.max_grad_norm or 0.0,
         "train_sampling_strategy": "sequential",
         "bf16": worker.precision == "bf16",

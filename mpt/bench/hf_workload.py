@@ -21,7 +21,7 @@ class HfWorkload:
 
     @classmethod
     def build(cls, config: Config) -> "HfWorkload":
-        data, size = build_data(config), config.train.batch_size
+        data, size = build_data(config), config.train.batch_size_for()
         if data.task.name != "causal-lm" or not data.task.takes_fast_path:
             raise InputError(
                 "--peers compares a Hugging Face job only as a causal language model, on its own loss"

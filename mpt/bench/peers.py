@@ -67,6 +67,11 @@ def compare_config(config: Config, progress: TrialCounter, seconds: float, round
     return report
 
 
+def common_ground(config: Config) -> list[str]:
+    """Return the overrides that leave a job which every contender can run alike."""
+    return [*COMMON_GROUND, f"train.batch_size={config.train.batch_size_for()}"]
+
+
 def compare(
     pool: WorkerPool,
     config: Config,
@@ -78,8 +83,8 @@ def compare(
 ) -> None:
     """Add one model's results to the report. All take as many steps as mpt does in `seconds`."""
     progress.begin(f"{config.name}: warming up")
-    config = with_overrides(config, [*COMMON_GROUND, ENDLESS])
-    pace = pool.run(Trial.of(config, seconds=seconds / 2)).samples_per_second / config.train.batch_size
+    config = with_overrides(config, [*common_ground(config), ENDLESS])
+    pace = pool.run(Trial.of(config, seconds=seconds / 2)).samples_per_second / config.train.batch_size_for()
     config = with_overrides(config, [f"train.steps={max(MIN_STEPS, math.ceil(pace * seconds))}"])
     for case in cases:
         place = ", ".join(filter(None, [config.name, case.name]))
@@ -133,7 +138,7 @@ def _refuse_unfair(config: Config) -> None:
         raise InputError("--peers compares CPU workers only: add 'distributed.workers=[cpu, cpu]'")
     if config.step or config.batch_loss or isinstance(config.loss, Target) or not config.optimizer.is_flat:
         raise InputError("--peers needs a named loss, adamw, adam or sgd, and no `step`")
-    if config.train.batch_size % len(workers):
+    if config.train.batch_size_for() % len(workers):
         raise InputError(f"--peers needs a train.batch_size that {len(workers)} workers can share equally")
     if config.distributed.sync_delay:
         raise InputError("--peers cannot delay the baselines' syncs: add distributed.sync_delay=0")

@@ -50,7 +50,7 @@ class Workload:
         model = build_model(config, data).module
         order = SampleOrder(
             data.train.size,
-            config.train.batch_size,
+            config.train.batch_size_for(),
             seed=config.seed,
             shuffle=config.data.shuffle,
             drop_last=True,
@@ -69,7 +69,7 @@ class Workload:
 
     @property
     def share(self) -> int:
-        return self.config.train.batch_size // self.workers
+        return self.config.train.batch_size_for() // self.workers
 
     def autocast(self) -> torch.autocast:
         return torch.autocast("cpu", torch.bfloat16, enabled=self.bf16)
@@ -115,8 +115,8 @@ def write_events(
         step=0,
         total_steps=count,
         steps_per_epoch=count,
-        batch_size=config.train.batch_size,
-        train_samples=count * config.train.batch_size,
+        batch_size=config.train.batch_size_for(),
+        train_samples=count * config.train.batch_size_for(),
         val_samples=None,
         parameters=sum(p.numel() for p in parameters),
         trainable_parameters=sum(p.numel() for p in parameters if p.requires_grad),

@@ -18,6 +18,9 @@ Compile = Annotated[
     expecting("true, false, default, reduce-overhead, max-autotune or max-autotune-no-cudagraphs"),
 ]
 
+# For `batch_size: auto`. A loss that compares the samples of a batch needs more of them.
+LARGEST_BATCH, SMALLEST_BATCH, SMALLEST_WHOLE_BATCH, STEPS_AN_EPOCH = 64, 4, 16, 50
+
 
 class EarlyStopping(Section):
     patience: Count = Field(3, description="Stop after this many validations in a row without a better one.")
@@ -30,7 +33,11 @@ class EarlyStopping(Section):
 class TrainConfig(Section):
     epochs: Count | None = Field(1, description="Passes over the training data.")
     steps: Count | None = Field(None, description="In place of `epochs`: batches to train on.")
-    batch_size: Count = Field(64, description="Samples in one step, of all workers together.")
+    batch_size: AutoCount = Field(
+        "auto",
+        description="Samples in one step, of all workers together. `auto` is 64, halved until an epoch has "
+        "50 steps, down to 4, or to 16 under a loss over the whole batch.",
+    )
     micro_batch_size: AutoCount = Field(
         "auto", description="The most that one worker takes in one pass. The rest is accumulated."
     )
@@ -75,6 +82,16 @@ class TrainConfig(Section):
         if isinstance(given, dict) and given.get("steps") is not None:
             return {"epochs": None, **given}
         return given
+
+    def batch_size_for(self, samples: int | None = None, whole_batch: bool = False) -> int:
+        """Return the batch size for so many training samples. A stream has no such number."""
+        if self.batch_size != "auto":
+            return self.batch_size
+        least = 1 if self.min_micro_batch_size == "auto" else self.min_micro_batch_size
+        size, smallest = LARGEST_BATCH, SMALLEST_WHOLE_BATCH if whole_batch else SMALLEST_BATCH
+        while samples is not None and samples < STEPS_AN_EPOCH * size and size > smallest:
+            size //= 2
+        return max(size, least)
 
     def _conflicts(self) -> Iterator[Conflict]:
         if self.epochs is not None and self.steps is not None:

@@ -151,7 +151,9 @@ class SourceOpener:
                 source = DatasetSource(dataset, collate, config.seed)
                 source.lengths, source.tokens_per_sample = opened.lengths, opened.tokens_per_sample
         else:
-            source = source_of(dataset, collate or self._collate, key, config.seed, config.train.batch_size)
+            source = source_of(
+                dataset, collate or self._collate, key, config.seed, config.train.batch_size_for()
+            )
         if source.size == 0:
             raise InputError(f"{key}: the dataset is empty.")
         self.datasets[key] = dataset

@@ -89,7 +89,8 @@ class ModelRequest:
             return train.eval_batch_size
         reported = self._reported_workers()
         passes = [spec.micro_batch_size for spec in workers] + [w.get("micro_batch_size") for w in reported]
-        return min([-(-train.batch_size // self.ranks(workers)), *filter(None, passes)])
+        size = self._report.get("batch_size") if train.batch_size == "auto" else None
+        return min([-(-(size or train.batch_size_for()) // self.ranks(workers)), *filter(None, passes)])
 
     def batch_tokens(self) -> int | None:
         """The most tokens in a batch of the run's validation, where it had such a limit."""

@@ -102,7 +102,7 @@ def _from_data(config: Config) -> _Sketch:
     data = build_data(config)
     sources = [data.train] if data.val is None else [data.train, data.val]
     model = build_on_meta(config, data.task.model_spec(sources), data.pretrained)
-    batches = longest_batches(data.train, smallest_pass(config, model), config.train.batch_size)
+    batches = longest_batches(data.train, smallest_pass(config, model), data.task.batch_size)
     return _Sketch(PlanningJob(config, model, data.task, token_lengths(config, data.train)), batches, [])
 
 
@@ -129,7 +129,7 @@ def _from_lengths(config: Config, pretrained: Pretrained) -> _Sketch:
     def batch(count: int) -> dict[str, Any]:
         return task.stand_in_batch(torch.ones(count, length, dtype=torch.int64), pretrained.config.num_labels)
 
-    batches = batches_of(batch, smallest_pass(config, model), config.train.batch_size)
+    batches = batches_of(batch, smallest_pass(config, model), task.batch_size)
     caveat = (
         f"The model has no tokenizer, so the data was not read, and samples count as {length:,} tokens long."
     )

@@ -64,7 +64,9 @@ class PlanningJob:
         """Return the workload as far as it is known without a trace."""
         size = measure_size(self.config, self.model, Behaviour())
         least = smallest_pass(self.config, self.model)
-        return workload_of(self.config, size, devices, min_pass=least, lengths=self.lengths)
+        return workload_of(
+            self.config, size, devices, batch_size=self.task.batch_size, min_pass=least, lengths=self.lengths
+        )
 
     def _workload(
         self,
@@ -80,6 +82,7 @@ class PlanningJob:
             config,
             measure_size(config, model, seen),
             devices,
+            batch_size=self.task.batch_size,
             min_pass=smallest_pass(config, model),
             lengths=self.lengths,
             obstacles=(*self.obstacles, *find_obstacles(config, model, whole_batch, seen, is_traced)),

@@ -79,6 +79,9 @@ def build_data(config: Config, saved: SavedModel | None = None) -> Data:
             else None
         )
     task = task or task_for(kind)
+    task.batch_size = config.train.batch_size_for(
+        train.size, task.whole_batch or config.batch_loss is not None
+    )
     guessed = config.model.task == "auto" and config.model.name != "gpt"
     accounts = [
         records.account(task.name, task.kinds, guessed, labels.names or ())

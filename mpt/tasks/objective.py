@@ -32,7 +32,7 @@ class Objective:
         self._own_collate = bool(config.data.collate or config.data.val_collate)
         self._loss_in_fp32 = "loss" in config.precision.fp32_ops and not config.precision.cast_model
         self._gradients = GradientsOnDemand()
-        self.batch_size = config.train.batch_size
+        self.batch_size = task.batch_size
         self.whole_batch = task.whole_batch or self._batch_loss is not None  # see `features` and `batch_loss`
         if self._batch_loss and config.model.hf and not (self._step or task.whole_batch):
             raise InputError('with model.hf, `batch_loss` needs a `step` that returns {"features": ...}.')

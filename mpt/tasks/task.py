@@ -65,6 +65,7 @@ class Task(ABC):
         # A language model's kind of training record, or `instructions` for Alpaca's as plain text.
         self.trained_on: str | None = None
         self.criterion = Criterion(config, self.losses[0])
+        self.batch_size = config.train.batch_size_for()  # until the training data has been read
         self.notes: list[Note] = []
         self.confusion: Confusion | None = None  # a classifier's, from the last call of `metrics`
         self.fast_path: FastPath | None = None  # set by `prepare`

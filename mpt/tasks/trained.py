@@ -15,7 +15,9 @@ from mpt.data.source import Source
 from mpt.errors import InputError
 from mpt.models.migration import read_spec
 from mpt.models.restore import RunModel
+from mpt.runs.events import Started
 from mpt.runs.folder import RunFolder
+from mpt.runs.reader import last_event
 from mpt.runs.saved_config import load_saved_config
 from mpt.tasks.objective import Objective
 from mpt.tasks.own_model import OwnModel
@@ -78,6 +80,8 @@ def load_trained(
     labels, length = LabelIndex(config, names=spec.class_names), config.data.max_length or spec.max_length
     task = TASKS[spec.task](config, saved.pretrained, labels, length)
     task.trained_on = spec.trained_on
+    if config.train.batch_size == "auto" and (started := last_event(run.worker_events, Started)):
+        task.batch_size = started.batch_size
     return Trained(config, saved.trained().eval(), task, saved.untrained)
 
 

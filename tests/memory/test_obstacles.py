@@ -118,7 +118,14 @@ def planned(config, model, batch, loss=lambda model, batch: model(batch), device
     obstacles = find_obstacles(config, model, False, seen, tracer.failure is None)
     size = measure_size(config, model, seen)
     return workload_of(
-        config, size, devices, min_pass=1, lengths=None, obstacles=obstacles, traced=tracer.pass_cost
+        config,
+        size,
+        devices,
+        batch_size=config.train.batch_size_for(),
+        min_pass=1,
+        lengths=None,
+        obstacles=obstacles,
+        traced=tracer.pass_cost,
     )
 
 

@@ -164,7 +164,7 @@ class Pool:
 
     def _start(self):
         context = multiprocessing.get_context("forkserver")
-        context.set_forkserver_preload(["mpt.training.run"])
+        context.set_forkserver_preload(["mpt.training.run", "transformers.modeling_utils", "peft"])
         store = Path(tempfile.mkdtemp(dir=self._scratch.name)) / "store"
         for rank in range(RANKS):
             ours, theirs = context.Pipe()

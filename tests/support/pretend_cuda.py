@@ -169,6 +169,8 @@ class Rules(EagerMode):
         if on_gpu and makes_host_wait(func, given, written):
             self.gpu.wait()
 
+        if name == "copy_" and on_host and side(args[0]) == GPU and stream is not self.gpu._default:
+            self.gpu.log.append(Copy("cuda", args[0].dtype, args[0].numel(), on_side_stream=True))
         with self.gpu.inside_kernel():
             result = func(*args, **kwargs)
         known = {id(memory(each)) for each in inputs}

@@ -8,6 +8,7 @@ import torch
 from mpt.checkpoint.store import read_state
 from mpt.checkpoint.tensors import write_tensors
 from mpt.checkpoint.weights import load_weights
+from mpt.config.train import TrainConfig
 from mpt.distributed.checkpoint_reader import CheckpointReader
 from mpt.distributed.group import Group
 from mpt.errors import InputError
@@ -197,3 +198,26 @@ def test_extra_state_comes_back_on_every_worker(pool, tmp_path):
     model = seeded(toys.counting, gain=2.0)
     plain_loop(model, toys.points())
     assert_weights(run.weights(), model)
+
+
+@pytest.mark.parametrize(
+    ("samples", "whole_batch", "size"),
+    [
+        (49, False, 4),
+        (49, True, 16),
+        (400, False, 8),
+        (3199, False, 32),
+        (3200, False, 64),
+        (None, False, 64),
+    ],
+)
+def test_the_default_batch_suits_the_data(samples, whole_batch, size):
+    assert TrainConfig().batch_size_for(samples, whole_batch) == size
+    assert TrainConfig(batch_size=7).batch_size_for(samples, whole_batch) == 7
+
+
+def test_a_small_data_set_takes_many_steps_by_default_and_resumes_with_its_batch(pool, tmp_path):
+    config = job() | {"train": {"epochs": 1}}
+    pool.train(config, tmp_path / "run", stop_after=2)
+    run = pool.train(config, tmp_path / "run", resume=True)
+    assert [(event["batch_size"], event["total_steps"]) for event in run.events("started")] == [(4, 13)] * 2

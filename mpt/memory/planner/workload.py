@@ -29,6 +29,7 @@ def workload_of(
     model: ModelSize,
     devices: Sequence[PlannedDevice],
     *,
+    batch_size: int,
     min_pass: int,
     lengths: TokenLengths | None,
     obstacles: Sequence[Obstacle] = (),
@@ -43,7 +44,7 @@ def workload_of(
     workload = Workload(
         model=model,
         pass_cost=lambda compute, recomputes: traced(compute, recomputes) or rough(recomputes),
-        batch_size=config.train.batch_size,
+        batch_size=batch_size,
         min_micro_batch_size=min_pass,
         lengths=lengths,
         state_bytes=optimizer_state_bytes(config.optimizer),

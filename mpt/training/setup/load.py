@@ -144,7 +144,7 @@ def load(worker: Worker) -> Loaded:
     model = built.module
     events.announce(*start_training_mode(config, model), *model_notes(config, model, objective.functions))
     least = smallest_pass(config, model)
-    order = _sample_order(config, data.train.size, least, data.sample_weights)
+    order = _sample_order(config, data.task.batch_size, data.train.size, least, data.sample_weights)
     events.announce(*check_dtypes(model), *unsaved_state(model))
     identity = identify(config, data, model, order.steps_per_epoch)
     check_hosts(group.gather(identity))
@@ -155,8 +155,9 @@ def load(worker: Worker) -> Loaded:
     return Loaded(data, built, objective, forward, order, total_steps, least, identity, checkpoint)
 
 
-def _sample_order(config: Config, size: int | None, least: int, weights: Draws | None) -> SampleOrder:
-    batch_size = config.train.batch_size
+def _sample_order(
+    config: Config, batch_size: int, size: int | None, least: int, weights: Draws | None
+) -> SampleOrder:
     if min(batch_size, size or batch_size) < least:
         raise InputError(
             f"train.batch_size: a batch would hold {min(batch_size, size or batch_size)} samples, and a "
