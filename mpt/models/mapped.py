@@ -60,7 +60,7 @@ class _Releasing(EagerMode):
     ) -> Any:
         result = func(*args, **(kwargs or {}))
         # A collective returns while another thread still writes, and a release would undo those writes.
-        if func.namespace == "aten":
+        if func.namespace in ("aten", "bitsandbytes"):
             release_pages(tree_leaves(args))
         return result
 

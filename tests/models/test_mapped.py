@@ -35,6 +35,14 @@ def test_weights_that_were_read_leave_the_resident_size_and_can_be_read_again(ma
     assert released < 16 and resident_mib(tmp_path) >= 32
 
 
+def test_weights_that_were_quantized_leave_the_resident_size(mapped, tmp_path):
+    bnb = pytest.importorskip("bitsandbytes")
+    with releasing_files(mapped):
+        for weight in mapped:
+            bnb.functional.quantize_4bit(weight.detach(), quant_type="nf4")
+    assert resident_mib(tmp_path) < 16
+
+
 def test_what_was_written_to_a_weight_or_is_in_no_file_is_kept(mapped):
     mapped[2][MIB // 2] = 100.0
     array = torch.ones(MIB).numpy()  # a tensor made from an array cannot be resized either
