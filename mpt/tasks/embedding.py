@@ -174,11 +174,12 @@ class Embedding(Task):
         """
         if not isinstance(batch, Mapping) or "anchor" not in batch:
             raise InputError(f"embedding reads a file of {self.takes}, but a batch is {outline(batch)}.")
+        assert self.pretrained is not None
         anchor, names = batch["anchor"], _columns(self._positives, self._negatives)[1:]
         absent = {name: tensor[:, :0] for name, tensor in anchor.items()}
         tokens, mask = (
             pad_sequence([batch.get(name, absent)[key].T for name in names], True, fill).mT.flatten(0, 1)
-            for key, fill in (("input_ids", self.encoder.pad_id), ("attention_mask", 0))
+            for key, fill in (("input_ids", self.pretrained.pad_id), ("attention_mask", 0))
         )
         present = mask[:, 0].nonzero()[:, 0]
         found = self._embed(model, tokens[present], mask[present])

@@ -3,7 +3,7 @@ name: scorer
 model:
   hf: sentence-transformers/all-MiniLM-L6-v2  # a hub name or a folder; this one is a 90 MB download
 data:
-  train: reviews.csv  # model-written and model-labelled: text, and a label that is a fractional number
+  train: reviews.csv  # model-written and model-labelled: text, and a label from -1 (angry) to 1 (happy)
   val_fraction: 0.25
 optimizer: {lr: 2e-4}
 schedule: {name: linear, warmup: 10%}
