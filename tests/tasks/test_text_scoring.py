@@ -112,6 +112,10 @@ def test_a_reranker_keeps_its_head(pool, tmp_path, lora):
     assert column(rows, "logit") == pytest.approx(logits[:, 0].tolist(), abs=1e-4)
     right = metrics.accuracy_score(column(records[24:], "label"), list(map(int, column(rows))))
     assert found["val_accuracy"] == pytest.approx(right)
+    library = pytest.importorskip("sentence_transformers")
+    reranker = library.CrossEncoder(str(tmp_path / "out"), device="cpu", max_length=20)
+    chances = reranker.predict([(record["text"], record["text_pair"]) for record in records[24:]])
+    assert chances.tolist() == pytest.approx(logits[:, 0].sigmoid().tolist(), abs=1e-4)
 
 
 @fine_tunes.IN_FULL_AND_WITH_LORA
