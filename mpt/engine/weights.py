@@ -1,5 +1,7 @@
 """A model's `state_dict` as it is saved: trainable weights from their masters, and the rest beside them."""
 
+import base64
+import contextlib
 import math
 
 import torch
@@ -7,6 +9,7 @@ from torch import Tensor, nn
 
 from mpt.checkpoint.tensors import Tensors, widened
 from mpt.distributed.group import Group
+from mpt.distributed.serialization import deserialize, serialize
 from mpt.runs.events import Note
 
 
@@ -20,6 +23,24 @@ def saved_tensors(module: nn.Module) -> dict[str, Tensor]:
 def frozen_weights(module: nn.Module) -> dict[str, Tensor]:
     tensors = saved_tensors(module)
     return {name: t for name, t in tensors.items() if isinstance(t, nn.Parameter) and not t.requires_grad}
+
+
+def extra_state(model: nn.Module) -> dict[str, str]:
+    """Return as text, by module, what `get_extra_state` gives that is plain data but no single tensor."""
+    found = {}
+    for name, module in model.named_modules():
+        if type(module).get_extra_state is not nn.Module.get_extra_state:
+            with contextlib.suppress(TypeError):  # the run has warned of it
+                if not isinstance(value := module.get_extra_state(), Tensor):
+                    found[name] = base64.b64encode(serialize(value)).decode()
+    return found
+
+
+def load_extra_state(model: nn.Module, saved: dict[str, str]) -> None:
+    """Give the modules what `extra_state` took from them."""
+    for name, module in model.named_modules():
+        if name in saved and type(module).set_extra_state is not nn.Module.set_extra_state:
+            module.set_extra_state(deserialize(base64.b64decode(saved[name])))
 
 
 class SavedWeights:

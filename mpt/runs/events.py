@@ -35,6 +35,7 @@ class Launched(Event):
     folder: str | None = None  # where the run was, so that a moved project is recognised
     workdir: str | None = None
     source_files: dict[str, str] | None = None  # the SHA-256 of the user's code, by path from `workdir`
+    data_files: dict[str, str] = field(default_factory=dict)  # digests of data.train and data.val
     secret_keys: list[str] = field(default_factory=list)  # the config's credentials, which were not saved
     config_file: str | None = None  # where to look for those again, from `workdir`
 

@@ -1,12 +1,9 @@
 """Noticing that a sweep's data, code or starting weights have changed, after which trials do not compare."""
 
 import contextlib
-import glob
-import hashlib
 import json
-import os
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 
 from mpt import cache
@@ -14,14 +11,10 @@ from mpt.checkpoint.store import listed, read_state
 from mpt.config import Config
 from mpt.config.relocation import locations
 from mpt.errors import MptError
-from mpt.launch.run_folder.source_files import hash_source_files
+from mpt.launch.run_folder.source_files import digest_files, hash_source_files
 from mpt.runs.folder import RunFolder, replacing
-from mpt.runs.load import is_run
 
 _RECORD = "inputs.json"
-# Past either limit, files are known by their sizes and times, since reading them would hold up the sweep.
-_MOST_BYTES = 2**30
-_MOST_FILES = 20_000
 _NO_EFFECT_ON_DATA = (
     "optimizer",
     "schedule",
@@ -67,21 +60,9 @@ class InputFiles:
         for each in locations(config):
             if each.name is None and each.exists:
                 if each.path not in self._digests:
-                    self._digests[each.path] = _digest(list(self._files(each.path)))
+                    self._digests[each.path] = digest_files(each.path, self._folder, thorough=True)
                 found[each.key.removesuffix(".path")] += self._digests[each.path]
         return found
-
-    def _files(self, pattern: str) -> Iterator[Path]:
-        """Yield the files of a path or a glob, without hidden ones and without what mpt itself writes."""
-        for match in [pattern] if os.path.exists(pattern) else sorted(glob.glob(pattern, recursive=True)):
-            if os.path.isfile(match) and not Path(match).resolve().is_relative_to(self._folder):
-                yield Path(match)
-            if os.path.isdir(match) and match == pattern and is_run(Path(match)):
-                yield from sorted(Path(match).rglob("*.safetensors"))
-            elif os.path.isdir(match) and Path(match).resolve() != self._folder:
-                for child in sorted(Path(match).iterdir()):
-                    if not child.name.startswith((".", "__pycache__")) and not is_run(child):
-                        yield from self._files(str(child)) if child.exists() else ()
 
 
 def trained_on_other_data(trials: Sequence[RunFolder]) -> set[Path]:
@@ -101,21 +82,3 @@ def trained_on_other_data(trials: Sequence[RunFolder]) -> set[Path]:
         if latest.setdefault(cache.digest(settings), identity["data"]) != identity["data"]:
             stale.add(path)
     return stale
-
-
-def _digest(files: list[Path]) -> str:
-    root = os.path.commonpath(files) if files else ""
-    stats = {os.path.relpath(file, root): file.stat() for file in files}
-    if len(files) > _MOST_FILES or sum(stat.st_size for stat in stats.values()) > _MOST_BYTES:
-        return cache.digest({name: (stat.st_size, int(stat.st_mtime)) for name, stat in stats.items()})
-    stamp = cache.stamps(files)
-    if not (digest := cache.recall("sweep-inputs", stamp)):
-        digest = cache.digest({os.path.relpath(file, root): _content_digest(file) for file in files})
-        cache.remember("sweep-inputs", stamp, digest)
-    return str(digest)
-
-
-def _content_digest(path: Path) -> str:
-    with contextlib.suppress(OSError), path.open("rb") as file:  # a trial reports a file that it cannot read
-        return hashlib.file_digest(file, "sha256").hexdigest()
-    return ""

@@ -34,7 +34,9 @@ def is_worth_saving(unsaved_seconds: float, save_seconds: float) -> bool:
 class CheckpointManager:
     """All workers call it alike. Rank 0 writes, and the others send it the tensors that they own."""
 
-    def __init__(self, job: Job, group: Group, context: WorkerContext, events: EventQueue) -> None:
+    def __init__(
+        self, job: Job, group: Group, context: WorkerContext, events: EventQueue, val_changes: int
+    ) -> None:
         self._folder, self._group, self._context, self._events = (
             RunFolder(job.run_dir),
             group,
@@ -57,6 +59,8 @@ class CheckpointManager:
                 best.mode if best else "min",
                 best.metric if best else None,
             )
+            if metric and val_changes:  # scores compete only under one name
+                metric += f" on validation data {val_changes + 1}"
             self._saver = Saver(self._folder.checkpoints, keep, mode, events.send, metric)
 
     def score(self, metrics: Mapping[str, float]) -> float | None:

@@ -90,6 +90,7 @@ class PlateauWatcher:
     def state_dict(self) -> dict[str, Any]:
         return {key: part.state_dict() for key, part in self._parts.items()}
 
-    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+    def load_state_dict(self, state: Mapping[str, Any], same_data: bool = True) -> None:
+        """Without `same_data`, the counts start afresh, as they do for another metric."""
         for key in self._parts.keys() & state.keys():
-            self._parts[key].load_state_dict(state[key])
+            self._parts[key].load_state_dict(state[key] if same_data else state[key] | {"best": None})

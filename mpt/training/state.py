@@ -3,13 +3,17 @@
 Random streams need no saving, since they are seeded from the step. The data cursor is the step itself.
 """
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
+
+from torch import nn
 
 from mpt.checkpoint.tensors import Tensors
 from mpt.config.compare import differences
 from mpt.distributed.checkpoint_reader import CheckpointReader
 from mpt.engine.base import Engine
+from mpt.engine.weights import extra_state
 from mpt.runs.events import Note
 from mpt.training.monitoring.metrics import MetricsRecorder
 from mpt.training.plan import RunPlan
@@ -27,12 +31,14 @@ class TrainingState:
     identity: dict[str, Any]
     model_origin: dict[str, Any]
     frozen_sha256: str | None
+    model: nn.Module
     plan: RunPlan
     engine: Engine
     sampler: ShareSampler
     metrics: MetricsRecorder
     plateau: PlateauWatcher
     owes_validation: bool = False  # a stop cut short the validation of the step that was restored
+    val_changes: int = 0  # how many resumes have brought other validation data
 
     @property
     def frozen_to_export(self) -> str | None:
@@ -54,6 +60,8 @@ class TrainingState:
             "planner": self.sampler.state_dict(),
             "totals": self.metrics.state_dict(),
             "plateau": self.plateau.state_dict(),
+            "val_changes": self.val_changes,
+            "extra_state": extra_state(self.model),
             "identity": self.identity,
             "model_origin": self.model_origin,
             "frozen_sha256": self.frozen_sha256,
@@ -67,7 +75,9 @@ class TrainingState:
         changed = differences(saved["identity"]["config"], self.identity["config"])
         self.engine.load_state_dict(checkpoint, reset_scale="precision.scaler.initial_scale" in changed)
         self.metrics.load_state_dict(saved["totals"])
-        self.plateau.load_state_dict(saved.get("plateau", {}))
+        other_val = validates_on_other_data(saved["identity"], self.identity)
+        self.val_changes = saved.get("val_changes", 0) + other_val
+        self.plateau.load_state_dict(saved.get("plateau", {}), same_data=not other_val)
         same_workers = [w["hardware"] for w in saved["workers"]] == [w.hardware for w in self.plan.workers]
         if same_workers and not any(
             k.startswith(("distributed.policy", "distributed.el_che")) for k in changed
@@ -78,3 +88,9 @@ class TrainingState:
             return []
         message = f"The learning rate jumps from {before:.3g} to {now:.3g} at this resume."
         return [Note(severity="warning", code="lr-jump", message=message, step=saved["step"])]
+
+
+def validates_on_other_data(then: Mapping[str, Any], now: Mapping[str, Any]) -> bool:
+    """Return whether two identities both have validation data, and so unlike that scores do not compare."""
+    before, after = ([each["data"][key] for key in ("val_samples", "val_content")] for each in (then, now))
+    return any(a is not None and b is not None and a != b for a, b in zip(before, after, strict=True))

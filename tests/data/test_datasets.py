@@ -156,3 +156,10 @@ def test_padding_applies_loss_masks_and_keeps_other_fields_for_a_step():
     assert batch["labels"].tolist() == [[-100, 6, 7], [-100, 6, -100]]
     assert set(batch) == {"input_ids", "attention_mask", "labels"}
     assert PadTokens(0, own_step=True)(samples)["id"] == ["x", "x"]
+
+
+@pytest.mark.parametrize("named", [False, True])
+def test_copies_in_a_list_stay_on_one_side_of_val_fraction(named):
+    source = {"target": "tests.support.toys:listed_twice", "args": {"named": named}}
+    data = data_of(source, data={"val_fraction": 0.25})
+    assert data.val.size == 10 and not set(data.val.indices % 20) & set(data.train.indices % 20)

@@ -20,6 +20,17 @@ def points(size=50, seed=0, poisoned=()):
     return TensorDataset(inputs, labels)
 
 
+def wrong_points():
+    inputs, labels = points().tensors
+    return TensorDataset(inputs, (labels + 1) % 3)
+
+
+def listed_twice(named=False):
+    """Each of 20 samples comes twice."""
+    rows = [*points(20), *points(20)]
+    return [{"x": x, "label": y} for x, y in rows] if named else rows
+
+
 def images(size=24):
     generator = torch.Generator().manual_seed(0)
     return TensorDataset(torch.randn(size, 3, 6, 6, generator=generator), torch.arange(size) % 3)
@@ -240,6 +251,24 @@ class Counting(nn.Module):
 
     def set_extra_state(self, state):
         self.gain = state.item()
+
+
+class Warming(nn.Module):
+    """Its output grows with its training passes, which it counts in a dict of extra state."""
+
+    def __init__(self):
+        super().__init__()
+        self.inner, self.passes = mlp(), 0
+
+    def forward(self, inputs):
+        self.passes += self.training
+        return self.inner(inputs) * (1 + self.passes / 10)
+
+    def get_extra_state(self):
+        return {"passes": self.passes}
+
+    def set_extra_state(self, state):
+        self.passes = state["passes"]
 
 
 def counting(gain):

@@ -164,3 +164,14 @@ def test_a_benchmarks_trials_need_no_validation(tmp_path):
     config = parse_config(job(VALIDATED, schedule=PLATEAU, train={"early_stopping": {}}), tmp_path)
     timed = Trial.of(config, NO_VALIDATION).config
     assert (timed.schedule.name, timed.train.early_stopping) == ("constant", None)
+
+
+def test_scores_on_other_validation_data_do_not_compete(pool, tmp_path):
+    """The first data is the training data, whose loss no later validation beats."""
+    train = {"epochs": 4, "eval_every": 5, "early_stopping": {"patience": 2}}
+    pool.train(job(data={"val": toy("points")}, train=train), tmp_path / "run", stop_after=12)
+    other = job(data={"val": toy("wrong_points")}, train=train | {"early_stopping": {"patience": 1}})
+    pool.train(other, tmp_path / "run", resume=True, stop_after=5)
+    run = pool.train(other, tmp_path / "run", resume=True)
+    assert [event["step"] for event in run.events("validated")] == [5, 10, 15, 20]
+    assert_weights(run.weights(), load_weights(run.folder, "15"), 0)

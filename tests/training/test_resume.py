@@ -221,3 +221,10 @@ def test_a_small_data_set_takes_many_steps_by_default_and_resumes_with_its_batch
     pool.train(config, tmp_path / "run", stop_after=2)
     run = pool.train(config, tmp_path / "run", resume=True)
     assert [(event["batch_size"], event["total_steps"]) for event in run.events("started")] == [(4, 13)] * 2
+
+
+def test_extra_state_that_is_no_tensor_comes_back(pool, tmp_path):
+    config = job(model=toy("Warming"), distributed={"workers": 1})
+    whole = pool.train(config, tmp_path / "whole")
+    pool.train(config, tmp_path / "run", stop_after=4)
+    assert pool.train(config, tmp_path / "run", resume=True).series("loss") == whole.series("loss")

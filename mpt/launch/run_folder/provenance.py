@@ -11,7 +11,7 @@ from pathlib import Path
 
 from mpt.config import Config
 from mpt.config.secrets import secret_keys
-from mpt.launch.run_folder.source_files import hash_source_files
+from mpt.launch.run_folder.source_files import hash_data_files, hash_source_files
 from mpt.redaction import HIDDEN, redact, secrets_in_arguments
 from mpt.runs.events import Launched
 from mpt.runs.folder import RunFolder
@@ -38,6 +38,7 @@ def describe_launch(
         folder=os.path.abspath(folder.path) if folder else None,
         workdir=str(config.workdir),
         source_files=hash_source_files(config),
+        data_files=hash_data_files(config, folder.path) if folder else {},
         secret_keys=secrets,
         config_file=os.path.relpath(config_file, config.workdir) if config_file and secrets else None,
     )

@@ -10,6 +10,7 @@ from mpt.config.relocation import locations, relocated
 from mpt.config.secrets import secret_keys
 from mpt.errors import InputError
 from mpt.launch.run_folder.claim import holds_run, resume_command
+from mpt.launch.run_folder.source_files import hash_data_files
 from mpt.runs.events import Ended, Launched, Note, Started
 from mpt.runs.folder import RunFolder
 from mpt.runs.migration import read_run_config
@@ -96,6 +97,13 @@ def is_finished(folder: RunFolder, config: Config) -> bool:
         raise InputError(
             f"{folder.path} holds a finished run with another {' and '.join(changed)}. "
             "To train this one, start a new run in another folder."
+        )
+    launched = last_event(folder.launcher_events, Launched)
+    then, now = launched.data_files if launched else {}, hash_data_files(config, folder.path)
+    if edited := [key for key, digest in now.items() if then.get(key, digest) != digest]:
+        raise InputError(
+            f"{folder.path} holds a finished run, and the files of {' and '.join(edited)} have changed since "
+            "it trained. To train on them as they are now, start a new run in another folder."
         )
     return True
 

@@ -1,22 +1,29 @@
-"""Finding the user's Python files, and noticing at a resume that one has been edited."""
+"""Finding the user's code and data files, and noticing at a resume that one has been edited."""
 
 import ast
 import contextlib
+import glob
 import hashlib
+import itertools
 import os
 from collections.abc import Iterator
 from pathlib import Path
 
+from mpt import cache
 from mpt.config import Config
 from mpt.config.relocation import locations
 from mpt.runs import units
 from mpt.runs.events import Launched, Note, Started
 from mpt.runs.folder import RunFolder
+from mpt.runs.load import is_run
 from mpt.runs.reader import EventReader, last_event
 
 _NO_EFFECT_ON_TRAINING = ("preview.target", "log.target.target")
 _OWN_PACKAGE = Path(__file__).parents[2]
 _CLOCK_SLACK = 5.0
+# Past either limit, files are not read for their digest, since that would hold up the start.
+_MOST_BYTES = 2**30
+_MOST_FILES = 20_000
 
 
 def hash_source_files(config: Config) -> dict[str, str]:
@@ -33,6 +40,35 @@ def hash_source_files(config: Config) -> dict[str, str]:
                 hashes[name] = hashlib.sha256(source).hexdigest()
                 pending += _imported_files(ast.parse(source), path, config.workdir)
     return dict(sorted(hashes.items()))
+
+
+def hash_data_files(config: Config, run: Path) -> dict[str, str]:
+    """Return a digest of the files of `data.train`, and one of those of `data.val`."""
+    found: dict[str, str] = {}
+    for each in locations(config):
+        if each.name is None and each.key.startswith(("data.train", "data.val")) and each.exists:
+            key = ".".join(each.key.split(".")[:2])
+            with contextlib.suppress(OSError):  # the workers report a file that cannot be read
+                found[key] = found.get(key, "") + digest_files(each.path, run.resolve())
+    return found
+
+
+def digest_files(pattern: str, apart_from: Path, thorough: bool = False) -> str:
+    """Return a digest of the files of a path or a glob, without any in the folder `apart_from`.
+
+    Very many or very large files are known by the sizes of the first, or if `thorough` by the sizes
+    and times of all.
+    """
+    files = list(itertools.islice(_files(pattern, apart_from), None if thorough else _MOST_FILES + 1))
+    root = os.path.commonpath(files) if files else ""
+    stats = {os.path.relpath(file, root): file.stat() for file in files}
+    if len(files) > _MOST_FILES or sum(stat.st_size for stat in stats.values()) > _MOST_BYTES:
+        return cache.digest({name: (s.st_size, thorough and int(s.st_mtime)) for name, s in stats.items()})
+    stamp = cache.stamps(files)
+    if not (digest := cache.recall("file-digests", stamp)):
+        digest = cache.digest({os.path.relpath(file, root): _content_digest(file) for file in files})
+        cache.remember("file-digests", stamp, digest)
+    return str(digest)
 
 
 def edited_code_notes(folder: RunFolder, config: Config) -> list[Note]:
@@ -78,3 +114,22 @@ def _imported_files(tree: ast.AST, path: Path, workdir: Path) -> Iterator[Path]:
             for parts in (module.split(".") for module in modules):
                 for stem in (root.joinpath(*parts[:end]) for end in range(1, len(parts) + 1)):
                     yield from filter(Path.is_file, (stem.with_suffix(".py"), stem / "__init__.py"))
+
+
+def _files(pattern: str, apart_from: Path) -> Iterator[Path]:
+    """Yield the files of a path or a glob, without hidden ones and without what mpt itself writes."""
+    for match in [pattern] if os.path.exists(pattern) else sorted(glob.glob(pattern, recursive=True)):
+        if os.path.isfile(match) and not Path(match).resolve().is_relative_to(apart_from):
+            yield Path(match)
+        if os.path.isdir(match) and match == pattern and is_run(Path(match)):
+            yield from sorted(Path(match).rglob("*.safetensors"))
+        elif os.path.isdir(match) and Path(match).resolve() != apart_from:
+            for child in sorted(Path(match).iterdir()):
+                if not child.name.startswith((".", "__pycache__")) and not is_run(child):
+                    yield from _files(str(child), apart_from) if child.exists() else ()
+
+
+def _content_digest(path: Path) -> str:
+    with contextlib.suppress(OSError), path.open("rb") as file:  # the workers report what they cannot read
+        return hashlib.file_digest(file, "sha256").hexdigest()
+    return ""

@@ -75,7 +75,15 @@ def build_trainer(worker: Worker, loaded: Loaded, host_model: HostModel, plan: R
     metrics = MetricsRecorder(order.steps_per_epoch, tokens, group.size, model_state.base_lr, device, events)
     origin = loaded.built.origin | {"adapter_only": loaded.built.adapter_only}
     state = TrainingState(
-        loaded.identity, origin, host_model.frozen_sha256, plan, engine, sampler, metrics, plateau
+        loaded.identity,
+        origin,
+        host_model.frozen_sha256,
+        loaded.model,
+        plan,
+        engine,
+        sampler,
+        metrics,
+        plateau,
     )
     if loaded.checkpoint:
         events.announce(*state.restore(loaded.checkpoint))
@@ -101,7 +109,7 @@ def build_trainer(worker: Worker, loaded: Loaded, host_model: HostModel, plan: R
         sampler=sampler,
         triggers=Triggers(job, context, group.rank, order.steps_per_epoch, total),
         validator=validator,
-        checkpoints=CheckpointManager(job, group, context, events),
+        checkpoints=CheckpointManager(job, group, context, events, state.val_changes),
         plateau=plateau,
         state=state,
         metrics=metrics,

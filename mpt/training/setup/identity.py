@@ -12,6 +12,7 @@ from mpt.engine.weights import frozen_weights, saved_tensors
 from mpt.errors import InputError
 from mpt.runs.events import Note
 from mpt.tasks.build import Data
+from mpt.training.state import validates_on_other_data
 
 # The cursor counts batches of one order, and the optimizer's state belongs to one algorithm.
 _FIXED_KEYS = (
@@ -77,6 +78,8 @@ def check_resume(saved: Mapping[str, Any], identity: Mapping[str, Any], total_st
     notes = []
     if any(key.startswith("data") for key in found):
         message = "The data's content differs from what this run was trained on so far."
+        if validates_on_other_data(saved["identity"], identity):
+            message += " Earlier validations no longer count for the best checkpoint or for patience."
         notes.append(Note(severity="warning", code="data-changed", message=message, step=saved["step"]))
     if changed := [
         f"{key.removeprefix('config.')} from {_shown(old)} to {_shown(new)}"

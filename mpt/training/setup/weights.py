@@ -13,7 +13,7 @@ from mpt.config import Config
 from mpt.devices.local import device_for
 from mpt.distributed.checkpoint_reader import CheckpointReader
 from mpt.distributed.group import Group
-from mpt.engine.weights import frozen_weights, saved_tensors
+from mpt.engine.weights import extra_state, frozen_weights, load_extra_state, saved_tensors
 from mpt.errors import InputError
 from mpt.models.spec import SavedModel
 from mpt.runs.events import Note
@@ -96,6 +96,8 @@ def load_initial_weights(
         _share_differing({n: t for n, t in unique.items() if not (from_hub and n in frozen)}, group)
     if extra := [name for name in tensors if name.endswith("_extra_state")]:
         module.load_state_dict({name: tensors[name] for name in extra}, strict=False)
+    if checkpoint:
+        load_extra_state(module, checkpoint.state.get("extra_state", {}))
     return checksum
 
 
@@ -121,8 +123,11 @@ def _same_values(own: torch.Tensor, other: torch.Tensor) -> bool:
 
 def unsaved_state(model: nn.Module) -> list[Note]:
     names = [name for name, value in model.state_dict().items() if not isinstance(value, torch.Tensor)]
+    files = "model.safetensors and exports"
+    if len(extra_state(model)) < len(names):
+        files = f"checkpoints, {files}"
     message = (
-        f"The model's state {', '.join(names[:3])} is not a tensor, so checkpoints and model.safetensors "
-        "leave it out. Keep it in a buffer, or have get_extra_state return a tensor."
+        f"The model's state {', '.join(names[:3])} is not a tensor, so {files} leave it out. "
+        "Keep it in a buffer, or have get_extra_state return a tensor."
     )
     return [Note(severity="warning", code="unsaved-state", message=message)] if names else []

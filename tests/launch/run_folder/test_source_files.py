@@ -1,12 +1,20 @@
+import contextlib
 import dataclasses
 import os
+import shutil
 import time
+from pathlib import Path
 
 import pytest
 
-from mpt.config import parse_config
+from mpt.config import dump_config, parse_config
+from mpt.errors import InputError
 from mpt.launch.run_folder.provenance import describe_launch
+from mpt.launch.run_folder.resume import is_finished
 from mpt.launch.run_folder.source_files import edited_code_notes
+from mpt.runs.events import Ended
+from mpt.runs.folder import RunFolder
+from mpt.runs.writer import EventWriter
 from tests.support.scripted_run import ScriptedRun
 
 FILES = {
@@ -59,3 +67,21 @@ def test_a_copy_of_an_old_run_says_that_it_cannot_tell(tmp_path):
         os.utime(path, (time.time() + 100,) * 2)
     (note,) = edited_code_notes(scripted.folder, config)
     assert (note.severity, note.code) == ("info", "code-unchecked")
+
+
+def test_a_finished_run_is_not_complete_on_changed_data(tmp_path):
+    (data := tmp_path / "data").mkdir()
+    (data / "a.txt").write_text("one")
+    keys = {"model": {"name": "gpt"}, "data": {"train": "data"}, "train": {"steps": 5}}
+    config = parse_config(keys, tmp_path)
+    stored = Path(__file__).parents[2] / "promises/format-1/together"
+    folder = RunFolder(shutil.copytree(stored, tmp_path / "run"))
+    folder.config.write_text(dump_config(config))
+    with contextlib.closing(EventWriter(folder.launcher_events)) as events:
+        events.write(describe_launch(config, 0, folder))
+        events.write(Ended(status="completed", exit_status=0))
+    (data / "a.txt").write_text("one")
+    assert is_finished(folder, config)
+    (data / "a.txt").write_text("two")
+    with pytest.raises(InputError, match=r"files of data\.train have changed"):
+        is_finished(folder, config)
