@@ -107,11 +107,12 @@ def build_from_run(
     run: RunFolder,
     weights: dict[str, Tensor] | None,
     as_stored: bool = False,
+    on_meta: bool = False,
 ) -> BuiltModel:
     """Build the model that a run describes, with its frozen weights and `weights`.
 
     Only an adapter on a model from the hub needs its base. A model of the user's own may go without
-    `weights`, and is then left as its code made it.
+    `weights`, and is then left as its code made it. `on_meta`, without `weights`, gives the structure alone.
     """
     settings, origin = config.model, read_origin(run)
     adapted, args = run.adapter_config.is_file(), origin.get("args", {}) | settings.args
@@ -120,12 +121,13 @@ def build_from_run(
         raise InputError(
             f"{run.frozen} holds this run's frozen weights, and is missing. Restore it from a copy."
         )
-    base = _base(config, spec, pretrained, args, as_stored, on_meta=not pinned)
+    on_meta = on_meta or not pinned
+    base = _base(config, spec, pretrained, args, as_stored, on_meta)
     built = BuiltModel(base.model, spec, origin, pinned, adapted)
     if pretrained is not None:
         drop_outdated_settings(base.model, spec, args)
     if adapted:
-        with meta_parameters() if pretrained and not pinned else contextlib.nullcontext():
+        with meta_parameters() if pretrained and on_meta else contextlib.nullcontext():
             built.module = restore_lora(base.model, settings.lora, run.adapter_config, origin.get("revision"))
     if weights is not None:
         frozen = read_tensors(run.frozen) if run.frozen.is_file() else {}

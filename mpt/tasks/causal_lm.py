@@ -22,7 +22,7 @@ from mpt.data.text.tokenizing import RecordEncoding, Sample
 from mpt.fastpath.cost import sample_costs
 from mpt.fastpath.path import Optimization
 from mpt.fastpath.rows import padded, split_samples
-from mpt.models.spec import CAUSAL_LM
+from mpt.models.spec import CAUSAL_LM, ModelSpec
 from mpt.models.stop_tokens import new_stop_token_notes
 from mpt.runs.events import Note
 from mpt.tasks.continuation import continue_records, continue_tokens, split_last_answers
@@ -79,12 +79,29 @@ class CausalEncoding(RecordEncoding):
 
 class CausalLM(Task):
     name = "causal-lm"
+    pipeline_tag = "text-generation"
     kinds = ("text", "completion", "messages")
     takes = "text, or records of text, of prompt and completion, or of messages"
     input_field = "prompt"
     head = CAUSAL_LM
     _packs_apart = False
     _shifts_labels = True  # in its own loss, as nearly every model does. BART's decoder does not
+
+    @classmethod
+    def snippet(cls, spec: ModelSpec, load: str) -> str:
+        inputs = 'inputs = tokenizer("Your prompt", return_tensors="pt")'
+        if spec.trained_on == "messages":
+            inputs = (
+                'chat = [{"role": "user", "content": "Hello!"}]\n'
+                "inputs = tokenizer.apply_chat_template(chat, add_generation_prompt=True, "
+                'return_tensors="pt")'
+            )
+        return load + (
+            "tokenizer = transformers.AutoTokenizer.from_pretrained(path)\n"
+            f"{inputs}\n"
+            "tokens = model.generate(**inputs, max_new_tokens=64)[0, inputs.input_ids.shape[1] :]\n"
+            "print(tokenizer.decode(tokens, skip_special_tokens=True))\n"
+        )
 
     @classmethod
     def refusal(cls, pretrained: Pretrained | None) -> str | None:

@@ -22,7 +22,7 @@ from mpt.data.text.encoders import Encoded, TokenizerEncoder
 from mpt.data.text.token_source import TokenSource
 from mpt.data.text.tokenizing import RecordEncoding, Sample
 from mpt.errors import InputError
-from mpt.models.spec import SEQUENCE_CLASSIFIER, BuiltModel, Head
+from mpt.models.spec import SEQUENCE_CLASSIFIER, BuiltModel, Head, ModelSpec
 from mpt.runs.events import Confusion, Note
 from mpt.tasks.confusion import BY_CLASS, CONFUSION, count_classes, macro_f1
 from mpt.tasks.labelled_texts import COLUMNS, TextEncoding, TextSource, class_of, encode_pairs, first_fields
@@ -175,7 +175,16 @@ class LabelledPairSource(TextSource):
 
 class Classification(TextScoring):
     name = "classification"
+    pipeline_tag = "text-classification"
     takes = "records of text and label"
+
+    @classmethod
+    def snippet(cls, spec: ModelSpec, load: str) -> str:
+        return load + (
+            "tokenizer = transformers.AutoTokenizer.from_pretrained(path)\n"
+            'inputs = tokenizer("Your text", truncation=True, return_tensors="pt")\n'
+            "print(model.config.id2label[model(**inputs).logits.argmax().item()])\n"
+        )
 
     @classmethod
     def refusal(cls, pretrained: Pretrained | None) -> str | None:

@@ -26,7 +26,7 @@ from mpt.devices.local import device_for
 from mpt.errors import InputError
 from mpt.fastpath.path import FastPath
 from mpt.models.quantize import marked_layers, quantization_of, quantized_for_now
-from mpt.models.spec import CAUSAL_LM, BuiltModel
+from mpt.models.spec import CAUSAL_LM, BuiltModel, ModelSpec
 from mpt.models.stages import StageDone
 from mpt.precision.placement import placed_in_fp32
 from mpt.tasks.causal_lm import CausalLM
@@ -100,12 +100,17 @@ class PreferenceSource(ColumnSource):
 
 class DPO(Task):
     name = "dpo"
+    pipeline_tag = "text-generation"
     kinds = ("preference",)
     takes = "records of prompt, chosen and rejected"
     input_field = "prompt"
     head = CAUSAL_LM
     own_keys = ("model.dpo",)
     own_loss = True
+
+    @classmethod
+    def snippet(cls, spec: ModelSpec, load: str) -> str:
+        return CausalLM.snippet(spec, load)
 
     @classmethod
     def refusal(cls, pretrained: Pretrained | None) -> str | None:

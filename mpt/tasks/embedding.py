@@ -22,7 +22,7 @@ from mpt.data.text.encoders import Encoded
 from mpt.data.text.tokenizing import RecordEncoding, Sample
 from mpt.errors import InputError
 from mpt.models.pooling import Pooling
-from mpt.models.spec import BuiltModel, Head
+from mpt.models.spec import BuiltModel, Head, ModelSpec
 from mpt.runs.events import Note
 from mpt.tasks.causal_lm import CausalLM
 from mpt.tasks.features import FEATURES
@@ -97,6 +97,7 @@ class ScoredPairSource(ColumnSource):
 
 class Embedding(Task):
     name = "embedding"
+    pipeline_tag = "sentence-similarity"
     kinds = ("pairs", "labelled")
     takes = "records of anchor and positive"
     input_field = "text"
@@ -104,6 +105,16 @@ class Embedding(Task):
     own_loss = whole_batch = True
     _positives, _negatives = 1, 0  # the most that a record has, in any source so far
     _scored: bool | None = None  # whether the records are pairs with a score
+
+    @classmethod
+    def snippet(cls, spec: ModelSpec, load: str) -> str:
+        return (
+            "from sentence_transformers import SentenceTransformer\n"
+            "\n"
+            "model = SentenceTransformer(path)\n"
+            'vectors = model.encode(["Your text", "Another text"])\n'
+            "print(model.similarity(vectors, vectors))\n"
+        )
 
     @classmethod
     def refusal(cls, pretrained: Pretrained | None) -> str | None:

@@ -16,7 +16,7 @@ from mpt.data.record_set import RecordSet
 from mpt.data.records.kinds import BadRecord
 from mpt.data.source import Source
 from mpt.errors import InputError
-from mpt.models.spec import BuiltModel, Head
+from mpt.models.spec import BuiltModel, Head, ModelSpec
 from mpt.tasks.classification import Classification
 from mpt.tasks.prediction import Prediction, Sampling, device_of
 
@@ -25,12 +25,21 @@ DEFAULT_SIZE = 64  # for a model with no image processor
 
 class ImageClassification(Classification):
     name = "image-classification"
+    pipeline_tag = "image-classification"
     kinds = ("image",)
     takes = "a folder of images for each class, or records of image and label"
     input_field = "image"
     head = Head("AutoModelForImageClassification", None, new=True)
     own_keys = ("data.image_size",)
     input_name = "pixel_values"
+
+    @classmethod
+    def snippet(cls, spec: ModelSpec, load: str) -> str:
+        return load + (
+            "processor = transformers.AutoImageProcessor.from_pretrained(path)\n"
+            'inputs = processor(transformers.image_utils.load_image("image.png"), return_tensors="pt")\n'
+            "print(model.config.id2label[model(**inputs).logits.argmax().item()])\n"
+        )
 
     @classmethod
     def refusal(cls, pretrained: Pretrained | None) -> str | None:

@@ -11,6 +11,7 @@ from mpt.data.batches import IGNORE
 from mpt.data.record_set import RecordSet
 from mpt.data.records.kinds import BadRecord
 from mpt.data.source import Source
+from mpt.models.spec import ModelSpec
 from mpt.tasks.classification import TextScoring, class_names_of
 from mpt.tasks.confusion import BY_CLASS
 from mpt.tasks.criterion import ACCURACY
@@ -50,9 +51,19 @@ class LabelSetSource(TextSource):
 
 class MultiLabel(TextScoring):
     name = "multi-label"
+    pipeline_tag = "text-classification"
     takes = "records of text and a label that is a list"
     losses = ("bce",)
     problem_type = "multi_label_classification"
+
+    @classmethod
+    def snippet(cls, spec: ModelSpec, load: str) -> str:
+        return load + (
+            "tokenizer = transformers.AutoTokenizer.from_pretrained(path)\n"
+            'inputs = tokenizer("Your text", truncation=True, return_tensors="pt")\n'
+            "chances = model(**inputs).logits[0].sigmoid()\n"
+            "print([name for index, name in model.config.id2label.items() if chances[index] > 0.5])\n"
+        )
 
     @classmethod
     def claims(cls, records: RecordSet | None) -> bool:

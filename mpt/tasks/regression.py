@@ -13,6 +13,7 @@ from mpt.data.record_set import RecordSet
 from mpt.data.records.fields import shown
 from mpt.data.records.kinds import BadRecord
 from mpt.data.source import Source
+from mpt.models.spec import ModelSpec
 from mpt.tasks.classification import TextScoring, labels_of
 from mpt.tasks.labelled_texts import COLUMNS, TextEncoding, TextSource
 from mpt.tasks.output import ROWS
@@ -47,9 +48,18 @@ class NumberEncoding(TextEncoding):
 
 class Regression(TextScoring):
     name = "regression"
+    pipeline_tag = "text-classification"
     takes = "records of text and a label that is a fractional number"
     has_classes = False
     losses = ("mse", "l1", "bce")
+
+    @classmethod
+    def snippet(cls, spec: ModelSpec, load: str) -> str:
+        return load + (
+            "tokenizer = transformers.AutoTokenizer.from_pretrained(path)\n"
+            'inputs = tokenizer("Your text", truncation=True, return_tensors="pt")\n'
+            "print(model(**inputs).logits[0].tolist())\n"
+        )
 
     @classmethod
     def claims(cls, records: RecordSet | None) -> bool:

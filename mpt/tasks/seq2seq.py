@@ -17,7 +17,7 @@ from mpt.data.text.column_source import ColumnSource
 from mpt.data.text.encoders import Encoded, TokenizerEncoder
 from mpt.data.text.tokenizing import RecordEncoding, Sample
 from mpt.errors import InputError
-from mpt.models.spec import Head
+from mpt.models.spec import Head, ModelSpec
 from mpt.tasks.generation import generate
 from mpt.tasks.prediction import Prediction, Sampling, encode_inputs
 from mpt.tasks.task import Task, perplexity, split_labels
@@ -61,10 +61,20 @@ class Seq2SeqSource(ColumnSource):
 
 class Seq2Seq(Task):
     name = "seq2seq"
+    pipeline_tag = "text-generation"
     kinds = ("completion",)
     takes = "records of prompt and completion"
     input_field = "prompt"
     head = Head("AutoModelForSeq2SeqLM", "SEQ_2_SEQ_LM")
+
+    @classmethod
+    def snippet(cls, spec: ModelSpec, load: str) -> str:
+        return load + (
+            "tokenizer = transformers.AutoTokenizer.from_pretrained(path)\n"
+            'inputs = tokenizer("Your text", truncation=True, return_tensors="pt")\n'
+            "tokens = model.generate(**inputs, max_new_tokens=64)[0]\n"
+            "print(tokenizer.decode(tokens, skip_special_tokens=True))\n"
+        )
 
     @classmethod
     def refusal(cls, pretrained: Pretrained | None) -> str | None:

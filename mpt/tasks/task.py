@@ -47,6 +47,7 @@ class Task(ABC):
     takes: ClassVar[str] = ""  # those records, in words
     input_field: ClassVar[str | None] = None  # the one that a prediction usually reads
     head: ClassVar[Head | None] = None  # what it loads for model.hf
+    pipeline_tag: ClassVar[str | None] = None  # the Hugging Face hub's name for it, in a model card
     losses: ClassVar[tuple[str, ...]] = (
         "cross_entropy",
     )  # the built-in ones for its records; its default first
@@ -80,6 +81,11 @@ class Task(ABC):
     def claims(cls, records: RecordSet | None) -> bool:
         """Return whether records of its kind are meant for it, where several tasks take that kind."""
         return True
+
+    @classmethod
+    def snippet(cls, spec: ModelSpec, load: str) -> str:
+        """Return Python that uses an export in the folder `path`. The lines in `load` define `model`."""
+        return load
 
     @abstractmethod
     def encode(self, records: RecordSet) -> Source:

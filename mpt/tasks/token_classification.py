@@ -17,7 +17,7 @@ from mpt.data.source import Source
 from mpt.data.text.encoders import Encoded, TokenizerEncoder
 from mpt.data.text.tokenizing import RecordEncoding, Sample
 from mpt.errors import InputError
-from mpt.models.spec import Head
+from mpt.models.spec import Head, ModelSpec
 from mpt.runs.events import Note
 from mpt.tasks.classification import TextScoring, class_names_of
 from mpt.tasks.labelled_texts import COLUMNS, ScoredText, TextSource, class_of, padded_inputs, stored
@@ -102,10 +102,22 @@ class TagSource(TextSource):
 
 class TokenClassification(TextScoring):
     name = "token-classification"
+    pipeline_tag = "token-classification"
     kinds = ("tagged",)
     takes = "records of tokens and tags"
     input_field = "tokens"
     head = Head("AutoModelForTokenClassification", "TOKEN_CLS", new=True)
+
+    @classmethod
+    def snippet(cls, spec: ModelSpec, load: str) -> str:
+        return load + (
+            "tokenizer = transformers.AutoTokenizer.from_pretrained(path)\n"
+            'words = ["Ada", "lives", "in", "London"]\n'
+            'inputs = tokenizer(words, is_split_into_words=True, return_tensors="pt")\n'
+            "tags = model(**inputs).logits[0].argmax(-1).tolist()\n"
+            "firsts = [inputs.word_to_tokens(word).start for word in range(len(words))]\n"
+            "print([model.config.id2label[tags[first]] for first in firsts])\n"
+        )
 
     @cached_property
     def tokenizer_encoder(self) -> TokenizerEncoder:
