@@ -11,13 +11,20 @@ from urllib.parse import unquote
 HIDDEN = "***"
 
 # Names are matched in snake case, by their last words.
-_PASSWORD = re.compile(r"(.*_)?(\w*password|passwd|passphrase|pass_phrase|(db|user|ftp|smtp)_(pass|pwd))")
+_PASSWORD = re.compile(
+    r"(.*_)?(\w*password|passwd|passphrase|pass_phrase|passcode"
+    r"|(db|user|admin|proxy|ftp|smtp|ssh|redis|mysql|mongo|pg)_(pass|pwd|pw))"
+)
 _CREDENTIAL = re.compile(
     r"(.*_)?(secrets?|credentials?|creds|authorization|cookies?|bearer"
     r"|(api|access|secret|private|account|auth|client|licen[cs]e|subscription|encryption|signing|wandb)_?keys?"
     r"|(api|access|secret|private|auth|bearer|refresh|session|join|hf|hub|github|tracking)_?token)"
 )
-_BARE = re.compile(r"pwd|pass|(.*_)?auth")
+_BARE = re.compile(r"pwd?|pass|(.*_)?auth")
+# Such as password_db: the last word may as well make it an ordinary setting, so the value must tell.
+_QUALIFIED = re.compile(
+    r"(.*_)?(password|secret|api_?key|token)_(?!(id|ids|name|type|env|var|field)$)[a-z0-9]+"
+)
 _DOUBTFUL = re.compile(r"(.*_)?(token|key|sig|signature|pat)")
 _ORDINARY = re.compile(r"(.*_)?((pad|eos|bos|unk|sep|cls|mask|start|end|stop)_token|(metric|sort|cache)_key)")
 _VOCABULARY = re.compile(r"<.*>|\[.*]", re.DOTALL)
@@ -26,6 +33,8 @@ _WORDS = re.compile(r"[a-z]{1,15}\d{0,3}([_./@-]([a-z]{1,15}\d{0,3}|\d{1,3}))*",
 _ISSUED = re.compile(
     r"\b(?:hf_[A-Za-z0-9]{20,}|gh[pousr]_[A-Za-z0-9]{20,}|(?:github_pat_|wandb_v1_|glpat-|xox[abp]-)[\w-]{20,}"
     r"|sk-[\w-]*[A-Za-z0-9]{20}[\w-]*|AKIA[A-Z0-9]{16}|AIza[\w-]{35}|(?<=Bearer )[\w.~+/=-]{12,})"
+    r"|\beyJ[\w-]{8,}\.eyJ[\w-]{8,}\.[\w-]+"
+    r"|(?:(?<=hooks\.slack\.com/services/)|(?<=discord\.com/api/webhooks/))[\w/-]{20,}"
     r"|-----BEGIN [A-Z ]*PRIVATE KEY-----[^-]*"
 )
 _LOGIN = re.compile(r"(?<=://)(?:[^/\s:@]*:([^/\s]+)|([^/\s:@]{16,}))@")
@@ -54,6 +63,8 @@ def is_secret(name: str, value: object) -> bool:
         return True
     if _BARE.fullmatch(name):
         return len(value) > 5 and not value.startswith("/")
+    if _QUALIFIED.fullmatch(name) and re.fullmatch(r"(?=.*\d)(?=.*[A-Za-z])[^\s/.]{8,}", value):
+        return "token" not in name or (len(value) >= 16 and not re.fullmatch(r"[a-z\d]+(_[a-z\d]+)+", value))
     if not _DOUBTFUL.fullmatch(name) or re.search(r"\s", value):
         return False
     if name.endswith("token"):

@@ -149,12 +149,36 @@ def test_image_folders_named_as_splits_are_no_classes(tmp_path, form):
         assert found == [(form.format(s=split, c=c), c) for c in ("a", "b")]
 
 
+@pytest.mark.parametrize("held", ["test/1.png", "Validation/cat/1.png", "valid/dog/1.png"])
+def test_a_split_beside_the_classes_is_no_class(tmp_path, held):
+    data = data_of(draw(tmp_path / "p", "cat/1.png", "dog/1.png", held))
+    assert (data.class_names, data.train.size) == (["cat", "dog"], 2)
+
+
+def test_what_only_looks_like_a_split_or_a_gap_is_a_class(tmp_path):
+    source = draw(tmp_path / "p", "invalid/1.png", "unsure/1.png", "valid/1.png")
+    assert data_of(source).class_names == ["invalid", "unsure", "valid"]
+    for labels in (["EU", "NA"], ["+", "-"], ["Sci/Tech", "World"], ["good", "very good"]):
+        source = saved(tmp_path, "a.csv", [{"text": "a", "label": name} for name in labels])
+        assert data_of(source).class_names == labels
+
+
 def test_a_class_may_be_called_train(tmp_path):
     source = draw(tmp_path / "p", "car/1.png", "test_tube/1.png", "train/1.png")
     assert data_of(source).class_names == ["car", "test_tube", "train"]
 
 
-@pytest.mark.parametrize("names", [("train", "test"), ("x_train-01", "x_dev-01"), ("data", "test")])
+@pytest.mark.parametrize(
+    "names",
+    [
+        ("train", "test"),
+        ("x_train-01", "x_dev-01"),
+        ("data", "test"),
+        ("KDDTrain", "KDDTest"),
+        ("a", "a_test"),
+        ("train", "holdout"),
+    ],
+)
 @pytest.mark.parametrize("glob", ["", "*.jsonl"])
 def test_files_named_as_splits_give_one(tmp_path, names, glob):
     (folder := tmp_path / "d").mkdir()
@@ -178,7 +202,7 @@ def test_a_label_keeps_its_spelling(tmp_path, labels):
     )
 
 
-@pytest.mark.parametrize("label", ["N/A", "NaN", "unlabeled", "a;b", "b, c", "2,5"])
+@pytest.mark.parametrize("label", ["N/A", "NaN", "unlabeled", "a;b", "b, c", "2,5", "NA", "-", "a b", "b/a"])
 def test_what_is_no_class_or_several_is_refused(tmp_path, label):
     source = saved(tmp_path, "a.csv", [{"text": "x", "label": n} for n in ("a", "b", label)])
     with pytest.raises(InputError, match=r"a.csv:4: the label .* (no class|several)"):

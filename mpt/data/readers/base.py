@@ -19,15 +19,17 @@ RECORD_KEYS = frozenset(
     | {f"fields.{name}" for name in FieldNames.model_fields if name != "target"}
 )
 PREDICTION_KEY = "INPUT"  # names the source of `mpt predict`, which needs no labels
-VALIDATION_SPLITS = ("validation", "val", "valid", "dev", "test", "eval")
+VALIDATION_SPLITS = ("validation", "val", "valid", "dev", "test", "eval", "holdout", "heldout")
 SPLIT = re.compile(
-    r"(?<![a-z])(train|validation|valid|val|dev|test|eval)(?:ing|uation)?(?:set|data|images)?(?![a-z])"
+    r"(?<![a-z])(train|validation|valid|val|dev|test|eval|holdout|heldout)"
+    r"(?:ing|uation)?(?:set|data|images)?(?![a-z])"
 )
+_NEW_WORD = re.compile(r"(?<=[a-z])(?=[A-Z])|(?<=[A-Z])(?=[A-Z][a-z])")
 
 
 def split_named(name: str) -> str | None:
-    """Return the split that a name speaks of, such as `test` for `Testing` or `seg_test`."""
-    found = SPLIT.findall(name.lower())
+    """Return the split that a name speaks of, such as `test` for `Testing`, `seg_test` or `KDDTest`."""
+    found = SPLIT.findall(_NEW_WORD.sub("_", name).lower())
     return found[-1] if found else None
 
 

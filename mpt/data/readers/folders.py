@@ -73,17 +73,22 @@ def splits_among(files: list[Path], folder: Path, form: str) -> dict[str, list[P
     splits: dict[str | None, list[Path]] = {}
     exact: set[str | None] = set()  # the splits that have a file or top folder with no other word in its name
     nested = False  # whether a folder of the training split holds folders, as of classes
+    unmarked = {_bare(file) for file in files if not split_named(file.name)}
     for file in files:
         parts = file.parts[len(folder.parts) :]
         at, split = next(((at, s) for at, part in enumerate(parts) if (s := split_named(part))), (0, None))
         splits.setdefault(split, []).append(file)
         if split and at == 0 and SPLIT.fullmatch(NUMBERING.sub("", parts[0].lower().partition(".")[0])):
             exact.add(split if form != "text" or _suffix(file) in PROSE else None)
+        if split and len(parts) == 1 and form not in ("text", "images") and _bare(file) in unmarked:
+            exact.add(split)  # such as reviews_test.csv beside reviews.csv
         nested |= split == "train" and len(parts) - at > 2
     rest = splits.pop(None, [])
     most = len(rest) < 0.1 * len(files)
     if form == "images":
         shown = (nested and not rest) or (len(splits) > 1 and (most or nested))
+        if not shown and (held := _splits_beside_classes(splits, rest, exact, folder)):
+            return held | {"train": sorted(set(files).difference(*held.values()), key=str)}
     elif "train" in splits:
         shown = len(splits) > 1 and (form != "text" or most or len(exact - {None}) > 1)
     else:  # such as data.jsonl beside test.jsonl
@@ -94,6 +99,25 @@ def splits_among(files: list[Path], folder: Path, form: str) -> dict[str, list[P
     if rest and form != "images":  # a folder of pictures outside the splits would become a class
         found["train"] = sorted([*found.get("train", ()), *rest], key=str)
     return found
+
+
+def _splits_beside_classes(
+    splits: Mapping[str | None, list[Path]], rest: list[Path], exact: set[str | None], folder: Path
+) -> dict[str, list[Path]]:
+    """Return the splits that lie among folders of classes. `valid` beside `invalid` is a class."""
+    depth = len(folder.parts)
+    classes = {file.parts[depth] for file in rest if len(file.parts) > depth + 1}
+    return {
+        name: own
+        for name, own in splits.items()
+        if name and name != "train" and name in exact and len(classes) > 1
+        if name not in ("valid", "dev") or any(file.parent.name in classes for file in own)
+    }
+
+
+def _bare(file: Path) -> str:
+    """Return a file's name without any split, and without punctuation."""
+    return re.sub(r"[\W_]", "", SPLIT.sub("", file.name.lower()))
 
 
 def _name(file: Path, folder: Path) -> str:

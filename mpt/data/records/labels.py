@@ -21,8 +21,11 @@ NUMBER = re.compile(r"[+-]?([0-9]+\.?[0-9]*|\.[0-9]+)(e[+-]?[0-9]+)?|nan|-?inf")
 
 
 CODE = re.compile(r"(\+|-?0)[0-9]+")  # digits whose spelling a number would lose, as in 007 and +1
-NO_CLASS = re.compile(r"nan|#?n/a|<na>|null|\\n|\?|unlabell?ed|#(value!|ref!|div/0!|name\?)|-?\d+,\d+", re.I)
+NO_CLASS = re.compile(
+    r"nan|#?n/a|<na>|null|undefined|\\n|\?|unlabell?ed|#(value!|ref!|div/0!|name\?)|-?\d+,\d+", re.I
+)
 SEPARATORS = (";", ",", "|")
+WEAK_SEPARATORS = (" ", "/")  # which single labels have too
 LOOSE = "To take every label for a class as it stands, set data.reading.labels: loose."
 
 
@@ -38,17 +41,20 @@ def label_name(value: object, loose: bool = False) -> str:
 
 def refuse_non_classes(places: Mapping[str, str], samples: int) -> None:
     """Raise if a label stands for a missing one, or for several, given each label's first place."""
-    for mark in SEPARATORS:
+    for mark in (*SEPARATORS, *WEAK_SEPARATORS):
         parts = {name: {part.strip() for part in name.split(mark)} - {""} for name in places}
         uses = Counter(part for each in parts.values() for part in each)
         for name, each in parts.items():
-            if len(each) > 1 and (all(uses[part] > 1 for part in each) or each & places.keys()):
+            likely = all(uses[part] > 1 for part in each) or each & places.keys()
+            if len(each) > 1 and (likely if mark in SEPARATORS else each <= places.keys()):
                 raise InputError(
                     f'{places[name]}: the label "{name}" looks like several labels. If it is, give its '
                     f'source label_separator: "{mark}". {LOOSE}'
                 )
+    # R writes NA for a missing value, and people a dash. Among EU and US, or beside +, they are classes.
+    gaps = {"NA": not all(name.isupper() for name in places), "-": "+" not in places}
     for name, place in places.items():
-        if NO_CLASS.fullmatch(name):
+        if NO_CLASS.fullmatch(name) or gaps.get(name):
             raise InputError(
                 f'{place}: the label "{name}" is no class. Label that record or remove it, and write a '
                 f"fractional number with a point. {LOOSE}"
