@@ -39,13 +39,12 @@ def chat(
     options.refuse_idle_top_p(temperature, top_p)
     request = ModelRequest.of_run(run, overrides or [], checkpoint, ema)
 
-    from mpt.inference.chat import ChatSession, lone_worker
+    from mpt.inference.chat import ChatSession
     from mpt.inference.loading import load_model
     from mpt.tasks.prediction import Sampling
 
-    worker = lone_worker(request.workers(precision, as_validated=False))
     with contextlib.redirect_stdout(sys.stderr):
-        loaded = load_model(request, worker)
+        loaded = load_model(request, request.workers(precision))
     session = ChatSession(loaded, Sampling(max_new_tokens, temperature, top_p, _show), system, seed)
     if not session.has_history:
         say("This model was not trained on conversations, so it takes each line as a prompt of its own.")

@@ -56,7 +56,7 @@ def evaluate(
     from mpt.inference.evaluate import evaluate_model
 
     with contextlib.redirect_stdout(sys.stderr):
-        metrics = evaluate_model(request, source, request.workers(precision, as_validated=True))
+        metrics = evaluate_model(request, source, request.workers(precision))
     if as_json:
         print(json.dumps({name: value if math.isfinite(value) else None for name, value in metrics.items()}))
         return

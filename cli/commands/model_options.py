@@ -42,8 +42,7 @@ Precision = Annotated[
     PrecisionChoice,
     typer.Option(
         case_sensitive=False,
-        help="The precision to run in. auto is fp32, unless the run was validated in bf16 or fp16: "
-        "eval then takes that precision, and so do predict and chat on a GPU.",
+        help="The precision to run in. auto is the one that the run validated in, where the device has it.",
     ),
 ]
 Fields = Annotated[

@@ -54,7 +54,7 @@ def predict(
     if destination is not None:
         check_destination(destination, job.files())
     results = sys.stdout
-    rows = predict_rows(job, request.workers(precision, as_validated=False))
+    rows = predict_rows(job, request.workers(precision))
     with contextlib.redirect_stdout(sys.stderr), contextlib.closing(rows):
         if destination is None:
             print_rows(rows, results)

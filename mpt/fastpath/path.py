@@ -126,6 +126,8 @@ class FastPath:
         every_token = bool(self.auxiliary_coefficient)
         # Llama 4 scales queries by their place in the row, but only after thousands of tokens.
         joins = not getattr(self._settings, "attn_temperature_tuning", False)
+        # A joined row's layout lies on one card, and inference may divide the blocks among several.
+        joins &= len({weight.device for weight in self.model.parameters() if not weight.is_cpu}) < 2
         on_gpu = any(weight.is_cuda for weight in self.model.parameters())
         applies = {
             Optimization.COUNTED_HEAD: self._head is not None,

@@ -2,24 +2,17 @@
 
 from mpt.data.records.kinds import BadRecord, Message
 from mpt.data.records.layouts import PLAIN_ALPACA
-from mpt.devices.kinds import is_host
+from mpt.devices.errors import OutOfMemory
 from mpt.engine.micro_batch import seed_generators
 from mpt.errors import InputError
 from mpt.inference.loading import LoadedModel
 from mpt.tasks.generation import SHORTENED, UNFINISHED
 from mpt.tasks.prediction import REMARK, Sampling
-from mpt.worker.job import WorkerSpec
 
 _WORDING = {
     UNFINISHED: "The answer was cut short. --max-new-tokens sets how long one may be.",
     SHORTENED: "This is too long for the model, which saw only its end.",
 }
-
-
-def lone_worker(workers: list[WorkerSpec]) -> WorkerSpec:
-    """The first GPU, or else the CPU with the threads of all its workers."""
-    on_gpu = [worker for worker in workers if not is_host(worker.device)]
-    return on_gpu[0] if on_gpu else workers[0].model_copy(update={"threads": sum(w.threads for w in workers)})
 
 
 class ChatSession:
@@ -55,6 +48,11 @@ class ChatSession:
                 [prediction] = self._task.predict(self._model, [record], self._sampling)
         except BadRecord as fault:
             raise InputError(f"{fault}.") from None
+        except OutOfMemory:
+            if not self._turns or not self.has_history:
+                raise
+            self.reset()
+            return "The conversation no longer fits in memory, so it is forgotten. Ask again."
         self._turns = [*turns, {"role": "assistant", "content": prediction["prediction"]}]
         return _WORDING.get(prediction.get(REMARK, ""))
 

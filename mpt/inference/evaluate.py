@@ -16,9 +16,8 @@ from mpt.data.batches import to_device
 from mpt.data.progress import ProgressBar
 from mpt.data.source import Source
 from mpt.engine.micro_batch import seed_generators
-from mpt.errors import InputError
 from mpt.inference.inputs import explaining_keys
-from mpt.inference.loading import in_parts, load_model, readable
+from mpt.inference.loading import DATA_KEY, all_frozen, in_parts, load_model, readable
 from mpt.inference.pool import InferencePool
 from mpt.inference.request import ModelRequest, say, say_notes
 from mpt.runs.events import Note
@@ -27,8 +26,6 @@ from mpt.runs.saved_config import load_saved_config
 from mpt.runs.units import plural
 from mpt.training.evaluation import VALIDATION, Batch, MetricSums, cut_batches, metrics_by_part, passes_of
 from mpt.worker.job import WorkerSpec
-
-KEY = "--data"
 
 
 def evaluate_model(
@@ -42,8 +39,8 @@ def evaluate_model(
 def _evaluate(
     request: ModelRequest, data: FileSource | Target | None, workers: list[WorkerSpec]
 ) -> dict[str, float]:
-    data = readable(data, request.config, KEY, answers=True) if isinstance(data, FileSource) else data
-    with explaining_keys(KEY) if data else contextlib.nullcontext():
+    data = readable(data, request.config, DATA_KEY, answers=True) if isinstance(data, FileSource) else data
+    with explaining_keys(DATA_KEY) if data else contextlib.nullcontext():
         metrics, samples, notes = _score(request, data, workers)
     say_notes(notes)
     if data is None and request.config.data.val is None:
@@ -83,17 +80,20 @@ class Scorer:
         request: ModelRequest,
         data: FileSource | Target | None,
         workers: list[WorkerSpec],
-        spec: WorkerSpec,
+        own: WorkerSpec | None,
     ) -> None:
         self._batch_size, self._most_tokens = request.batch_size(workers), request.batch_tokens()
         self._ranks, self._seed = request.ranks(workers), request.config.seed
-        self._loaded = load_model(request, spec, data)
+        self._loaded = load_model(request, workers, data, own=own, scores=True)
         trained = self._loaded.trained
         self._model, self._objective, self._notes = trained.model, trained.objective, trained.task.notes
-        self._source = self._loaded.val or self._open(data)
+        assert self._loaded.val is not None
+        self._source = self._loaded.val
         if data is None:
             self._notes += _changed_data_notes(request, self._source)
-        trained.task.prepare(self._model)
+        # The fast path's check would make the weights' gradients, for which no room is planned.
+        with self._loaded.within_memory(), all_frozen(self._model):
+            trained.task.prepare(self._model)
 
     def plan(self, _: None) -> tuple[list[Batch], list[Note]]:
         return cut_batches(self._source, self._batch_size, self._ranks, self._most_tokens), self._notes
@@ -114,20 +114,6 @@ class Scorer:
             with self._loaded.running():
                 sums.add_batch_losses(self._objective, self._model, self._loaded.device, self._seed)
         return sums.metrics(self._objective)
-
-    def _open(self, data: FileSource | Target | None) -> Source:
-        trained = self._loaded.trained
-        try:
-            source = trained.open(data, KEY if data else "data.val")
-        except InputError as error:
-            if data is not None or trained.config.data.val is not None:
-                raise
-            raise InputError(
-                f"{error}\nThis run's validation data is a part of its training data. "
-                "--data PATH names other data."
-            ) from None
-        assert source is not None
-        return source
 
     def _parts(self, batch: Batch) -> Iterator[tuple[MetricSums, int]]:
         if batch.indices is None:

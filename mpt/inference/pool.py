@@ -14,7 +14,9 @@ from multiprocessing.connection import Connection, wait
 from multiprocessing.process import BaseProcess
 from typing import Any, Generic, Self, TypeVar
 
+from mpt.devices.kinds import is_host
 from mpt.errors import InputError, MptError
+from mpt.inference.request import say
 from mpt.printing import PrintableStream
 from mpt.redaction import remember, remembered
 from mpt.worker.job import WorkerSpec
@@ -26,29 +28,34 @@ Result = TypeVar("Result")
 MOST_AHEAD = 64  # results that wait in memory for an earlier one
 
 
+class LeftOut(Exception):
+    """Raised while a worker loads, if it cannot help by itself. Its message says why."""
+
+
 @dataclass
 class _Worker:
     spec: WorkerSpec
     process: BaseProcess
     pipe: Connection
-    loading: bool = False
     idle: bool = False
     ticket: tuple[int, int] | None = None  # the call to `map` and the item that it works on
 
 
 class InferencePool(Generic[State]):
-    """Each worker keeps the state that `load(spec)` returns. A single worker is this process itself.
+    """Each worker keeps the state that `load(spec)` returns, unless that raises `LeftOut`.
 
-    With `first_alone`, the others load once the first has, so that downloads in users' code don't race.
+    With one worker, or if all the GPUs or all the workers are left out, this process does the work, on the
+    state of `load(None)`, which may use all their devices together. With `first_alone`, the others load once
+    the first has, so that downloads in users' code don't race.
     """
 
     def __init__(
-        self, load: Callable[[WorkerSpec], State], specs: list[WorkerSpec], first_alone: bool = False
+        self, load: Callable[[WorkerSpec | None], State], specs: list[WorkerSpec], first_alone: bool = False
     ) -> None:
         self._load, self._specs, self._first_alone = load, specs, first_alone
         self._workers: list[_Worker] = []
         self._state: State | None = None
-        self._calls = 0
+        self._calls, self._loaded = 0, False
 
     def __enter__(self) -> Self:
         if len(self._specs) > 1:
@@ -59,15 +66,10 @@ class InferencePool(Generic[State]):
                 process.start()
                 theirs.close()
                 self._workers.append(_Worker(spec, process, ours))
-            self._start_loading(self._workers[:1] if self._first_alone else self._workers)
         return self
 
     def __exit__(self, *_: object) -> None:
-        for worker in self._workers:
-            worker.process.kill()
-        for worker in self._workers:
-            worker.process.join()
-            worker.pipe.close()
+        self._stop(list(self._workers))
 
     def call(self, function: Callable[[State, Item], Result], item: Item) -> Result:
         """`function(state, item)`, on whichever worker is free first."""
@@ -75,13 +77,36 @@ class InferencePool(Generic[State]):
 
     def map(self, function: Callable[[State, Item], Result], items: Iterable[Item]) -> Iterator[Result]:
         """`function(state, item)` for each item, in the items' order."""
+        if not self._loaded:
+            self._load_state()
         if self._workers:
             yield from self._map_on_workers(function, items)
             return
-        if self._state is None:
-            self._state = self._load(self._specs[0])
         for item in items:
             yield _run(function, self._state, item, self._specs[0])
+
+    def _load_state(self) -> None:
+        self._loaded, reasons, alone = True, {}, int(self._first_alone)
+        for turn in (self._workers[:alone], self._workers[alone:]):
+            for worker in turn:
+                _send(worker, self._load)
+            while not all(worker.idle for worker in turn):
+                reasons |= {id(worker): why for worker, why in self._receive() if isinstance(why, LeftOut)}
+        cards = [worker for worker in self._workers if not is_host(worker.spec.device)]
+        if all(id(worker) in reasons for worker in cards or self._workers):
+            self._stop(list(self._workers))
+            self._state = self._load(None)
+        for worker in [worker for worker in self._workers if id(worker) in reasons]:
+            say(f"info: a worker on {worker.spec.device} is left out, since {reasons[id(worker)]}.")
+            self._stop([worker])
+
+    def _stop(self, workers: list[_Worker]) -> None:
+        for worker in workers:
+            worker.process.kill()
+        for worker in workers:
+            worker.process.join()
+            worker.pipe.close()
+            self._workers.remove(worker)
 
     def _map_on_workers(
         self, function: Callable[[State, Item], Result], items: Iterable[Item]
@@ -89,7 +114,7 @@ class InferencePool(Generic[State]):
         self._calls += 1
         queue = enumerate(items)
         upcoming = next(queue, None)
-        results: dict[tuple[int, int], Result] = {}
+        results: dict[tuple[int, int] | None, Result] = {}
         sent = delivered = 0
         while upcoming is not None or delivered < sent:
             for worker in self._workers:
@@ -97,15 +122,14 @@ class InferencePool(Generic[State]):
                     worker.idle, worker.ticket = False, (self._calls, upcoming[0])
                     _send(worker, (function, upcoming[1]))
                     sent, upcoming = sent + 1, next(queue, None)
-            results |= self._receive()
+            results |= {worker.ticket: result for worker, result in self._receive()}
             while (self._calls, delivered) in results:
                 yield results.pop((self._calls, delivered))
                 delivered += 1
 
-    def _receive(self) -> dict[tuple[int, int], Any]:
-        """Wait for some worker to finish loading or to return a result."""
-        ready = wait([worker.pipe for worker in self._workers])
-        results = {}
+    def _receive(self) -> list[tuple[_Worker, Any]]:
+        """Wait for some workers to finish loading or to return a result."""
+        ready, results = wait([worker.pipe for worker in self._workers]), []
         for worker in (worker for worker in self._workers if worker.pipe in ready):
             try:
                 result = worker.pipe.recv()
@@ -113,16 +137,9 @@ class InferencePool(Generic[State]):
                 raise _lost(worker) from None
             if isinstance(result, MptError):
                 raise result
-            if worker.ticket is not None:
-                results[worker.ticket] = result
-            worker.idle, worker.ticket = True, None
-        self._start_loading([worker for worker in self._workers if not worker.loading])
+            worker.idle = True
+            results.append((worker, result))
         return results
-
-    def _start_loading(self, workers: list[_Worker]) -> None:
-        for worker in workers:
-            worker.loading = True
-            _send(worker, self._load)
 
 
 def _post(pipe: Connection, message: object) -> None:
@@ -168,6 +185,9 @@ def _serve(pipe: Connection, secrets: list[str], spec: WorkerSpec) -> None:
             while True:
                 function, item = pipe.recv()
                 _post(pipe, _run(function, state, item, spec))
+        except LeftOut as reason:
+            _post(pipe, reason)
+            pipe.recv()  # until it is ended, since a closed pipe would say that it had failed
         except MptError as error:
             _post(pipe, (InputError if isinstance(error, InputError) else MptError)(str(error)))
         except Exception:

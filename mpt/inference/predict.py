@@ -70,7 +70,7 @@ def _predicted_rows(job: PredictJob, workers: list[WorkerSpec]) -> Iterator[Row]
     own_code = isinstance(job.source, Target)
     remarks: collections.Counter[str] = collections.Counter()
     firsts: dict[str, str] = {}
-    with InferencePool(functools.partial(Predictor, job), workers, first_alone=own_code) as pool:
+    with InferencePool(functools.partial(Predictor, job, workers), workers, first_alone=own_code) as pool:
         if isinstance(job.source, Target):
             total = pool.call(Predictor.size, None)
             answered = _samples(pool, total, batch_size)
@@ -103,9 +103,9 @@ def _predicted_rows(job: PredictJob, workers: list[WorkerSpec]) -> Iterator[Row]
 class Predictor:
     """One worker's part: the model, and the means to read the input as the model's task takes it."""
 
-    def __init__(self, job: PredictJob, spec: WorkerSpec) -> None:
+    def __init__(self, job: PredictJob, workers: list[WorkerSpec], own: WorkerSpec | None) -> None:
         self._job = job
-        self._loaded = load_model(job.model, spec, job.source)
+        self._loaded = load_model(job.model, workers, job.source, own=own)
         trained = self._loaded.trained
         self._model, self._task = trained.model, trained.task
         self._used: list[str] = []

@@ -4,7 +4,7 @@ import contextlib
 import json
 import sys
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import asdict, dataclass, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -16,8 +16,9 @@ from mpt.errors import InputError, MptError
 from mpt.inference.inputs import source_named
 from mpt.launch.placement import place_workers
 from mpt.printing import printable
-from mpt.runs.events import Note
+from mpt.runs.events import Note, Started
 from mpt.runs.folder import RunFolder
+from mpt.runs.reader import last_event
 from mpt.runs.saved_config import load_saved_config
 from mpt.worker.job import WorkerSpec
 
@@ -59,10 +60,11 @@ class ModelRequest:
         with store.pinned(RunFolder(self.run_dir).checkpoints, self.checkpoint) as name:
             yield replace(self, checkpoint=name)
 
-    def workers(self, precision: str, as_validated: bool) -> list[WorkerSpec]:
-        """The config's workers, each with its precision decided. A run that has moved takes this machine's.
+    def workers(self, precision: str = "auto") -> list[WorkerSpec]:
+        """Return the config's workers, less those that the run left out, or else this machine's.
 
-        `auto` is fp32, but for a worker that validated in half: on a GPU, or anywhere with `as_validated`.
+        Under `auto`, a CPU worker takes the precision that it validated in. Other workers keep `auto`, since
+        loading must first see which of `validated_in` their devices have.
         """
         try:
             specs = place_workers(self.config)
@@ -72,15 +74,31 @@ class ModelRequest:
             specs = place_workers(with_overrides(self.config, ["distributed.workers=auto"]))
             devices = ", ".join(spec.device for spec in specs)
             say(f"The run's devices are not all here, so it takes {devices}. `mpt devices` says why.")
-        validated = self._validated_in_half()
+        used = {worker["device"] for worker in self._reported_workers()}
+        if self.config.distributed.workers == "auto" and used and used < {spec.device for spec in specs}:
+            specs = [spec for spec in specs if spec.device in used]
+        on_cpu = [name for device, name in self._validations() if is_host(device)]
 
         def chosen(spec: WorkerSpec) -> str:
             if precision != "auto":
                 return precision
-            halves = validated.get(spec.device, []) if as_validated or not is_host(spec.device) else []
-            return halves.pop(0) if halves else "fp32"
+            if self.run_dir is not None:
+                return on_cpu.pop(0) if on_cpu and is_host(spec.device) else "auto"
+            model = self.config.model
+            freezes = model.lora or model.freeze or model.init_from
+            return spec.precision if freezes or not self.config.precision.fp32_validation else "fp32"
 
         return [spec.model_copy(update={"precision": chosen(spec)}) for spec in specs]
+
+    def validated_in(self, device: str) -> list[str]:
+        """Return the precisions in which the run's workers validated, with this device's first."""
+        return [name for _, name in sorted(self._validations(), key=lambda each: each[0] != device)]
+
+    @property
+    def validated_on_half_weights(self) -> bool:
+        """Whether every worker validated on half copies of the weights that it trained."""
+        casts = [worker.get("cast_model") for worker in self._reported_workers()]
+        return bool(casts) and all(casts) and all(name != "fp32" for _, name in self._validations())
 
     def batch_size(self, workers: Sequence[WorkerSpec]) -> int:
         """`train.eval_batch_size`, or else what every worker took in a training pass, which must fit."""
@@ -101,33 +119,41 @@ class ModelRequest:
         )
 
     def ranks(self, workers: Sequence[WorkerSpec]) -> int:
-        """How many workers shared the run's validation."""
-        return len(self._reported_workers() or workers)
+        """Return how many workers shared the run's validation. A pipeline's stages all take every batch."""
+        return 1 if self._report.get("sharding") == "pipeline" else len(self._reported_workers() or workers)
 
     def source(self, given: str, fields: Sequence[str] = ()) -> FileSource | Target:
         """A path or a target from the command line. Files are read with the settings of the run's own."""
         return source_named(given, fields, self.config)
 
-    def _validated_in_half(self) -> dict[str, list[str]]:
-        """The precision of each worker of the run, by its device, unless all of them validated in fp32."""
-        model = self._report.get("model") or {}
-        if self.config.precision.fp32_validation and model.get("parameters") == model.get(
-            "trainable_parameters"
-        ):
-            return {}
-        found: dict[str, list[str]] = {}
-        for worker in self._reported_workers():
-            found.setdefault(worker["device"], []).append(worker["precision"])
-        return found
+    def _validations(self) -> list[tuple[str, str]]:
+        """Return each worker's device and the precision that it validated in, as its `Evaluator` got it."""
+        workers, sharding = self._reported_workers(), self._report.get("sharding")
+        model = self._report.get("model") or self._report
+        frozen_in_half = model.get("parameters") != model.get("trainable_parameters")
+        if sharding == "full":
+            frozen_in_half &= all(worker["precision"] == "bf16" for worker in workers)
+
+        def precision(worker: dict[str, Any]) -> str:
+            has_masters = not (sharding == "optimizer" and worker.get("cast_model"))
+            in_fp32 = self.config.precision.fp32_validation and has_masters and not frozen_in_half
+            return "fp32" if in_fp32 else worker["precision"]
+
+        return [(worker["device"], precision(worker)) for worker in workers]
 
     def _reported_workers(self) -> list[dict[str, Any]]:
         return [worker for worker in self._report.get("workers", []) if worker.get("active", True)]
 
     @cached_property
     def _report(self) -> dict[str, Any]:
+        """The run's report. One that has none yet gives the same facts in its `Started` event."""
+        if self.run_dir is None:
+            return {}
+        run = RunFolder(self.run_dir)
         with contextlib.suppress(OSError, ValueError):
-            return json.loads(RunFolder(self.run_dir).report.read_bytes()) if self.run_dir else {}
-        return {}
+            return json.loads(run.report.read_bytes())
+        started = last_event(run.worker_events, Started)
+        return asdict(started) if started else {}
 
 
 _USEFUL_KEYS = (

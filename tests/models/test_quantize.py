@@ -3,6 +3,7 @@ import torch
 from safetensors.torch import load_file
 
 from mpt.models.hf_export import export_pretrained
+from mpt.models.quantize import quantize_layers
 from mpt.tasks.trained import load_trained
 from tests.support import tiny_hf
 from tests.support.oracle import job
@@ -96,7 +97,8 @@ def test_nf4_trains_as_transformers_with_peft_does_through_a_resume_and_exports(
     export_pretrained(run.folder, run.weights(), tmp_path / "merged", None, merge=True)
     adapted = PeftModel.from_pretrained(quantized_by_transformers(base, "nf4"), tmp_path / "adapter").train()
     merged = AutoModelForCausalLM.from_pretrained(tmp_path / "merged")
-    for model in merged, load_trained(run.folder).model:
+    quantize_layers(loaded := load_trained(run.folder).model, torch.device("cpu"))
+    for model in merged, loaded:
         torch.testing.assert_close(model(**batch).logits, adapted(**batch).logits, rtol=0, atol=1e-3)
     assert {each.dtype for each in load_file(tmp_path / "merged/model.safetensors").values()} == {
         torch.float32
