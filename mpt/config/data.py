@@ -5,6 +5,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field, PlainValidator, SerializeAsAny, TypeAdapter
 
+from mpt.config.arguments import Arguments
 from mpt.config.section import Conflict, Section
 from mpt.config.sources import FileSource, Reading, SourceName, Weight
 from mpt.config.targets import Target, is_target
@@ -112,6 +113,9 @@ class DataConfig(Section):
     )
     augment: bool = Field(True, description="Images: crop training images at random.")
     mirror: bool = Field(False, description="Images: whether `augment` also mirrors half of them.")
+    processor_args: Arguments | None = Field(
+        None, description="Conversations with pictures: settings for the model's processor, such as `size`."
+    )
     reading: Reading = Field(default_factory=Reading, description="The rules by which files become samples.")
 
     def _conflicts(self) -> Iterator[Conflict]:

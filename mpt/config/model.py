@@ -19,6 +19,7 @@ TaskName = Literal[
     "multi-label",
     "token-classification",
     "seq2seq",
+    "vision-language",
     "image-classification",
     "dpo",
     "embedding",

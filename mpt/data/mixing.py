@@ -1,6 +1,7 @@
 """Several sources as one: their samples in a row, and each source's share of the training."""
 
 import copy
+import functools
 import itertools
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -14,8 +15,6 @@ from mpt.data.batches import IGNORE, outline
 from mpt.data.source import Source
 from mpt.errors import InputError
 from mpt.runs.events import Note
-
-PICTURE_KEYS = ("pixel_", "image_")  # how the keys start that a batch without pictures lacks
 
 
 class Concatenation(Source):
@@ -35,6 +34,13 @@ class Concatenation(Source):
                     for s in sources
                 ]
             )
+        if any(source.picture_pixels is not None for source in sources):
+            self.picture_pixels = _joined(
+                [
+                    np.zeros(s.size or 0, np.int64) if s.picture_pixels is None else s.picture_pixels
+                    for s in sources
+                ]
+            )
         self.class_indices = _joined([source.class_indices for source in sources])
 
     def fetch(self, indices: np.ndarray, epoch: int) -> Any:
@@ -42,7 +48,7 @@ class Concatenation(Source):
         cuts = [0, *(np.flatnonzero(np.diff(owners)) + 1), len(indices)]
         runs = [(owners[start], indices[start:end]) for start, end in itertools.pairwise(cuts)]
         batches = [self._sources[at].fetch(run - self._starts[at], epoch) for at, run in runs]
-        return batches[0] if len(batches) == 1 else self._join(batches)
+        return batches[0] if len(batches) == 1 else join_batches(batches, self._pad_id, self.has_lengths())
 
     def check(self, keys: Sequence[str]) -> None:
         """Raise unless the samples of all sources, which have these config keys, can share a batch."""
@@ -77,21 +83,22 @@ class Concatenation(Source):
         whole._sources = [source.for_training() for source in self._sources]
         return whole
 
-    def _join(self, batches: list[Any], name: str | int = "") -> Any:
-        """Return the batches as one. `name` is their key, or their position in (input, target)."""
-        first = batches[0]
-        if all(isinstance(batch, Mapping) for batch in batches):
-            keys = dict.fromkeys(key for batch in batches for key in batch)
-            return {key: self._join(_under(key, batches), key) for key in keys}
-        if all(isinstance(batch, list) and len(batch) == len(first) for batch in batches):
-            return [self._join(list(parts), at) for at, parts in enumerate(zip(*batches, strict=True))]
-        if all(isinstance(batch, Tensor) for batch in batches):
-            if len({batch.shape[1:] for batch in batches}) == 1:
-                return torch.cat(batches)
-            paddable = isinstance(name, str) or (self.has_lengths() and not first.is_floating_point())
-            if paddable and len({batch.ndim for batch in batches}) == 1:
-                return _padded(batches, {"input_ids": self._pad_id, "labels": IGNORE, 1: IGNORE}.get(name, 0))
-        raise ValueError(f"one is {outline(first)}, and the other {outline(batches[-1])}")
+
+def join_batches(batches: list[Any], pad_id: int, has_tokens: bool = True, name: str | int = "") -> Any:
+    """Return the batches as one. `name` is their key, or their position in (input, target)."""
+    first, join = batches[0], functools.partial(join_batches, pad_id=pad_id, has_tokens=has_tokens)
+    if all(isinstance(batch, Mapping) for batch in batches):
+        keys = dict.fromkeys(key for batch in batches for key in batch)
+        return {key: join(_under(key, batches), name=key) for key in keys}
+    if all(isinstance(batch, list) and len(batch) == len(first) for batch in batches):
+        return [join(list(parts), name=at) for at, parts in enumerate(zip(*batches, strict=True))]
+    if all(isinstance(batch, Tensor) for batch in batches):
+        if len({batch.shape[1:] for batch in batches}) == 1:
+            return torch.cat(batches)
+        paddable = isinstance(name, str) or (has_tokens and not first.is_floating_point())
+        if paddable and len({batch.ndim for batch in batches}) == 1:
+            return _padded(batches, {"input_ids": pad_id, "labels": IGNORE, 1: IGNORE}.get(name, 0))
+    raise ValueError(f"one is {outline(first)}, and the other {outline(batches[-1])}")
 
 
 def _under(key: str, batches: list[Mapping[str, Any]]) -> list[Any]:
@@ -104,7 +111,7 @@ def _under(key: str, batches: list[Mapping[str, Any]]) -> list[Any]:
             values.append(torch.zeros_like(batch["input_ids"]))
         elif isinstance(example, Mapping) and isinstance(column := next(iter(batch.values())), Mapping):
             values.append({name: rows[:, :0] for name, rows in column.items()})  # such as no negative
-        elif not key.startswith(PICTURE_KEYS):
+        elif "pixel_values" in batch or not all("pixel_values" in each for each in batches if key in each):
             raise ValueError(f"only one of them has {key}")
     return values
 

@@ -101,6 +101,7 @@ class SourceOpener:
             self._foresee_labels([each for each in found.values() if isinstance(each, RecordSet)])
         # The first records say what the model is trained on, and one that has seen conversations can chat.
         chats = [own for own in keys if len(keys) > 1 and _kind_of(found[own]) == "messages"]
+        chats.sort(key=lambda own: not found[own].has_pictures)
         opened = {own: self._open_one(found[own], function, own) for own in dict.fromkeys([*chats, *keys])}
         sources = self.entries[key] = [opened[own] for own in keys]
         if len(sources) == 1:

@@ -141,6 +141,12 @@ class Pretrained:
     def is_encoder_decoder(self) -> bool:
         return getattr(self.config, "is_encoder_decoder", False)
 
+    @cached_property
+    def takes_pictures(self) -> bool:
+        """Whether it is a causal language model with a vision tower."""
+        has_tower = getattr(self.config, "vision_config", None) is not None and not self.is_encoder_decoder
+        return has_tower and self.loads_as("AutoModelForImageTextToText")
+
     def auto_class(self, wanted: str) -> str:
         """Return the auto class that loads the whole model with the head of `wanted`.
 

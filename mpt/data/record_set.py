@@ -18,6 +18,7 @@ from mpt.data.records.fields import folded
 from mpt.data.records.kinds import BadRecord, Kind
 from mpt.data.records.labels import label_warnings
 from mpt.data.records.layouts import TEXTS
+from mpt.data.records.pictures import has_pictures
 from mpt.data.records.shapes import Shape
 from mpt.data.records.survey import INPUT_NAMES, Survey
 from mpt.errors import InputError
@@ -99,7 +100,15 @@ class RecordSet:
         with errors_at(first.place):
             if self.answers and list(first.fields) == ["image"]:
                 raise BadRecord(LOOSE_IMAGE)
-            shape = Shape.of(first.fields, self.source, self.reading, answers=self.answers, kinds=self.kinds)
+            pictures = self.pretrained is not None and self.pretrained.takes_pictures
+            shape = Shape.of(
+                first.fields,
+                self.source,
+                self.reading,
+                answers=self.answers,
+                kinds=self.kinds,
+                pictures=pictures,
+            )
         if self.source.label_separator and "label" not in shape.layout.checks and self.answers:
             raise InputError(f"{self.key}.label_separator does nothing: the records have no label.")
         if shape.layout.plain and not (self.pretrained and self.pretrained.tokenizer.chat_template):
@@ -109,6 +118,11 @@ class RecordSet:
     @property
     def kind(self) -> Kind:
         return self.shape.kind
+
+    @property
+    def has_pictures(self) -> bool:
+        """Whether these are conversations for a model that takes pictures, and any of them has one."""
+        return self.shape.pictures and self.survey(self.kind).with_pictures > 0
 
     @property
     def pack(self) -> bool:
@@ -148,6 +162,7 @@ class RecordSet:
             except BadRecord as fault:
                 raise InputError(f"{record.place}: {fault}.") from None
             survey.add(record.fields, columns, fields.get("label", fields.get("tags")), record.place)
+            survey.with_pictures += shape.pictures and has_pictures(fields["messages"])
             yield fields, record
         survey.remarks = list(self.reader.remarks.values())
         cache.remember("surveys", self._survey_key(kind), survey.to_json())

@@ -28,6 +28,7 @@ class Source(ABC):
     size: int | None = None  # None for a stream, whose indices are positions
     lengths: np.ndarray | None = None  # tokens in each sample, where they vary
     tokens_per_sample: int | None = None  # where they don't
+    picture_pixels: np.ndarray | None = None  # in each sample, where text comes with pictures
     class_indices: np.ndarray | None = None  # of each sample, where a fetch to learn them would be costly
     in_memory: bool = False  # a fetch costs less than handing its batch from one process to another
 
@@ -119,6 +120,7 @@ class Subset(Source):
         self.indices = indices
         self.size = len(indices)
         self.lengths = None if whole.lengths is None else whole.lengths[indices]
+        self.picture_pixels = None if whole.picture_pixels is None else whole.picture_pixels[indices]
         self.class_indices = None if whole.class_indices is None else whole.class_indices[indices]
         self.tokens_per_sample = whole.tokens_per_sample
         self.in_memory = whole.in_memory

@@ -12,7 +12,7 @@ from mpt.fastpath.path import Optimization
 from mpt.memory.activations import Loss, PassTracer
 from mpt.memory.data_flow import Behaviour
 from mpt.memory.model_size import measure_size
-from mpt.memory.obstacles import find_obstacles
+from mpt.memory.obstacles import SKIPPED_BLOCKS, find_obstacles
 from mpt.memory.planner.decision import Decision, decide
 from mpt.memory.planner.inputs import Compute, Obstacle, PassCost, PlannedDevice, TokenLengths, Workload
 from mpt.memory.planner.workload import workload_of
@@ -85,7 +85,11 @@ class PlanningJob:
             batch_size=self.task.batch_size,
             min_pass=smallest_pass(config, model),
             lengths=self.lengths,
-            obstacles=(*self.obstacles, *find_obstacles(config, model, whole_batch, seen, is_traced)),
+            obstacles=(
+                *self.obstacles,
+                *[SKIPPED_BLOCKS] * self.task.skips_blocks,
+                *find_obstacles(config, model, whole_batch, seen, is_traced),
+            ),
             traced=traced,
         )
         samples_interact = bool(config.step or config.loss) or has_batch_norm(model)

@@ -13,6 +13,11 @@ STAGES: tuple[Mode, ...] = (("pipeline", "none"),)
 STREAMING: tuple[Mode, ...] = (("none", "frozen"),)
 OWNED: tuple[Mode, ...] = (("optimizer", "none"), ("optimizer", "optimizer"))
 GATHERED: tuple[Mode, ...] = (("full", "none"), ("full", "weights"))
+SKIPPED_BLOCKS = Obstacle(
+    "records without pictures leave the vision tower's blocks out",
+    GATHERED + STAGES,
+    refused=GATHERED + STAGES,
+)
 
 
 def find_obstacles(

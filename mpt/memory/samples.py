@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from mpt.config import Config
 from mpt.data.batches import leaves
+from mpt.data.images.processor import is_per_token
 from mpt.data.source import Source
 from mpt.memory.planner.inputs import TokenLengths
 
@@ -16,14 +17,27 @@ MOST_BYTES = 2**23  # no batch is fetched after one this large; a pass is linear
 
 
 def longest_batches(source: Source, least: int, batch_size: int) -> dict[int, Any]:
-    """Return batches of the longest sample where lengths are known, and else of the first samples."""
+    """Return batches of the longest sample where lengths are known, and else of the first samples.
+
+    Where samples have pictures, it is the one with the most pixels, padded to the longest.
+    """
 
     def fetch(count: int) -> Any:
+        if source.lengths is not None and source.picture_pixels is not None:
+            return _lengthened(
+                source.fetch(np.full(count, source.picture_pixels.argmax()), 0), source.lengths.max()
+            )
         if source.lengths is not None:
             return source.fetch(np.full(count, source.lengths.argmax()), 0)
         return source.fetch(np.arange(count) % (source.size or count), 0)
 
     return batches_of(fetch, least, batch_size)
+
+
+def _lengthened(batch: dict[str, Tensor], length: int) -> dict[str, Tensor]:
+    """Return the batch with each row's last token repeated up to that length."""
+    columns = np.arange(length).clip(max=batch["input_ids"].shape[1] - 1)
+    return {name: value[:, columns] if is_per_token(name) else value for name, value in batch.items()}
 
 
 def batches_of(fetch: Callable[[int], Any], least: int, batch_size: int) -> dict[int, Any]:
@@ -39,6 +53,10 @@ def batches_of(fetch: Callable[[int], Any], least: int, batch_size: int) -> dict
 
 def token_lengths(config: Config, source: Source) -> TokenLengths | None:
     """Return the lengths, if passes are cut by tokens and every sample's are known without loading it."""
+    if (
+        source.picture_pixels is not None
+    ):  # a pass of few tokens may hold many pictures, so it is planned in samples
+        return None
     if source.lengths is not None:
         return lengths_of(config, int(source.lengths.max()), float(source.lengths.mean()))
     window = source.tokens_per_sample

@@ -137,7 +137,9 @@ class AllocationCounter(EagerMode):
         return _map(_like, self._layouts[key])
 
     def _run_if_small(self, func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-        if not _NEEDS_DATA.intersection(func.tags):
+        # A cast of the batch's own pixels keeps its values, since a model looks there for padding.
+        is_cast = func is _aten._to_copy.default and args[0].ndim == 5
+        if not _NEEDS_DATA.intersection(func.tags) and not is_cast:
             shapes = self._run_on_shapes(func, args, kwargs)
             if isinstance(shapes, Tensor) and shapes.is_floating_point() and shapes.numel() > REAL_ELEMENTS:
                 return shapes

@@ -2,7 +2,7 @@
 
 import inspect
 import itertools
-from collections.abc import Collection
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -22,25 +22,33 @@ SHORTENED = "have a prompt that is too long for the model, which was given only 
 
 
 def generate(
-    model: Any, tokenizer: Any, prompts: list[list[int]], sampling: Sampling, chat: bool = False
+    model: Any,
+    tokenizer: Any,
+    prompts: list[list[int]],
+    sampling: Sampling,
+    chat: bool = False,
+    pictures: Sequence[Mapping[str, torch.Tensor]] = (),
 ) -> list[Prediction]:
     """The text that a Hugging Face model writes after each prompt, as it would for that prompt alone.
 
     With `chat`, it also stops at the plain text that the chat template ends an answer with, if any.
+    `pictures` are each prompt's further inputs. A prompt that has some runs alone.
     """
     if not all(prompts):
         raise BadRecord("the prompt is empty")
     fitted = [_fit(model.config, prompt, sampling.max_new_tokens) for prompt in prompts]
     padded = _can_pad(model)
 
-    def batch_of(row: int) -> tuple[int, int]:
-        return fitted[row][1], 0 if padded else len(fitted[row][0])
+    pictures = pictures or [{}] * len(prompts)
+
+    def batch_of(row: int) -> tuple[int, int, int]:
+        return fitted[row][1], 0 if padded else len(fitted[row][0]), row if pictures[row] else -1
 
     predictions: dict[int, Prediction] = {}
-    for (most, _), group in itertools.groupby(sorted(range(len(prompts)), key=batch_of), batch_of):
+    for (most, *_), group in itertools.groupby(sorted(range(len(prompts)), key=batch_of), batch_of):
         rows = list(group)
         text = AnswerDecoder.of(model, tokenizer, chat, sampling.on_text)
-        written = _generate(model, [fitted[row][0] for row in rows], most, sampling, text)
+        written = _generate(model, [fitted[row][0] for row in rows], most, sampling, text, pictures[rows[0]])
         for row, tokens in zip(rows, written, strict=True):
             answer, stopped = text.decode(tokens)
             shortened = len(fitted[row][0]) < len(prompts[row])
@@ -97,7 +105,12 @@ def _can_pad(model: Any) -> bool:
 
 
 def _generate(
-    model: Any, prompts: list[list[int]], most: int, sampling: Sampling, text: "AnswerDecoder"
+    model: Any,
+    prompts: list[list[int]],
+    most: int,
+    sampling: Sampling,
+    text: "AnswerDecoder",
+    pictures: Mapping[str, torch.Tensor],
 ) -> list[list[int]]:
     side = "right" if model.config.is_encoder_decoder else "left"
     pad_id, device = text.tokenizer.pad_token_id or 0, device_of(model)
@@ -128,6 +141,7 @@ def _generate(
             eos_token_id=text.stops or None,
             return_dict_in_generate=False,
             **settings,
+            **{name: value.to(device) for name, value in pictures.items()},
         )
     return output[:, 1 if model.config.is_encoder_decoder else inputs.shape[1] :].tolist()
 

@@ -67,7 +67,8 @@ def _token_parts(rest: dict[str, Any], prefix: str, task: Task) -> Iterator[Samp
     has_decoder = getattr(task.pretrained.config, "is_encoder_decoder", False)
     counted = None
     # Without labels every token counts, unless a step of the user's decides.
-    if task.head is CAUSAL_LM and (_same_shape(labels, tokens) or (labels is None and not task.config.step)):
+    is_causal = task.head is not None and task.head.peft_type == CAUSAL_LM.peft_type
+    if is_causal and (_same_shape(labels, tokens) or (labels is None and not task.config.step)):
         counted = real.clone() if labels is None else rest.pop(f"{prefix}labels") != IGNORE
         counted[..., 0] = False  # nothing comes before it to predict it from
     elif not has_decoder and _same_shape(labels, tokens) and tokens.equal(rest[f"{prefix}labels"]):

@@ -19,11 +19,13 @@ from mpt.tasks.regression import Regression
 from mpt.tasks.seq2seq import Seq2Seq
 from mpt.tasks.task import Task
 from mpt.tasks.token_classification import TokenClassification
+from mpt.tasks.vision_language import VisionLanguage
 
 # Records go to the first of these that takes their kind, claims them, and suits the model.
 TASKS: dict[str, type[Task]] = {
     task.name: task
     for task in (
+        VisionLanguage,
         CausalLM,
         Seq2Seq,
         MultiLabel,

@@ -70,6 +70,7 @@ class Task(ABC):
         self.notes: list[Note] = []
         self.confusion: Confusion | None = None  # a classifier's, from the last call of `metrics`
         self.fast_path: FastPath | None = None  # set by `prepare`
+        self.skips_blocks = False  # some samples leave some of the model's blocks out
         self.has_own_terms = False  # set by `prepare`: training takes the loss that the model computes
 
     @classmethod
@@ -213,6 +214,10 @@ class Task(ABC):
     def prompts_of(self, batch: Mapping[str, Tensor]) -> list[tuple[list[int], list[int]]]:
         """For a task that `generates`: the tokens of each sample's prompt, and those of its own answer."""
         return []
+
+    def pictures_of(self, batch: Mapping[str, Tensor], length: int) -> dict[str, Tensor]:
+        """Return what the model needs beside a prompt, which is the first tokens of a batch's only sample."""
+        return {}
 
     @property
     def generates(self) -> bool:

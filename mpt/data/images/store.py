@@ -59,7 +59,7 @@ class ImageStore:
     def digest(self) -> str:
         """A mark of every label and a few files' content, which does not depend on where they lie."""
         images = (self._sample(index)[0] for index in spread(len(self), 16))
-        contents = (image if isinstance(image, bytes) else image.read_bytes() for image in images)
+        contents = map(content_of, images)
         return cache.digest(
             [list(self.label_places), zlib.crc32(self.labels.data), *map(zlib.crc32, contents)]
         )
@@ -84,21 +84,28 @@ def store_images(records: RecordSet) -> ImageStore:
                 for fields, place in [] if faults else group:
                     image = fields["image"]
                     writer.extend(np.frombuffer(_sample(image, place), np.uint8))
-                    writer.end_sample(
-                        fields.get("label"), place, image if isinstance(image, bytes) else image.read_bytes()
-                    )
+                    writer.end_sample(fields.get("label"), place, content_of(image))
         bar.finish()
-        if faults:
-            shown = faults[:LISTED_FAULTS]
-            if more := len(faults) - len(shown):
-                shown.append(f"And {more:,} more.")
-            lead = [f"{records.key}: {len(faults):,} images cannot be read."] if len(faults) > 1 else []
-            raise InputError("\n".join([*lead, *shown]))
+        refuse_faults(records.key, faults)
 
     store = ImageStore(cached_tokens(records.files, ["images", records.identity()], 256, write))
     if not len(store):
         raise InputError(f"{records.key}: {records.source.origin} holds no samples.")
     return store
+
+
+def refuse_faults(key: str, faults: list[str]) -> None:
+    """Raise one `InputError` for all the images of a source that cannot be read, if there are any."""
+    if faults:
+        shown = faults[:LISTED_FAULTS]
+        if more := len(faults) - len(shown):
+            shown.append(f"And {more:,} more.")
+        lead = [f"{key}: {len(faults):,} images cannot be read."] if len(faults) > 1 else []
+        raise InputError("\n".join([*lead, *shown]))
+
+
+def content_of(image: Path | bytes) -> bytes:
+    return image if isinstance(image, bytes) else image.read_bytes()
 
 
 def _fault(image: Path | bytes, place: str) -> str | None:

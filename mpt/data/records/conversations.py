@@ -154,7 +154,13 @@ def _content(content: Any, role: str, place: str) -> str:
     if isinstance(content, list) and all(isinstance(part, dict) and "type" in part for part in content):
         for part in content:
             if part["type"] != "text" or not isinstance(part.get("text"), str):
-                raise BadRecord(f'{place} has a part of type "{part["type"]}", but mpt reads only text parts')
+                problem = (
+                    "which only the task vision-language reads. It needs a model that takes pictures, and "
+                    "model.task may have to name it"
+                    if "image" in str(part["type"])
+                    else "but mpt reads only text and pictures"
+                )
+                raise BadRecord(f'{place} has a part of type "{part["type"]}", {problem}')
         return "".join(part["text"] for part in content)
     if role in ("tool", "ipython", "function"):
         return json.dumps(content, ensure_ascii=False)

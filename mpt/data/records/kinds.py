@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, Literal
 
 # The fields that each kind has, whatever the file's layout:
@@ -13,6 +14,7 @@ from typing import Any, Literal
 Kind = Literal["text", "labelled", "completion", "messages", "preference", "pairs", "image", "tagged"]
 Span = tuple[int, int]  # of characters
 Message = dict[str, Any]
+PICTURE = "\ue002mpt picture\ue003"  # holds a picture's place in a turn's text, in private-use characters
 
 
 class BadRecord(Exception):
@@ -29,6 +31,7 @@ class Example:
     counted: list[Span] | None = None  # None: all of it
     label: str | None = None
     remarks: Sequence[str] = ()  # what to report of its record; each goes on from "3 of 10 records ..."
+    pictures: Sequence[Path | bytes] = ()  # that the text shows, in order
 
 
 def require_encodable(text: str) -> None:

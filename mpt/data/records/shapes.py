@@ -12,6 +12,7 @@ from mpt.data.records.fields import as_text_or_messages, folded, split_labels
 from mpt.data.records.kinds import BadRecord, Kind
 from mpt.data.records.labels import label_name
 from mpt.data.records.layouts import COMPLETION, LAYOUTS, PROMPTED_CHAT, TEXTS, Layout, Values
+from mpt.data.records.pictures import as_pictures, with_pictures
 from mpt.runs.units import listed
 
 KNOWN_KEY_SETS = 256  # records with more different sets of keys than this are matched each time
@@ -22,7 +23,8 @@ class Shape:
     """Which fields of a source's records are read, and as what.
 
     Fields in the source's `ignore`, or in `hidden`, count as absent. Without `answers`, a record may
-    lack its label or completion, as the input of a prediction does.
+    lack its label or completion, as the input of a prediction does. With `pictures`, a conversation
+    may have images.
     """
 
     def __init__(
@@ -32,6 +34,7 @@ class Shape:
         reading: Reading,
         answers: bool = True,
         hidden: Collection[str] = (),
+        pictures: bool = False,
     ) -> None:
         self.layout, self.kind = layout, layout.kind
         self._source, self._reading, self._answers = source, reading, answers
@@ -39,6 +42,8 @@ class Shape:
         self._ignore = set(map(folded, [*(source.ignore or ()), *hidden]))
         left_out = layout.further if reading.fields == "basic" else ()
         self._checks = {name: check for name, check in layout.checks.items() if name not in left_out}
+        self.pictures = pictures and layout.kind == "messages" and reading.fields == "all"
+        self._checks |= {"image": as_pictures} if self.pictures else {}
         self._needed = [*layout.inputs, *(layout.answers if answers else ())]
         self._columns: dict[tuple[str, ...], dict[str, str]] = {}
 
@@ -51,6 +56,7 @@ class Shape:
         *,
         answers: bool = True,
         kinds: Sequence[Kind] = (),
+        pictures: bool = False,
     ) -> "Shape":
         """Return the shape of a source's first record. Where several layouts fit, one of `kinds` is taken."""
         mapped = set(source.fields.model_dump(exclude_defaults=True))
@@ -59,19 +65,22 @@ class Shape:
         lists = lists if "input_ids" in first or reading.fields == "basic" else []
         layouts = [layout for layout in LAYOUTS if layout.basic or reading.fields == "all"]
         for layout in sorted(layouts, key=lambda layout: layout.kind not in kinds):
-            shape = cls(layout, source, reading, answers, () if "label" in mapped else lists)
+            shape = cls(layout, source, reading, answers, () if "label" in mapped else lists, pictures)
+            if layout is COMPLETION and pictures:
+                chat = cls(PROMPTED_CHAT, source, reading, answers, shape._ignore, pictures)
+                shape = chat if "image" in chat.columns(first) else shape
             columns = shape.columns(first)
-            if mapped <= set(layout.checks) and set(shape._needed) <= set(columns):
+            if mapped <= {*layout.checks, *shape._checks} and set(shape._needed) <= set(columns):
                 if not shape._fits(first):
                     continue
                 if layout is COMPLETION and _holds_messages(first[columns["prompt"]]):
-                    return shape.with_layout(PROMPTED_CHAT)
+                    return cls(PROMPTED_CHAT, source, reading, answers, shape._ignore, pictures)
                 return shape
         raise BadRecord(_no_layout(list(first), source.fields, mapped))
 
     def with_layout(self, layout: Layout) -> "Shape":
         """Return the shape that reads the same columns by another layout."""
-        shape = Shape(layout, self._source, self._reading, self._answers, self._ignore)
+        shape = Shape(layout, self._source, self._reading, self._answers, self._ignore, self.pictures)
         shape._aliases = self._aliases
         return shape
 
@@ -104,6 +113,8 @@ class Shape:
         for name in ("messages", "prompt", "chosen", "rejected"):
             if isinstance(fields.get(name), list) and self._reading.fields == "all":
                 fields[name] = with_tool_turns(fields[name])
+        if self.pictures:
+            fields["messages"] = with_pictures(fields["messages"], values.get("image", ()), folder)
         if "messages" in fields and self._reading.turns == "marked":
             fields["messages"] = with_weights(fields["messages"])
         return fields
@@ -148,7 +159,8 @@ class Shape:
         ]
         if wanted in keys and not self.layout.only_aliases:
             return wanted
-        aliases = self._aliases.get(name, ("labels",) if name == "label" else ()) if wanted == name else ()
+        plural = (f"{name}s",) if name == "label" or (name == "image" and self.pictures) else ()
+        aliases = self._aliases.get(name, plural) if wanted == name else ()
         for spelling in aliases if self.layout.only_aliases else (folded(wanted), *aliases):
             alike = [key for key in keys if folded(key) == spelling]
             if len(alike) > 1:

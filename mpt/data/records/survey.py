@@ -70,6 +70,7 @@ class Survey:
     """What one pass over all records found. Its size does not grow with their number."""
 
     records: int = 0
+    with_pictures: int = 0  # of them
     used: dict[str, str] = field(default_factory=dict)  # the standard name of each field that was read
     ignored: dict[str, IgnoredField] = field(default_factory=dict)
     labels: dict[str, tuple[int, str]] = field(default_factory=dict)  # each one's count and first place

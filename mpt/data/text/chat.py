@@ -7,7 +7,7 @@ from functools import cached_property
 from typing import Any
 
 from mpt.data.records.conversations import REASONING_FIELDS, ROLES, Conversation
-from mpt.data.records.kinds import BadRecord, Message, Omission, Span
+from mpt.data.records.kinds import PICTURE, BadRecord, Message, Omission, Span
 from mpt.data.text.chat_format import ChatFormat, probe_format, shared_start, takes_arguments_as_text
 from mpt.data.text.chat_marks import MarkedConversation, Part, remove_marks
 
@@ -80,10 +80,25 @@ class ChatTemplate:
 
     def _apply(self, conversation: Conversation, add_generation_prompt: bool) -> str:
         settings = conversation.options | {"tokenize": False, "add_generation_prompt": add_generation_prompt}
+        messages = conversation.messages
+        if self._needs_parts or any(PICTURE in message["content"] for message in messages):
+            messages = list(map(_in_parts, messages))
         try:
-            return self._tokenizer.apply_chat_template(conversation.messages, **settings)
+            return self._tokenizer.apply_chat_template(messages, **settings)
         except Exception as error:
             raise BadRecord(f"the chat template refuses this conversation: {error}") from None
+
+    @cached_property
+    def _needs_parts(self) -> bool:
+        """Whether the template writes a turn's words only from a list of parts, as LLaVA's does."""
+
+        def writes(message: Message) -> bool:
+            with contextlib.suppress(Exception):
+                return "mptwords" in self._tokenizer.apply_chat_template([message], tokenize=False)
+            return False
+
+        turn = {"role": "user", "content": "mptwords"}
+        return not writes(turn) and writes(_in_parts(turn))
 
     @cached_property
     def _arguments_as_text(self) -> bool:
@@ -239,6 +254,15 @@ def _nth(text: str, wanted: str, count: int) -> int:
     for _ in range(count - 1):
         at = max(at, text.find(wanted, at + len(wanted)))
     return at
+
+
+def _in_parts(message: Message) -> Message:
+    """Return a turn with its content as a list of text and image parts. A tool's text stays a string."""
+    texts = message["content"].split(PICTURE)
+    if len(texts) == 1 and message["role"] not in ("system", "user", "assistant"):
+        return message
+    parts = [part for text in texts for part in ({"type": "image"}, {"type": "text", "text": text})][1:]
+    return message | {"content": [part for part in parts if part.get("text") != ""] or parts}
 
 
 def _with_text_arguments(message: Message) -> Message:

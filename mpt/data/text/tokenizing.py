@@ -28,6 +28,7 @@ TALLY_WORDING = {
     "same-answers": "left out, as the chosen and the rejected answer are the same",
     "unwritable": "kept, though the tokenizer has no token for some of the completion's characters",
     "truncated": "cut to {limit} tokens",
+    "pictures-cut": "left out, since their pictures end after the first {limit} tokens",
     "cut-away": "left out, since nothing to learn lies within the first {limit} tokens",
 }
 
@@ -61,6 +62,17 @@ class RecordEncoding(ABC):
         return self.encoder.encode(examples, special=self.kind != "messages")
 
 
+def within_limit(encoded: Encoded, limit: int | None) -> Sample:
+    """Return a causal language model's sample, cut to `limit` tokens, or none if it has nothing to learn."""
+    truncated = limit is not None and len(encoded.tokens) > limit
+    tokens, counted = encoded.tokens[:limit], None if encoded.counted is None else encoded.counted[:limit]
+    if len(tokens) < 2:  # a sample's first token cannot be predicted
+        return Sample([], "empty")
+    if counted is not None and not counted[1:].any():
+        return Sample([], "cut-away" if truncated else "unanswered")
+    return Sample([Encoded(tokens, counted)], "truncated" if truncated else None)
+
+
 def tokenize(records: RecordSet, encoding: RecordEncoding) -> Tokens:
     files, reader, encoder = records.files, records.reader, encoding.encoder
 
@@ -71,7 +83,7 @@ def tokenize(records: RecordSet, encoding: RecordEncoding) -> Tokens:
             for file in files:
                 _write_document(reader.passages(file, bar.advance), file, encoder, writer)
         else:
-            for group in _groups(records, encoding, writer, bar.advance):
+            for group in grouped_examples(records, encoding, writer, bar.advance):
                 _write_group(group, encoding, writer)
         bar.finish()
 
@@ -98,7 +110,10 @@ def _write_document(texts: Iterator[str], file: Path, encoder: Encoder, writer: 
 Group = list[tuple[str, list[Example]]]  # each record's place and texts
 
 
-def _groups(records: RecordSet, how: RecordEncoding, writer: TokenWriter, on_read: OnRead) -> Iterator[Group]:
+def grouped_examples(
+    records: RecordSet, how: RecordEncoding, writer: TokenWriter, on_read: OnRead
+) -> Iterator[Group]:
+    """Yield the records' texts, a bounded number at a time. `writer` is told of those that are left out."""
     group: Group = []
     characters = 0
     for fields, record in records.read(how.kind, on_read):
@@ -124,6 +139,7 @@ def _groups(records: RecordSet, how: RecordEncoding, writer: TokenWriter, on_rea
             continue
         group.append((record.place, examples))
         characters += sum(len(example.text) for example in examples)
+        characters += sum(len(each) // 64 for each in examples[0].pictures if isinstance(each, bytes))
         if characters >= GROUP_CHARACTERS or len(group) >= GROUP_RECORDS:
             yield group
             group, characters = [], 0
@@ -155,7 +171,7 @@ def tally_notes(summary: Summary, records: RecordSet, limit: int, sequences: int
             code=f"records-{what}",
             message=f"{key}: {tally.count:,} of {total:,} records were "
             f"{TALLY_WORDING[what].format(limit=limit)}. The first is {tally.first}."
-            + (" A larger data.max_length keeps more." if what in ("truncated", "cut-away") else ""),
+            + (" A larger data.max_length keeps more." if "{limit}" in TALLY_WORDING[what] else ""),
         )
         for what, tally in summary.tallies.items()
     ]
