@@ -4,6 +4,7 @@
 
 seq2seq               t5-small translates the messages of git and coreutils into German
 image-classification  microsoft/resnet-50 on Fashion-MNIST, saved as a folder of PNG files for each class
+vision-language       SmolVLM-256M-Instruct names the same clothes, each as one tile of 128 pixels
 dpo                   SmolLM2-135M-Instruct, asked for German, learns to prefer it to the French translation
 embedding             all-MiniLM-L6-v2 finds the German translation of an English message
 hard-negatives        the same, and each message has the three others that share most words as its negatives
@@ -49,6 +50,14 @@ JOBS = {
         optimizer: {lr: 1e-3}
         schedule: {name: cosine}
         train: {epochs: 1, batch_size: 32}""",
+    "vision-language": """
+        model: {hf: HuggingFaceTB/SmolVLM-256M-Instruct, lora: {rank: 8, targets: all-linear}}
+        data: {train: train.jsonl, val: val.jsonl, processor_args:
+        {do_image_splitting: false, size: {longest_edge: 128}, max_image_size: {longest_edge: 128},
+        image_seq_len: 4}}
+        optimizer: {lr: 1e-3}
+        schedule: {name: linear, warmup: 10%}
+        train: {epochs: 1, batch_size: 8, max_grad_norm: 1}""",
     "dpo": """
         model: {hf: HuggingFaceTB/SmolLM2-135M-Instruct, lora: {rank: 8}}
         data: {train: train.jsonl, val: val.jsonl}
@@ -75,6 +84,7 @@ LANGUAGES = ("English", "German", "French")
 SIZES = {
     "seq2seq": (960, 200),
     "image-classification": (2400, 500),
+    "vision-language": (240, 80),
     "dpo": (80, 40),
     "embedding": (1600, 300),
     "hard-negatives": (320, 150),
@@ -145,11 +155,23 @@ def write_images(folder: Path, part: str, count: int) -> None:
         Image.fromarray(pixels).save(folder / CLOTHES[labels[index]] / f"{index}.png")
 
 
+def write_questions(folder: Path, name: str) -> None:
+    """Write a record for each image of a split, whose answer is the image's class."""
+    with (folder / f"{name}.jsonl").open("w") as file:
+        for path in sorted((folder / name).glob("*/*.png")):
+            image = str(path.relative_to(folder))
+            print(
+                json.dumps({"image": image, "query": "What is it?", "response": path.parent.name}), file=file
+            )
+
+
 def write_data(task: str, folder: Path) -> tuple[int, int]:
     train, val = SIZES[task]
-    if task == "image-classification":
+    if task in ("image-classification", "vision-language"):
         write_images(folder / "train", "train", train)
         write_images(folder / "val", "t10k", val)
+        for name in ("train", "val") if task == "vision-language" else ():
+            write_questions(folder, name)
         return train, val
     rows, draw = translations()[: val + train], random.Random(0)
     for name, split in ("val", rows[:val]), ("train", rows[val:]):
@@ -173,6 +195,12 @@ def learns(task: str, folder: Path, workers: int) -> bool:
     print(f"{task}: {train} samples, {val} held out")
     for name in filter(after.__contains__, before):
         print(f"  {name:<22}{before[name]:8.3f} to {after[name]:.3f}")
+    if task == "vision-language":  # val_accuracy is by token, and most of an answer's tokens are easy
+        subprocess.run([mpt, "predict", "run", "val.jsonl", "--out", "answers.jsonl"], cwd=folder, check=True)
+        rows = list(map(json.loads, (folder / "answers.jsonl").read_text().splitlines()))
+        print(
+            f"  right answers {np.mean([row['prediction'].strip() == row['response'] for row in rows]):.3f}"
+        )
     return after["val_loss"] < before["val_loss"]
 
 

@@ -5,6 +5,7 @@ import io
 import re
 import sys
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Annotated
 
 import typer
@@ -22,6 +23,16 @@ def chat(
         str | None,
         typer.Option(metavar="TEXT", help="A system prompt for the conversation.", show_default=False),
     ] = None,
+    image: Annotated[
+        list[Path] | None,
+        typer.Option(
+            metavar="FILE",
+            exists=True,
+            dir_okay=False,
+            show_default=False,
+            help="A picture for the first turn of a vision-language model. Repeat it for several.",
+        ),
+    ] = None,
     checkpoint: options.Checkpoint = None,
     ema: options.Ema = False,
     max_new_tokens: options.MaxNewTokens = 256,
@@ -34,9 +45,11 @@ def chat(
 
     With piped input, each line is one user message.
     """
+    from mpt.errors import InputError
     from mpt.inference.request import ModelRequest, say
 
     options.refuse_idle_top_p(temperature, top_p)
+    here = Path.cwd()
     request = ModelRequest.of_run(run, overrides or [], checkpoint, ema)
 
     from mpt.inference.chat import ChatSession
@@ -46,6 +59,8 @@ def chat(
     with contextlib.redirect_stdout(sys.stderr):
         loaded = load_model(request, request.workers(precision))
     session = ChatSession(loaded, Sampling(max_new_tokens, temperature, top_p, _show), system, seed)
+    for picture in image or ():
+        session.attach(here / picture)
     if not session.has_history:
         say("This model was not trained on conversations, so it takes each line as a prompt of its own.")
     typing = sys.stdin.isatty()
@@ -53,9 +68,18 @@ def chat(
         sys.stdin.reconfigure(encoding=None if typing else "utf-8-sig", errors="replace")
     if typing:
         say("/clear forgets the conversation. Ctrl-C stops an answer, and Ctrl-D or /exit leaves.")
+    if typing and session.takes_pictures:
+        say("/image FILE adds a picture to your next turn.")
     for line in _typed_lines() if typing else (line.rstrip("\r\n") for line in sys.stdin):
         if typing and line.strip() == "/clear":
             session.reset()
+        elif session.takes_pictures and line.startswith("/image "):
+            try:
+                session.attach(here / Path(line.removeprefix("/image ").strip(" '\"")).expanduser())
+            except InputError as error:
+                if not typing:
+                    raise
+                say(f"({error})")
         elif line.strip():
             try:
                 remark = session.reply(line)

@@ -25,6 +25,7 @@ class Template(enum.StrEnum):
     TOKEN_CLASSIFICATION = "token-classification"
     SEQ2SEQ = "seq2seq"
     IMAGE_CLASSIFICATION = "image-classification"
+    VISION_LANGUAGE = "vision-language"
     DPO = "dpo"
     EMBEDDING = "embedding"
 
@@ -41,8 +42,9 @@ def init(
             help="The kind of project. To fine-tune a pretrained Hugging Face model: causal-lm (chats), "
             "language-model (the same task, on prompts and completions), classification (text), "
             "text-pairs (a reranker), regression, multi-label, token-classification, seq2seq, "
-            "image-classification, dpo (preferences), embedding. To train a PyTorch model from scratch, in "
-            "files that you edit: own-model (an MLP), image-classifier (a CNN).",
+            "image-classification, vision-language (chats with pictures), dpo (preferences), embedding. "
+            "To train a PyTorch model from scratch, in files "
+            "that you edit: own-model (an MLP), image-classifier (a CNN).",
         ),
     ] = Template.OWN_MODEL,
 ) -> None:

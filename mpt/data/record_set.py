@@ -226,8 +226,10 @@ class RecordSet:
         self, record: dict[str, Any], columns: dict[str, str], read: dict[str, Any]
     ) -> None:
         """Raise if a field that the model is meant to see is neither read nor repeated in one that is."""
+        sees = self.pretrained is not None and self.reading.fields == "all" and self.pretrained.takes_pictures
         for key, value in record.items():
-            if key in columns.values() or not INPUT_NAMES.fullmatch(folded(key)):
+            is_input = INPUT_NAMES.fullmatch(folded(key)) or (sees and folded(key) == "image")
+            if key in columns.values() or not is_input:
                 continue
             if folded(key) in map(folded, self.source.ignore or ()):
                 continue

@@ -1,5 +1,8 @@
 """`mpt chat`: a conversation with a trained language model."""
 
+from pathlib import Path
+
+from mpt.data.images.decoding import open_image
 from mpt.data.records.kinds import BadRecord, Message
 from mpt.data.records.layouts import PLAIN_ALPACA
 from mpt.devices.errors import OutOfMemory
@@ -8,6 +11,7 @@ from mpt.errors import InputError
 from mpt.inference.loading import LoadedModel
 from mpt.tasks.generation import SHORTENED, UNFINISHED
 from mpt.tasks.prediction import REMARK, Sampling
+from mpt.tasks.vision_language import VisionLanguage
 
 _WORDING = {
     UNFINISHED: "The answer was cut short. --max-new-tokens sets how long one may be.",
@@ -28,6 +32,7 @@ class ChatSession:
             raise InputError("--system needs a model that was trained on conversations.")
         self._opening: list[Message] = [] if system is None else [{"role": "system", "content": system}]
         self._turns: list[Message] = []
+        self._pictures: list[Path] = []  # for the next turn
         seed_generators(loaded.device, seed)
 
     @property
@@ -36,12 +41,27 @@ class ChatSession:
         templated = getattr(self._loaded.trained.tokenizer, "chat_template", None) is not None
         return templated and self._task.trained_on not in ("completion", "instructions")
 
+    @property
+    def takes_pictures(self) -> bool:
+        return isinstance(self._task, VisionLanguage)
+
     def reset(self) -> None:
-        self._turns = []
+        self._turns, self._pictures = [], []
+
+    def attach(self, picture: Path) -> None:
+        """Show the model this picture at the start of the next turn."""
+        if not self.takes_pictures:
+            raise InputError(f"--image needs the task vision-language, and this run's is {self._task.name}.")
+        if not picture.is_file():
+            raise InputError(f"{picture}: there is no such image.")
+        open_image(picture, str(picture), draft=True)
+        self._pictures.append(picture)
 
     def reply(self, line: str) -> str | None:
         """Answer `line`, through the sampling's `on_text`. Says so if the prompt or the answer was cut."""
-        turns = [*self._turns, {"role": "user", "content": line}]
+        shown = [{"type": "image", "image": picture} for picture in self._pictures]
+        content = [*shown, {"type": "text", "text": line}] if shown else line
+        turns = [*self._turns, {"role": "user", "content": content}]
         record = {"messages": self._opening + turns} if self.has_history else self._alone(line)
         try:
             with self._loaded.running():
@@ -54,6 +74,7 @@ class ChatSession:
             self.reset()
             return "The conversation no longer fits in memory, so it is forgotten. Ask again."
         self._turns = [*turns, {"role": "assistant", "content": prediction["prediction"]}]
+        self._pictures = []
         return _WORDING.get(prediction.get(REMARK, ""))
 
     def _alone(self, line: str) -> dict[str, str]:

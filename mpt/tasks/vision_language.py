@@ -19,7 +19,7 @@ from mpt.data.source import Source
 from mpt.data.text.tokenizing import tally_notes
 from mpt.fastpath.check import FALLBACKS
 from mpt.fastpath.path import Optimization
-from mpt.models.spec import BuiltModel, Head
+from mpt.models.spec import BuiltModel, Head, ModelSpec
 from mpt.models.stop_tokens import new_stop_token_notes
 from mpt.runs.events import Note
 from mpt.tasks.causal_lm import CausalLM
@@ -31,9 +31,23 @@ DEFAULT_LENGTH = 8192  # a processor may make thousands of tokens of one picture
 
 class VisionLanguage(CausalLM):
     name = "vision-language"
+    pipeline_tag = "image-text-to-text"
     takes = "records of messages, with image parts or with images"
     head = Head("AutoModelForImageTextToText", "CAUSAL_LM")
     own_keys = ("data.processor_args",)
+
+    @classmethod
+    def snippet(cls, spec: ModelSpec, load: str) -> str:
+        return load + (
+            "processor = transformers.AutoProcessor.from_pretrained(path)\n"
+            'parts = [{"type": "image", "path": "image.png"}, {"type": "text", "text": "What is this?"}]\n'
+            "inputs = processor.apply_chat_template(\n"
+            '    [{"role": "user", "content": parts}],\n'
+            '    add_generation_prompt=True, tokenize=True, return_dict=True, return_tensors="pt",\n'
+            ")\n"
+            "tokens = model.generate(**inputs, max_new_tokens=64)[0, inputs.input_ids.shape[1] :]\n"
+            "print(processor.decode(tokens, skip_special_tokens=True))\n"
+        )
 
     @classmethod
     def refusal(cls, pretrained: Pretrained | None) -> str | None:
