@@ -24,7 +24,18 @@ TaskName = Literal[
     "dpo",
     "embedding",
 ]
-HF_ONLY = ("dpo", "quantize", "task", "revision", "trust_remote_code")
+HF_ONLY = ("dpo", "quantize", "task", "revision", "trust_remote_code", "new_tokens")
+_OWN_KEYS = {  # for arguments of peft's LoraConfig
+    "r": "model.lora.rank",
+    "lora_alpha": "model.lora.alpha",
+    "lora_dropout": "model.lora.dropout",
+    "target_modules": "model.lora.targets",
+    "modules_to_save": "model.lora.modules_to_save",
+    "trainable_token_indices": "model.new_tokens",
+    "task_type": "model.task",
+    "revision": "model.revision",
+    "base_model_name_or_path": "model.hf",
+}
 
 
 def name_or_target(given: Any) -> Any:
@@ -51,6 +62,16 @@ class Lora(Section):
     modules_to_save: Globs = Field(
         default_factory=list, description="Modules that train in full beside the adapter, such as a new head."
     )
+    train_stop_token: bool = Field(
+        True, description="Also train the rows of a chat's stop token at which the base does not stop."
+    )
+    args: Arguments = Field(
+        default_factory=dict, description="Further arguments for peft's `LoraConfig`, such as `use_rslora`."
+    )
+
+    def _conflicts(self) -> Iterator[Conflict]:
+        for name in (each for each in self.args if each in _OWN_KEYS):
+            yield "args", f"cannot hold {name}; set {_OWN_KEYS[name]}"
 
 
 class Dpo(Section):
@@ -77,6 +98,13 @@ class ModelConfig(Section):
         None,
         description="With `lora`: store the frozen weights in 4 or 8 bits (QLoRA), through bitsandbytes.",
     )
+    quantize_experts: bool | None = Field(
+        None, description="Whether `quantize` takes a mixture's experts. Yes, or as the start has them."
+    )
+    new_tokens: list[Text] = Field(
+        default_factory=list,
+        description="With `hf`: special tokens to add. Under LoRA their rows train, and no others.",
+    )
     task: Annotated[TaskName, Folded] = Field("auto", description="With `hf`: what to train the model for.")
     dpo: Dpo | None = Field(None, description="With `hf` and records of preferences: the settings of DPO.")
     revision: Text | None = Field(None, description="With `hf`: a branch, tag or commit on the hub.")
@@ -98,6 +126,10 @@ class ModelConfig(Section):
             yield "quantize", "cannot be given with model.args.quantization_config; keep one"
         if self.lora is not None and self.name is not None:
             yield "lora", "does nothing for a built-in model, which has no pretrained weights to adapt"
+        if self.quantize_experts and not (self.quantize or self.init_from or self.lora):
+            yield "quantize_experts", "does nothing without model.quantize"
+        if any(not token.strip() for token in self.new_tokens):
+            yield "new_tokens", "cannot hold a token that is only white space"
         for key in HF_ONLY:
-            if self.hf is None and getattr(self, key) != ModelConfig.model_fields[key].default:
+            if self.hf is None and getattr(self, key) not in ([], ModelConfig.model_fields[key].default):
                 yield key, "does nothing without model.hf"

@@ -6,7 +6,7 @@ import inspect
 import json
 import os
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
@@ -46,6 +46,8 @@ class Pretrained:
     hub: Mapping[str, Any] = field(default_factory=dict, repr=False, compare=False)  # HUB_ARGS
     folder: Path | None = None  # a run's copy of all but the weights, which is read in their place
     adapter: "Pretrained | None" = None  # the peft adapter that model.hf names. This model is its base
+    # The tokens that its tokenizer lacked, and for each whether it is new to model.init_from too.
+    added: dict[str, bool] = field(default_factory=dict, compare=False)
 
     @classmethod
     def find(
@@ -114,6 +116,13 @@ class Pretrained:
             # A multimodal model may keep its template with its processor.
             tokenizer.chat_template = (source.read_json("chat_template.json") or {}).get("chat_template")
         return tokenizer
+
+    def add_tokens(self, tokens: Sequence[str]) -> None:
+        """Make these special tokens of the tokenizer. One that it already has keeps its id."""
+        if tokens:
+            known = self.tokenizer.get_vocab()
+            self.added.update({token: True for token in tokens if token not in known})
+            self.tokenizer.add_special_tokens({"extra_special_tokens": list(tokens)}, False)
 
     @cached_property
     def pad_id(self) -> int:
@@ -215,7 +224,7 @@ class Pretrained:
 
 
 def find_pretrained(config: Config, revision: str | None = None) -> Pretrained | None:
-    """Find what `model.hf` names, with the run's chat template in its tokenizer.
+    """Find what `model.hf` names, with the run's chat template and new tokens in its tokenizer.
 
     `revision` is the commit of the base that a resumed run began with.
     """
@@ -231,12 +240,15 @@ def find_pretrained(config: Config, revision: str | None = None) -> Pretrained |
         pretrained = _base_of(pretrained)
     if revision and pretrained.revision:
         pretrained = dataclasses.replace(pretrained, revision=revision)
+    start = earlier.pretrained if earlier else model.init_from
+    start = start.parent if start and start.is_file() else start
+    if start and (start / "tokenizer_config.json").is_file():
+        _take_added_tokens(pretrained, Pretrained(str(start), None, model.trust_remote_code))
+    pretrained.add_tokens(model.new_tokens)
     if (template := chat_template(config)) is not None:
         pretrained.tokenizer.chat_template = template
-    elif model.init_from:
-        start = earlier.pretrained if earlier else model.init_from
-        if (file := (start.parent if start.is_file() else start) / "chat_template.jinja").is_file():
-            pretrained.tokenizer.chat_template = file.read_text("utf-8")
+    elif start and (file := start / "chat_template.jinja").is_file():
+        pretrained.tokenizer.chat_template = file.read_text("utf-8")
     return pretrained
 
 
@@ -257,6 +269,29 @@ def read_origin(run: RunFolder) -> dict[str, Any]:
     """Read where a run's model came from. A run without `pretrained/` has no origin."""
     file = run.pretrained / ORIGIN
     return json.loads(file.read_bytes()) if file.is_file() else {}
+
+
+def _take_added_tokens(pretrained: Pretrained, start: Pretrained) -> None:
+    """Give the tokenizer the tokens that the weights to start from were trained with, at the same ids."""
+    from transformers import AutoTokenizer
+
+    with start.loading("tokenizer"), quietly():
+        theirs = AutoTokenizer.from_pretrained(start.files, **start.options).added_tokens_decoder
+    tokenizer = pretrained.tokenizer
+    known, own = tokenizer.get_vocab(), tokenizer.get_added_vocab()
+    for index, token in sorted(theirs.items()):
+        if token.content in own:
+            continue
+        if token.special:
+            tokenizer.add_special_tokens({"extra_special_tokens": [token]}, False)
+        else:
+            tokenizer.add_tokens([token])
+        pretrained.added.update({} if token.content in known else {token.content: False})
+        if (found := tokenizer.convert_tokens_to_ids(token.content)) != index:
+            raise InputError(
+                f"model.init_from: {start.name} has the token {token.content} at {index}, and with "
+                f"{pretrained.name} it is at {found}. Name the base that it was trained on in model.hf."
+            )
 
 
 def _base_of(adapter: Pretrained) -> Pretrained:

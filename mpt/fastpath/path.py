@@ -18,7 +18,7 @@ from mpt.devices.attention import let_flash_take_fp32
 from mpt.errors import InputError
 from mpt.fastpath import layers
 from mpt.fastpath.attention import can_go_per_sample, laid_out, set_per_sample_attention
-from mpt.fastpath.head import chunked_cross_entropy
+from mpt.fastpath.head import TrainedRows, chunked_cross_entropy
 from mpt.fastpath.linear import is_plain_linear
 from mpt.fastpath.norms import norm_forwards
 from mpt.fastpath.rotary import rotary_forwards
@@ -131,7 +131,7 @@ class FastPath:
         on_gpu = any(weight.is_cuda for weight in self.model.parameters())
         applies = {
             Optimization.COUNTED_HEAD: self._head is not None,
-            Optimization.CHUNKED_HEAD: self._head is not None and is_plain_linear(self._head),
+            Optimization.CHUNKED_HEAD: self._head is not None and is_plain_linear(_head_parts(self._head)[0]),
             Optimization.TRIMMED: not every_token,
             Optimization.JOINED: joins,
             Optimization.SHARED_PREFIXES: joins and not every_token and can_go_per_sample(self.model.config),
@@ -252,12 +252,21 @@ def _counted_head(forward: Callable[[Tensor], Tensor], hidden: Tensor) -> Tensor
     return forward(hidden if running is None else hidden.flatten(0, 1)[running.rows.positions][None])
 
 
+def _head_parts(head: Any) -> tuple[Any, TrainedRows | None]:
+    """Return the head's own layer, and the rows of new tokens that peft trains in place of that layer's."""
+    if (layer := head._modules.get("token_adapter")) is None or not hasattr(layer, "row_ids"):
+        return head, None
+    (words,), (values,) = layer.token_indices.values(), layer.trainable_tokens_delta.values()
+    is_off = layer.disable_adapters or layer.merged
+    return layer.base_layer, None if is_off else TrainedRows(words, layer.row_ids, values)
+
+
 def _chunked_head(head: Any, hidden: Tensor) -> Tensor:
     """Returns each counted token's loss in place of its logits."""
     if (running := _pass_with(Optimization.CHUNKED_HEAD)) is None:
-        return F.linear(hidden, head.weight, head.bias)
-    rows = running.rows
+        return type(head).forward(head, hidden)
+    rows, (table, trained) = running.rows, _head_parts(head)
     losses, running.predicted = chunked_cross_entropy(
-        hidden.flatten(0, 1)[rows.positions], head.weight, head.bias, rows.targets, running.predict
+        hidden.flatten(0, 1)[rows.positions], table.weight, table.bias, rows.targets, running.predict, trained
     )
     return losses[None, :, None]

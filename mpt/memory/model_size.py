@@ -10,7 +10,7 @@ from mpt.config import Config
 from mpt.memory.data_flow import Behaviour
 from mpt.memory.planner.inputs import QUANTIZED_BYTES, ModelSize, Weights
 from mpt.models.mapped import is_mapped
-from mpt.models.quantize import linear_layers, marked_layers, quantization_of
+from mpt.models.quantize import marked_layers, matrices, quantizable_layers, quantization_of
 from mpt.precision.modules import fp32_parameters, outermost, repeated_blocks
 
 
@@ -19,7 +19,7 @@ def measure_size(config: Config, model: nn.Module, seen: Behaviour) -> ModelSize
     parameters = dict(model.named_parameters())
     kept = fp32_parameters(model, config.precision.fp32_modules)
     always_fp32 = {each for name, each in parameters.items() if name in kept}
-    layers = linear_layers(model, config.precision.fp32_modules) if config.model.hf else {}
+    layers = quantizable_layers(model, config.precision.fp32_modules) if config.model.hf else {}
     quantizable, quantized = _matrices(layers.values()), _matrices(marked_layers(model).values())
     quantize = quantization_of(model)
 
@@ -58,7 +58,7 @@ def measure_size(config: Config, model: nn.Module, seen: Behaviour) -> ModelSize
 
 def _matrices(layers: Iterable[nn.Module]) -> set[nn.Parameter]:
     """Return a linear layer's weight, or the stacked weights of a mixture's experts, and no bias."""
-    return {each for layer in layers for each in layer.parameters(recurse=False) if each.ndim > 1}
+    return {each for layer in layers for each in matrices(layer).values()}
 
 
 def held_bytes(model: nn.Module) -> int:

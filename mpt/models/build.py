@@ -1,6 +1,6 @@
 """The one loader: from a config, or from what a run keeps of its model, to a module on the CPU.
 
-Every model is made in the same order: the base, any adapter, the weights, and the marks for quantizing.
+Every model is made in one order: the base, new tokens, any adapter, the weights, and marks for quantizing.
 """
 
 import contextlib
@@ -10,7 +10,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from mpt.checkpoint.tensors import read_tensors
-from mpt.config import Config, ModelConfig, Target
+from mpt.config import Config, Lora, ModelConfig, Target
 from mpt.config.globs import select
 from mpt.config.sharding import allowed_modes
 from mpt.config.targets import call_target
@@ -21,11 +21,13 @@ from mpt.devices.attention import let_flash_take_fp32
 from mpt.errors import InputError
 from mpt.models.base_files import BaseFiles
 from mpt.models.builtin import build_builtin
+from mpt.models.experts import stacked_weights
 from mpt.models.hf import Base, drop_outdated_settings, empty_base, load_base, meta_parameters
 from mpt.models.init_from import Start, find_starts, start_from, take_earlier_base
 from mpt.models.lora import add_lora, is_transformers_model, language_modules, restore_lora
 from mpt.models.quantize import mark_layers, with_quantization
 from mpt.models.spec import CAUSAL_LM, BuiltModel, ModelSpec
+from mpt.models.tokens import is_untrained, plan_rows, reaches_tables, reset_token_layers, start_rows
 from mpt.models.weights import fill_weights
 from mpt.runs.folder import RunFolder
 
@@ -52,17 +54,26 @@ def build_from_spec(
     base = _base(config, spec, pretrained, args, as_stored, on_meta)
     built = BuiltModel(base.model, spec, notes=base.notes, adapter_only=bool(settings.lora or adapter))
     changed = False
+    rows = _earlier_rows(base.model, pretrained, under, adapter) if pretrained else {}
+    start_rows(base.model, rows)
     if under and not on_meta:
         built.notes += start_from(base.model, under, spec.class_names, as_stored)[0]
         changed = True
+    tokens, stop_token, new_rows = _own_tokens(base.model, settings, spec, pretrained, rows, adapter)
+    start_rows(base.model, new_rows)
     built.assets, dropped = _assets(base.model, spec, pretrained), []
     if pretrained is not None:
         dropped = drop_outdated_settings(base.model, spec, args)
     if built.adapter_only:
         task_type, revision = spec.head and spec.head.peft_type, pretrained.revision if pretrained else None
         start = adapter.adapter_config if adapter else None
+        loaded = [] if adapter or on_meta else [weight.data for weight in base.model.parameters()]
         with meta_parameters() if on_meta else contextlib.nullcontext():
-            built.module = add_lora(base.model, settings.lora, task_type, base.fresh, revision, start)
+            built.module = add_lora(
+                base.model, settings.lora, task_type, base.fresh, revision, start, tokens, stop_token
+            )
+        kept = {weight.data_ptr() for weight in built.module.parameters()}
+        changed |= any(weight.data_ptr() not in kept for weight in loaded)  # as PiSSA replaces them
         built.assets.append(built.module.active_peft_config)
     elif spec.head == CAUSAL_LM:  # text does not reach a vision tower
         text = {weight for module in language_modules(base.model) for weight in module.parameters()}
@@ -70,8 +81,8 @@ def build_from_spec(
             weight.requires_grad = False
     if adapter and not on_meta:
         for notes, moved in (
-            take_earlier_base(built.module, adapter, pretrained, as_stored),
-            start_from(built.module, adapter, spec.class_names, as_stored),
+            take_earlier_base(built.module, adapter, pretrained, as_stored, list(map(int, new_rows))),
+            start_from(built.module, adapter, spec.class_names, as_stored, list(map(int, new_rows))),
         ):
             built.notes += notes
             changed |= moved
@@ -80,16 +91,20 @@ def build_from_spec(
         built.origin = {"lora": _adapter_summary(built.module)}
     if pretrained is None:
         return built
+    quantize = _quantization(settings, base, adapter, built.adapter_only)
     built.origin = {
         "hf": pretrained.name,
         "revision": pretrained.revision,
         "adapter": pretrained.adapter and {"revision": pretrained.adapter.revision},
         "task": spec.task,
         "lora": built.origin.get("lora"),
-        "quantize": _quantization(settings, base, adapter, built.adapter_only),
+        "quantize": quantize,
+        "quantized_experts": bool(quantize) and _quantizes_experts(settings, base, adapter),
         "unquantized": base.unquantized or (adapter.origin.get("unquantized", []) if adapter else []),
         "quantized_files": base.quantized is not None,
         "base_changed": changed and built.adapter_only,
+        "new_tokens": list(dict.fromkeys([*pretrained.added, *settings.new_tokens])),
+        "token_rows": rows | new_rows,
         "args": meaningful_args(args, base.model),
         "dropped_settings": dropped,
         "adapter_only": built.adapter_only,
@@ -126,6 +141,8 @@ def build_from_run(
     built = BuiltModel(base.model, spec, origin, pinned, adapted)
     if pretrained is not None:
         drop_outdated_settings(base.model, spec, args)
+    if pinned:
+        start_rows(base.model, origin.get("token_rows", {}))
     if adapted:
         with meta_parameters() if pretrained and on_meta else contextlib.nullcontext():
             built.module = restore_lora(base.model, settings.lora, run.adapter_config, origin.get("revision"))
@@ -154,6 +171,7 @@ def rebuild_start(
     for name, weight in built.module.named_parameters():
         if ".lora_B." in name:
             weight.data = weight.new_zeros(weight.shape)
+    reset_token_layers(built.module)
     start_from(built.module, start, spec.class_names, as_stored)
     return built
 
@@ -189,7 +207,8 @@ def _finish(built: BuiltModel, config: Config) -> BuiltModel:
     let_flash_take_fp32(built.module)
     _refuse_unsupported(built.module.train())
     if kind := built.origin.get("quantize"):
-        mark_layers(built.module, kind, config.precision.fp32_modules, built.origin.get("unquantized", ()))
+        kept, experts = built.origin.get("unquantized", ()), built.origin.get("quantized_experts", False)
+        mark_layers(built.module, kind, config.precision.fp32_modules, kept, experts)
         if not allowed_modes(with_quantization(config, built.module)):
             raise InputError(
                 f"the model that this run starts from is in {kind}, and quantized weights cannot be cut into "
@@ -219,6 +238,59 @@ def _quantization(settings: ModelConfig, base: Base, adapter: Start | None, adap
             "in model.hf and the earlier run or its adapter in model.init_from, or remove model.quantize."
         )
     return settings.quantize or before
+
+
+def _quantizes_experts(settings: ModelConfig, base: Base, adapter: Start | None) -> bool:
+    """Return whether there are experts to quantize: as the config says, or as they were before."""
+    if not any(map(stacked_weights, base.model.modules())):
+        return False
+    if settings.quantize_experts is not None:
+        return settings.quantize_experts
+    if adapter and adapter.origin.get("quantize"):
+        return adapter.origin.get("quantized_experts", False)
+    return settings.quantize is not None  # a checkpoint of bitsandbytes has them whole
+
+
+def _earlier_rows(
+    model: Any, pretrained: Pretrained, under: Start | None, adapter: Start | None
+) -> dict[str, list[int]]:
+    """Return the rows of the tokens that the weights to start from have added to the base."""
+    starts = [each for each in (under, adapter) if each]
+    rows = {index: each for start in starts for index, each in start.origin.get("token_rows", {}).items()}
+    inherited = [token for token, is_own in pretrained.added.items() if not is_own]
+    needed = adapter.rows_needed(pretrained) if adapter and pretrained.adapter else 0
+    if inherited or needed:
+        tokenizer = pretrained.tokenizer
+        rows = plan_rows(model, tokenizer, tokenizer.convert_tokens_to_ids(inherited), needed) | rows
+    return rows
+
+
+def _own_tokens(
+    model: Any,
+    settings: ModelConfig,
+    spec: ModelSpec,
+    pretrained: Pretrained | None,
+    earlier: dict[str, list[int]],
+    adapter: Start | None,
+) -> tuple[list[int], int | None, dict[str, list[int]]]:
+    """Return the ids of `model.new_tokens`, that of a stop token to teach, and the rows that start anew."""
+    lora, teaches_stop = settings.lora or Lora(), False
+    if (settings.lora or adapter) and spec.new_stop_token and lora.train_stop_token:
+        teaches_stop = not reaches_tables(model, [*lora.targets, *lora.modules_to_save])
+    if pretrained is None or not (settings.new_tokens or teaches_stop):
+        return [], None, {}
+    tokenizer, size = pretrained.tokenizer, len(model.get_input_embeddings().weight)
+    tokens = tokenizer.convert_tokens_to_ids(settings.new_tokens)
+    stop_token = tokenizer.convert_tokens_to_ids(spec.new_stop_token) if teaches_stop else None
+    added = tokenizer.convert_tokens_to_ids(list(pretrained.added))
+    # An adapter has learnt to work with the rows that it had, whatever they were.
+    new = [
+        each
+        for each in {*tokens, stop_token}
+        if each is not None and str(each) not in earlier
+        if each in added or each >= size or (adapter is None and is_untrained(model, each))
+    ]
+    return tokens, stop_token, plan_rows(model, tokenizer, new)
 
 
 def _adapter_summary(module: Any) -> dict[str, Any]:

@@ -5,12 +5,15 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
+import psutil
 import torch
 from torch import nn
 
 from mpt.data.pretrained import HUB_ARGS, Pretrained, quietly
 from mpt.errors import InputError
 from mpt.extras import require
+from mpt.models.experts import stacked_weights
+from mpt.models.mapped import is_mapped, spilled
 from mpt.models.quantize import unpack_checkpoint
 from mpt.models.spec import Head, ModelSpec
 from mpt.models.stored_dtypes import StoredWeights, initialize_in_fp32, weight_files
@@ -57,7 +60,10 @@ def load_base(args: dict[str, Any], spec: ModelSpec, pretrained: Pretrained, as_
         files = weight_files(published, args)
         if stored := StoredWeights(files) if as_stored and not method else None:
             args["dtype"] = stored.dtype
-        model, report = loader.from_pretrained(published.name, **args, output_loading_info=True)
+        # A few workers may each load it, and leave room for all else.
+        is_large = sum(file.stat().st_size for file in files) > psutil.virtual_memory().available / 4
+        with _spilling_experts() if as_stored and is_large else contextlib.nullcontext():
+            model, report = loader.from_pretrained(published.name, **args, output_loading_info=True)
         if stored:
             initialize_in_fp32(model, generator_state)
     fresh = sorted({*report["missing_keys"], *(entry[0] for entry in report["mismatched_keys"])})
@@ -133,6 +139,19 @@ def meta_parameters() -> Iterator[None]:
         return nn.Parameter(parameter.detach().to("meta"), parameter.requires_grad)
 
     with nn.modules.module.register_module_parameter_registration_hook(to_meta):
+        yield
+
+
+@contextlib.contextmanager
+def _spilling_experts() -> Iterator[None]:
+    """Move a mixture's experts to mapped files as transformers stacks them, which it does in host memory."""
+
+    def spill(module: nn.Module, name: str, parameter: nn.Parameter | None) -> None:
+        is_loaded = parameter is not None and parameter.is_cpu and not is_mapped(parameter)
+        if parameter is not None and is_loaded and name in stacked_weights(module):
+            parameter.data = spilled(parameter)
+
+    with nn.modules.module.register_module_parameter_registration_hook(spill):
         yield
 
 

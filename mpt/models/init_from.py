@@ -2,6 +2,7 @@
 
 import json
 import re
+from collections.abc import Collection
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -18,12 +19,15 @@ from mpt.errors import InputError
 from mpt.models.base_files import CLASS_NAMES
 from mpt.models.mapped import releasing_files
 from mpt.models.spec import ModelSpec
+from mpt.models.tokens import table_weights
 from mpt.runs.events import Note
 from mpt.runs.folder import RunFolder
 from mpt.runs.units import listed
 
 WRAPPER_PREFIXES = ("module.", "_orig_mod.")  # left by DistributedDataParallel and torch.compile
 _ADAPTER_FILES = ("adapter_model.safetensors", "adapter_model.bin")
+_TOKEN_ROWS = ".trainable_tokens_delta."  # in the name of the rows that an adapter trains
+_TABLE = ".token_adapter.base_layer"  # and in that of the table that they belong to
 _ADAPTER_NAME = re.compile(r"(\.modules_to_save)?\.default(?=\.|$)")  # which peft's files leave out
 
 
@@ -63,6 +67,17 @@ class Start:
     def is_adapter(self) -> bool:
         return self.adapter_config is not None or any(".lora_" in name for name in self.weights)
 
+    def rows_needed(self, pretrained: Pretrained) -> int:
+        """Return the size of the vocabulary that a peft adapter has rows for, or 0 if it has none."""
+        assert self.peft is not None
+        if not self.peft.file("tokenizer_config.json"):
+            return 0
+        ids = self.peft.read_json(ADAPTER_CONFIG).get("trainable_token_indices") or []
+        ids = [each for some in ids.values() for each in some] if isinstance(ids, dict) else ids
+        words = len(pretrained.tokenizer) - sum(pretrained.added.values())
+        tables = [len(t) for t in self.weights.values() if t.ndim == 2 and words <= len(t) < 1.1 * words]
+        return max([each + 1 for each in ids] + tables, default=0)
+
     @property
     def class_names(self) -> list[str] | None:
         if self.peft is not None:
@@ -97,15 +112,19 @@ def find_starts(settings: ModelConfig, pretrained: Pretrained | None) -> tuple[S
 
 
 def start_from(
-    module: nn.Module, start: Start, class_names: list[str] | None, as_stored: bool = False
+    module: nn.Module,
+    start: Start,
+    class_names: list[str] | None,
+    as_stored: bool = False,
+    new_rows: Collection[int] = (),
 ) -> tuple[list[Note], bool]:
     """Load what fits by name and shape, so that a new head is allowed, and say what did not fit.
 
     Also returns whether a frozen weight has changed. `as_stored` says that the module may be in a half
-    type, which must not round what is loaded.
+    type, which must not round what is loaded. `new_rows` are the ids of tokens that `start` does not know.
     """
     own = module.state_dict(keep_vars=True)
-    saved = _by_own_names(module, start, own)
+    saved = _with_new_rows(module, _by_own_names(module, start, own), own, new_rows)
     notes = _follow_classes(module, saved, start, class_names)
     fitting = {name: t for name, t in saved.items() if name in own and own[name].shape == t.shape}
     if not fitting:
@@ -125,7 +144,7 @@ def start_from(
     fresh = [n for n, t in own.items() if id(t) not in loaded and (t.requires_grad or not start.is_adapter)]
     remarks = {
         "have another shape, and start fresh": [name for name in fresh if name in saved],
-        "are missing, and start fresh": [name for name in fresh if name not in saved],
+        "are missing, and start fresh": [n for n in fresh if n not in saved and _TOKEN_ROWS not in n],
         "have no place in the model": [name for name in saved if name not in own],
     }
     for remark, names in remarks.items():
@@ -136,7 +155,7 @@ def start_from(
 
 
 def take_earlier_base(
-    module: nn.Module, start: Start, pretrained: Pretrained | None, as_stored: bool
+    module: nn.Module, start: Start, pretrained: Pretrained | None, as_stored: bool, new_rows: Collection[int]
 ) -> tuple[list[Note], bool]:
     """Give an adapter the frozen weights that its run kept. Also returns whether any has changed."""
     earlier = start.origin.get("hf") or ((start.peft and start.peft.read_json(ADAPTER_CONFIG)) or {}).get(
@@ -149,7 +168,8 @@ def take_earlier_base(
             "That is right only if it is a copy."
         )
         return [Note(severity="warning", code="init-from", message=message)] if is_other else [], False
-    own, saved = module.state_dict(keep_vars=True), read_tensors(start.run.frozen)
+    own = module.state_dict(keep_vars=True)
+    saved = _with_new_rows(module, read_tensors(start.run.frozen), own, new_rows)
     with releasing_files([*own.values(), *saved.values()]):
         unlike = {
             name: tensor
@@ -165,6 +185,22 @@ def take_earlier_base(
         )
     _copy(module, own, unlike, as_stored)
     return [], bool(base)
+
+
+def _with_new_rows(
+    module: Any, saved: dict[str, Tensor], own: dict[str, Tensor], new_rows: Collection[int]
+) -> dict[str, Tensor]:
+    """Fit saved weights to a model that has gained tokens since. Their rows keep the model's values."""
+    names = {name.replace(_TABLE, ""): name for name in own}
+    saved = {names.get(name, name): tensor for name, tensor in saved.items()}
+    tables = table_weights(module) if new_rows else set()
+    for name, tensor in saved.items():
+        if name in own and (own[name] in tables or _TOKEN_ROWS in name):
+            now, rows = own[name].detach(), [] if _TOKEN_ROWS in name else list(new_rows)
+            if now.shape[1:] == tensor.shape[1:] and len(now) >= len(tensor):
+                saved[name] = torch.cat([tensor, now[len(tensor) :]])
+                saved[name][rows] = now[rows].to(saved[name])
+    return saved
 
 
 def _copy(module: nn.Module, own: dict[str, Tensor], weights: dict[str, Tensor], as_stored: bool) -> None:

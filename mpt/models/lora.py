@@ -1,13 +1,15 @@
 """Low-rank adapters, through peft."""
 
 import contextlib
+import dataclasses
+import difflib
 import fnmatch
 import functools
 import logging
 import re
 import sys
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +20,7 @@ from mpt.config import Lora
 from mpt.config.globs import select
 from mpt.errors import InputError
 from mpt.extras import require
+from mpt.models.tokens import prepare_token_layers, reaches_tables, trainable_indices
 from mpt.precision.emulation import HALVES
 from mpt.runs.units import listed
 
@@ -25,6 +28,16 @@ RANK, ALPHA = 8, 16.0
 FUSED = "gate_up_proj"
 _HELD = {FUSED: ("gate_proj", "up_proj", "w1", "w3"), "down_proj": ("w2",)}  # by a stacked weight
 HEADS = ("classifier", "score")  # transformers' names for the layer that scores the classes
+_UNSUPPORTED = {  # arguments of peft's LoraConfig, each with the reason
+    "alora_invocation_tokens": "such an adapter cannot be merged, and its samples cannot be joined",
+    "layer_replication": "it changes the model's blocks",
+    "arrow_config": "it routes among adapters that are already trained",
+    "megatron_config": "the model is not Megatron's",
+    "use_qalora": "it is for models in GPTQ",
+    "inference_mode": "the adapter would not train",
+}
+_OTHER_SETTINGS = "Remove the key. For other settings, merge that adapter and name the result in model.hf."
+_STARTS_FROM_DATA = ("eva", "corda", "astra", "lora_ga")  # values of init_lora_weights
 
 # peft imports bitsandbytes if it is installed, which on some CPUs then warns of a kernel for inference.
 logging.getLogger("bitsandbytes.backends.cpu.ops").setLevel(logging.ERROR)
@@ -41,30 +54,41 @@ def add_lora(
     fresh: list[str],
     revision: str | None,
     start: Path | None = None,
+    tokens: Sequence[int] = (),
+    stop_token: int | None = None,
 ) -> Any:
     """Put a new adapter on the model, or one like that whose adapter_config.json is `start`.
 
-    `fresh` names the weights that the pretrained model lacked. They train with the adapter.
+    `fresh` names the weights that the pretrained model lacked. They train with the adapter, as do the rows
+    of `tokens`, and those of `stop_token` unless the adapter has another way to the embedding or the head.
     """
     peft, lora = require("peft", "hf", "model.lora"), lora or Lora()
     whole = _trained_in_full(model, lora, task_type, fresh)
-    if start is not None:
-        return _continue_lora(model, lora, task_type, whole, revision, start)
-    rank, alpha = lora.rank or RANK, lora.alpha or ALPHA
-    experts, fused = _expert_targets(model, lora)
-    settings = peft.LoraConfig(
-        task_type=task_type,
-        r=rank,
-        lora_alpha=alpha,
-        lora_dropout=lora.dropout or 0.0,
-        target_modules=_targets(model, lora, whole),
-        modules_to_save=whole or None,
-        target_parameters=experts or None,
-        # As in peft, a weight that holds two projections gets both their ranks, at the same scale.
-        rank_pattern={rf".*\.{name}": 2 * rank for name in fused},
-        alpha_pattern={rf".*\.{name}": 2 * alpha for name in fused},
-    )
-    return _wrap(model, settings, revision)
+    known = [field.name for field in dataclasses.fields(peft.LoraConfig) if field.init]
+    for name in (each for each in lora.args if each not in known):
+        hint = "".join(f' Did you mean "{each}"?' for each in difflib.get_close_matches(name, known, 1))
+        raise InputError(f'model.lora.args: peft\'s LoraConfig has no argument "{name}".{hint}')
+    _refuse_unsupported(lora.args, "model.lora.args")
+    settings = _continued_settings(start, lora, whole) if start else _new_settings(model, lora, whole)
+    wanted = _targets(model, lora, whole) if start and lora.targets else None
+    settings.task_type = task_type
+    if tokens or stop_token is not None:
+        whole, targets = settings.modules_to_save or [], settings.target_modules
+        if isinstance(targets, str):
+            targets = [name for name, _ in model.named_modules() if re.fullmatch(targets, name)]
+        if stop_token is not None and not reaches_tables(model, [*whole, *targets]):
+            tokens = [*tokens, stop_token]
+        earlier = settings.trainable_token_indices
+        settings.trainable_token_indices = trainable_indices(model, tokens, whole, targets, earlier)
+    adapted = _wrap(model, settings, revision)
+    if wanted is not None:
+        names = set(wanted.replace("\\", "").split("|") if isinstance(wanted, str) else wanted)
+        if unlike := sorted(set(_in_chosen_layers(names, vars(settings))) ^ {*adapted.targeted_module_names}):
+            raise InputError(
+                "model.lora.targets differs from the targets of the adapter that the run starts from, in "
+                f"{listed(unlike)}. {_OTHER_SETTINGS}"
+            )
+    return adapted
 
 
 def restore_lora(model: nn.Module, lora: Lora | None, file: Path, revision: str | None) -> Any:
@@ -96,35 +120,66 @@ def _read_settings(file: Path, lora: Lora) -> Any:
             "Merge it with peft, and name the result in model.hf."
         )
     settings.inference_mode, settings.base_model_name_or_path = False, None
+    _refuse_unsupported(vars(settings) | {"init_lora_weights": None}, str(file))
     settings.lora_dropout = settings.lora_dropout if lora.dropout is None else lora.dropout
     return settings
 
 
-def _continue_lora(
-    model: Any, lora: Lora, task_type: str | None, whole: list[str], revision: str | None, file: Path
-) -> Any:
+def _new_settings(model: Any, lora: Lora, whole: list[str]) -> Any:
+    import peft
+
+    rank, alpha, args = lora.rank or RANK, lora.alpha or ALPHA, dict(lora.args)
+    (experts, fused), targets = _expert_targets(model, lora), _targets(model, lora, whole)
+    try:
+        for key, size in (("rank_pattern", rank), ("alpha_pattern", alpha)):
+            # As in peft, a weight that holds two projections gets both their ranks, at the same scale.
+            args[key] = (args.get(key) or {}) | {rf".*\.{name}": 2 * size for name in fused}
+        return peft.LoraConfig(
+            r=rank,
+            lora_alpha=alpha,
+            lora_dropout=lora.dropout or 0.0,
+            target_modules=targets if isinstance(targets, str) else _in_chosen_layers(targets, args),
+            modules_to_save=whole or None,
+            **{"target_parameters": _in_chosen_layers(experts, args) or None} | args,
+        )
+    except (ValueError, TypeError, ImportError) as error:
+        raise InputError(f"model.lora.args: {error}") from None
+
+
+def _continued_settings(file: Path, lora: Lora, whole: list[str]) -> Any:
     """The settings of an adapter give its weights their meaning, so the config may only repeat them."""
     settings = _read_settings(file, lora)
-    advice = "Remove the key. For other settings, merge that adapter and name the result in model.hf."
-    for key, given, own in (("rank", lora.rank, settings.r), ("alpha", lora.alpha, settings.lora_alpha)):
-        if given not in (None, own):
+    pairs = {"rank": (lora.rank, settings.r), "alpha": (lora.alpha, settings.lora_alpha)}
+    pairs |= {f"args.{name}": (given, getattr(settings, name)) for name, given in lora.args.items()}
+    for key, (given, own) in pairs.items():
+        same = set(given) == own if isinstance(own, set) and isinstance(given, list) else given == own
+        if given is not None and not same:
+            given, own = (f"{each:g}" if isinstance(each, float) else each for each in (given, own))
             raise InputError(
-                f"model.lora.{key} is {given:g}, but the adapter that the run starts from has {own:g}. "
-                + advice
+                f"model.lora.{key} is {given}, but the adapter that the run starts from has {own}. "
+                + _OTHER_SETTINGS
             )
-    wanted = _targets(model, lora, whole) if lora.targets else None
-    settings.task_type = task_type
     settings.modules_to_save = sorted({*(settings.modules_to_save or ()), *whole}) or None
-    adapted = _wrap(model, settings, revision)
-    if wanted is not None:
-        own = set(adapted.targeted_module_names)
-        names = set(wanted.replace("\\", "").split("|") if isinstance(wanted, str) else wanted)
-        if unlike := sorted(names ^ own):
-            raise InputError(
-                "model.lora.targets differs from the targets of the adapter that the run starts from, in "
-                f"{listed(unlike)}. {advice}"
-            )
-    return adapted
+    return settings
+
+
+def _refuse_unsupported(args: dict[str, Any], place: str) -> None:
+    for name, reason in _UNSUPPORTED.items():
+        if args.get(name):
+            raise InputError(f"{place}: mpt cannot train with {name}, since {reason}.")
+    if (method := args.get("init_lora_weights")) in _STARTS_FROM_DATA:
+        raise InputError(
+            f"{place}: init_lora_weights: {method} needs a pass over the data before training. Make the "
+            "adapter with peft, and name it in model.init_from."
+        )
+
+
+def _in_chosen_layers(names: Any, args: dict[str, Any]) -> list[str]:
+    """Apply peft's `layers_to_transform`, which peft itself leaves out for a module that is named in full."""
+    if (chosen := args.get("layers_to_transform")) in (None, []):
+        return list(names)
+    numbers = set(map(str, chosen if isinstance(chosen, list) else [chosen]))
+    return [name for name in names if next(filter(str.isdigit, name.split(".")), None) in (None, *numbers)]
 
 
 def _wrap(model: nn.Module, settings: Any, revision: str | None) -> Any:
@@ -143,6 +198,7 @@ def _wrap(model: nn.Module, settings: Any, revision: str | None) -> Any:
     except ValueError as error:
         raise InputError(f"model.lora: {error}") from None
     adapted.active_peft_config.init_lora_weights = method
+    prepare_token_layers(adapted)
     if _expert_weights(model):
         # peft shortens the names, and on loading would take a short one to mean the experts too.
         adapted.active_peft_config.target_modules = set(adapted.targeted_module_names)

@@ -4,6 +4,7 @@ import contextlib
 import ctypes
 import mmap
 import os
+import tempfile
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -13,6 +14,8 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
 
+from mpt.cache import cache_dir
+from mpt.errors import InputError
 from mpt.precision.emulation import EagerMode
 
 _PAGEMAP = "/proc/self/pagemap"  # Linux's table of this process's pages, with 64 bits for each
@@ -27,6 +30,22 @@ def is_mapped(tensor: Tensor) -> bool:
         and tensor.layout == torch.strided
         and not tensor.untyped_storage().resizable()
     )
+
+
+def spilled(tensor: Tensor) -> Tensor:
+    """Return the values mapped from a file that has no name, in mpt's cache. It goes with its last view."""
+    folder = cache_dir("weights")
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        with tempfile.NamedTemporaryFile(dir=folder) as file:
+            file.write(tensor.detach().reshape(-1).view(torch.uint8).numpy().data)
+            file.flush()
+            return torch.from_file(file.name, size=tensor.numel(), dtype=tensor.dtype).view(tensor.shape)
+    except OSError as error:
+        raise InputError(
+            f"cannot keep the model's unpacked weights in {folder}: {error.strerror}. "
+            "Free some space, or point MPT_CACHE_DIR at another folder."
+        ) from None
 
 
 def releasing_files(tensors: Iterable[Tensor]) -> contextlib.AbstractContextManager[Any]:

@@ -1,4 +1,4 @@
-"""Frozen linear layers in 4 or 8 bits (QLoRA), through bitsandbytes.
+"""Frozen linear layers and experts in 4 or 8 bits (QLoRA), through bitsandbytes.
 
 A model is built, saved and planned for with floating-point weights. The loader marks the layers to
 quantize, and they are quantized one at a time, on their way to the device.
@@ -15,13 +15,15 @@ from torch import Tensor, nn
 from mpt.config import Config
 from mpt.errors import InputError
 from mpt.extras import require
+from mpt.models.experts import quantized_experts, rounded, stacked_weights, unpack_for_calls
+from mpt.models.mapped import spilled
 from mpt.precision.modules import fp32_members, repeated_blocks
 
 OUTLIER_THRESHOLD = 6.0  # of LLM.int8(), as in transformers
 _MARK = "quantize_to"  # the attribute of a layer that is to be quantized
 
 
-def linear_layers(model: nn.Module, fp32_modules: Sequence[str] = ()) -> dict[str, Any]:
+def quantizable_layers(model: nn.Module, fp32_modules: Sequence[str] = ()) -> dict[str, Any]:
     """By name, the layers that can be quantized: the blocks' own, so neither the head nor an adapter."""
     inside = {module for block in repeated_blocks(model) for module in block.modules()}
     inside -= fp32_members(model, fp32_modules)
@@ -30,22 +32,32 @@ def linear_layers(model: nn.Module, fp32_modules: Sequence[str] = ()) -> dict[st
         name: module
         for name, module in model.named_modules()
         if module in inside
-        and (type(module) is nn.Linear or _is_transposed(module))
+        and (type(module) is nn.Linear or _is_transposed(module) or stacked_weights(module))
         and delicate.isdisjoint(name.split("."))
     }
 
 
-def mark_layers(model: nn.Module, kind: str, fp32_modules: Sequence[str], kept: Collection[str]) -> None:
-    """Mark the frozen linear layers for quantizing. `kept` names layers of the bare model to leave out."""
+def matrices(layer: Any) -> dict[str, nn.Parameter]:
+    """Return the weights of a layer that quantizing takes, which leaves out biases."""
+    return stacked_weights(layer) or {"weight": layer.weight}
+
+
+def mark_layers(
+    model: nn.Module, kind: str, fp32_modules: Sequence[str], kept: Collection[str], experts: bool
+) -> None:
+    """Mark the frozen layers for quantizing. `kept` names layers of the bare model to leave out."""
     _bitsandbytes()
     layers = [
         layer
-        for name, layer in linear_layers(model, fp32_modules).items()
-        if not layer.weight.requires_grad
-        and name.removeprefix("base_model.model.").removesuffix(".base_layer") not in kept
+        for name, layer in quantizable_layers(model, fp32_modules).items()
+        if not any(weight.requires_grad for weight in matrices(layer).values())
+        and (experts or not stacked_weights(layer))
+        and _adapted(name).removeprefix("base_model.model.") not in kept
     ]
     if not layers:
         raise InputError("model.quantize: this model's blocks have no frozen linear layer. Remove the key.")
+    if any(map(_is_transposed, layers)) and any("lora_magnitude" in n for n, _ in model.named_parameters()):
+        raise InputError("model.quantize: DoRA cannot go on quantized Conv1D layers. Remove either.")
     for layer in layers:
         setattr(layer, _MARK, kind)
 
@@ -70,7 +82,13 @@ def quantize_layers(model: nn.Module, device: torch.device) -> None:
     # LLM.int8() would say at every call that it rounds its input to fp16.
     logging.getLogger("bitsandbytes.autograd._functions").setLevel(logging.ERROR)
     for name in list(marked_layers(model)):
-        model.set_submodule(name, _quantized(model.get_submodule(name), device))
+        layer = model.get_submodule(name)
+        if stacked_weights(layer):
+            model.set_submodule(name, twin := quantized_experts(layer, getattr(layer, _MARK), device))
+            delattr(twin, _MARK)
+            unpack_for_calls(model.get_submodule(_adapted(name)))
+        else:
+            model.set_submodule(name, _quantized(layer, device))
 
 
 @contextlib.contextmanager
@@ -83,24 +101,31 @@ def quantized_for_now(model: nn.Module, device: torch.device) -> Iterator[None]:
     finally:
         for name, layer in layers.items():
             model.set_submodule(name, layer)
+            if stacked_weights(layer):
+                vars(model.get_submodule(_adapted(name))).pop("forward", None)
 
 
 def round_layers(model: nn.Module) -> None:
     """Give the marked layers the values that quantizing leaves, so that an adapter can be merged."""
     for layer in marked_layers(model).values():
-        rounded = _values(_quantized(layer, torch.device("cpu")))
-        layer.weight.data = (rounded.T if _is_transposed(layer) else rounded).contiguous().to(layer.weight)
+        for weight in (stacked := stacked_weights(layer)).values():
+            weight.data = rounded(weight, getattr(layer, _MARK))
+        if not stacked:
+            values = _values(_quantized(layer, torch.device("cpu")))
+            layer.weight.data = (values.T if _is_transposed(layer) else values).contiguous().to(layer.weight)
         delattr(layer, _MARK)
 
 
 def unpack_checkpoint(model: Any, widen: bool) -> tuple[str | None, list[str]]:
     """Turn the layers that transformers loaded with bitsandbytes into plain ones of the same values.
 
+    Each goes to a mapped file as it is unpacked, so host memory holds one at a time.
     Returns the kind of quantizing that gives those values again, if any, and the layers that had none.
     """
     from transformers.pytorch_utils import Conv1D
 
-    bnb, kinds, kept = _bitsandbytes().nn, set(), list(linear_layers(model))
+    bnb, kinds = _bitsandbytes().nn, set()
+    kept = [name for name, layer in quantizable_layers(model).items() if not stacked_weights(layer)]
     for name in [n for n, m in model.named_modules() if isinstance(m, bnb.Linear4bit | bnb.Linear8bitLt)]:
         layer = model.get_submodule(name)
         state = getattr(layer.weight, "quant_state", None)
@@ -111,7 +136,7 @@ def unpack_checkpoint(model: Any, widen: bool) -> tuple[str | None, list[str]]:
         transposed = getattr(layer, "source_cls", None) is Conv1D
         with torch.device("meta"):
             plain = Conv1D(*weight.shape) if transposed else nn.Linear(weight.shape[1], len(weight))
-        plain.weight = nn.Parameter((weight.T if transposed else weight).contiguous())
+        plain.weight = nn.Parameter(spilled(weight.T if transposed else weight))
         plain.bias = layer.bias if layer.bias is None else nn.Parameter(layer.bias.detach().float())
         model.set_submodule(name, plain)
     model.hf_quantizer.remove_quantization_config(model)
@@ -123,7 +148,12 @@ def unpack_checkpoint(model: Any, widen: bool) -> tuple[str | None, list[str]]:
 def element_count(parameter: nn.Parameter) -> int:
     """The weights that a parameter stands for. nf4 packs two into each element."""
     packed = getattr(parameter, "quant_state", None)
-    return packed.shape.numel() if packed is not None else parameter.numel()
+    return packed.shape.numel() if packed is not None else getattr(parameter, "stands_for", parameter.numel())
+
+
+def _adapted(name: str) -> str:
+    """Return the name of the outermost adapter around a layer, or else the layer's own."""
+    return name.replace(".base_layer", "")
 
 
 def _bitsandbytes() -> Any:

@@ -36,6 +36,7 @@ class ModelSpec:
     class_names: list[str] | None = None
     max_length: int | None = None
     trained_on: str | None = None  # as in `Task`
+    new_stop_token: str | None = None  # that the data teaches, and the base does not stop at
 
     @classmethod
     def read(cls, run: RunFolder) -> "ModelSpec | None":

@@ -3,10 +3,8 @@
 import contextlib
 from typing import Any
 
-from mpt.config import ModelConfig
 from mpt.data.pretrained import Pretrained
 from mpt.data.text.chat import ChatTemplate
-from mpt.runs.events import Note
 
 
 def known_stop_ids(generation_config: Any) -> list[int]:
@@ -30,12 +28,10 @@ def stop_text(tokenizer: Any) -> str | None:
     return None if chat.stop_tokens else chat.last_end.strip() or None
 
 
-def new_stop_token_notes(settings: ModelConfig, pretrained: Pretrained) -> list[Note]:
-    """Warn where an adapter must teach a stop token whose row of the head it cannot change."""
+def new_stop_token(pretrained: Pretrained) -> str | None:
+    """Return the token that the chat template ends an answer with, if the base does not stop at it."""
     from transformers import GenerationConfig
 
-    if settings.lora is None or any("lm_head" in target for target in settings.lora.targets):
-        return []
     tokenizer = pretrained.tokenizer
     known = [tokenizer.eos_token_id, *known_stop_ids(pretrained.config.get_text_config())]
     with contextlib.suppress(OSError, ValueError):
@@ -43,11 +39,4 @@ def new_stop_token_notes(settings: ModelConfig, pretrained: Pretrained) -> list[
             GenerationConfig.from_pretrained(pretrained.files, revision=pretrained.revision, **pretrained.hub)
         )
     end = next(iter(ChatTemplate(tokenizer).format.stop_tokens), None)
-    if end is None or tokenizer.convert_tokens_to_ids(end) in known:
-        return []
-    message = (
-        f"The chat template ends answers with {end}, at which {pretrained.name} does not stop. If it has "
-        "never learnt that token, an adapter may fail to teach it, and answers will run on. Add lm_head to "
-        "model.lora.targets, or start from the model's instruct version."
-    )
-    return [Note(severity="warning", code="new-stop-token", message=message)]
+    return None if end is None or tokenizer.convert_tokens_to_ids(end) in known else end

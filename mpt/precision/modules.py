@@ -5,6 +5,7 @@ import inspect
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from contextvars import ContextVar
 from typing import Any
 
 import torch
@@ -22,6 +23,7 @@ from mpt.precision.replay import fp32_weights
 
 _FP32_KEY = "precision.fp32_modules"
 _CHECKPOINT_KEY = "precision.gradient_checkpointing"
+_being_recomputed = ContextVar("being_recomputed", default=False)
 _NORMS = (nn.LayerNorm, nn.GroupNorm, nn.RMSNorm, nn.modules.batchnorm._NormBase)
 
 
@@ -118,9 +120,9 @@ def _recomputing(module: nn.Module, state: AutocastState, buffers: dict[str, Ten
 
 
 def _checkpointed_forward(
-    module: nn.Module, forward: Callable[..., Any], /, *args: Any, **kwargs: Any
+    module: nn.Module, unless_nested: bool, forward: Callable[..., Any], /, *args: Any, **kwargs: Any
 ) -> Any:
-    if not torch.is_grad_enabled():
+    if not torch.is_grad_enabled() or (unless_nested and _being_recomputed.get()):
         return forward(*args, **kwargs)
     if holds_cache((*args, *kwargs.values())):
         warnings.warn(
@@ -140,12 +142,18 @@ def _checkpointed_forward(
         nonlocal passes
         passes += 1
         named = dict(zip(names, values[len(args) :], strict=True))
-        if passes == 1:
-            return forward(*values[: len(args)], **named)
-        with _recomputing(module, state, buffers):
+        with ExitStack() as undo:
+            undo.callback(_being_recomputed.reset, _being_recomputed.set(True))
+            if passes > 1:
+                undo.enter_context(_recomputing(module, state, buffers))
             return forward(*values[: len(args)], **named)
 
     return checkpoint(run, *args, *kwargs.values(), use_reentrant=False)
+
+
+def recompute(module: nn.Module, unless_nested: bool = False) -> None:
+    """Run the module again in the backward pass. With `unless_nested`, not inside another that is."""
+    _wrap_forward(module, _checkpointed_forward, module, unless_nested)
 
 
 def repeated_blocks(model: nn.Module) -> list[nn.Module]:
@@ -171,7 +179,7 @@ def checkpoint_modules(model: nn.Module, globs: Sequence[str] | bool) -> None:
     else:
         chosen = _callable_parts(_matching(model, globs or (), _CHECKPOINT_KEY))
     for module in outermost(chosen):
-        _wrap_forward(module, _checkpointed_forward, module)
+        recompute(module)
     for module in filter(makes_cache, model.modules()):
         if not set(chosen).isdisjoint(module.modules()):
             _wrap_forward(module, forward_without_cache, list(inspect.signature(module.forward).parameters))

@@ -13,6 +13,8 @@ EARLIER_DEFAULTS: dict[str, Any] = {
     "model.lora.rank": 8,
     "model.lora.alpha": 16.0,
     "model.lora.dropout": 0.0,
+    "model.lora.train_stop_token": False,
+    "model.quantize_experts": False,
     "data.mirror": True,
     "data.reading.splits": "join",
     "data.reading.copies": "apart",

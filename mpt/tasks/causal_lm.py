@@ -1,7 +1,7 @@
 """Next-token prediction, on text, on prompts with completions and on conversations."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -23,7 +23,7 @@ from mpt.fastpath.cost import sample_costs
 from mpt.fastpath.path import Optimization
 from mpt.fastpath.rows import padded, split_samples
 from mpt.models.spec import CAUSAL_LM, ModelSpec
-from mpt.models.stop_tokens import new_stop_token_notes
+from mpt.models.stop_tokens import new_stop_token
 from mpt.runs.events import Note
 from mpt.tasks.continuation import continue_records, continue_tokens, split_last_answers
 from mpt.tasks.criterion import ACCURACY
@@ -84,7 +84,7 @@ class CausalLM(Task):
     takes = "text, or records of text, of prompt and completion, or of messages"
     input_field = "prompt"
     head = CAUSAL_LM
-    _packs_apart = False
+    _packs_apart = _has_chats = False
     _shifts_labels = True  # in its own loss, as nearly every model does. BART's decoder does not
 
     @classmethod
@@ -134,8 +134,7 @@ class CausalLM(Task):
         store = self.tokenize(records, encoding)
         if self.trained_on is None:
             self.trained_on = "instructions" if records.shape.layout is PLAIN_ALPACA else encoding.kind
-            if self.pretrained is not None and encoding.kind == "messages":
-                self.notes += new_stop_token_notes(model, self.pretrained)
+        self._has_chats |= encoding.kind == "messages"
         return TokenSource(
             store,
             pad_id=self.encoder.pad_id,
@@ -144,6 +143,10 @@ class CausalLM(Task):
             classes=None,
             apart=apart,
         )
+
+    def model_spec(self, sources: Sequence[Source]) -> ModelSpec:
+        stop = new_stop_token(self.pretrained) if self.pretrained and self._has_chats else None
+        return replace(super().model_spec(sources), new_stop_token=stop)
 
     @property
     def takes_fast_path(self) -> bool:

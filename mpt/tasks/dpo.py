@@ -126,10 +126,11 @@ class DPO(Task):
 
     @property
     def _base_is_reference(self) -> bool:
-        """An adapter that starts from zero leaves the starting model at hand."""
+        """An adapter that starts from zero leaves the starting model at hand. With `args` it may not."""
         assert self.pretrained is not None
         settings = self.config.model
-        return settings.lora is not None and settings.init_from is None and self.pretrained.adapter is None
+        is_plain = settings.lora is not None and not settings.lora.args
+        return is_plain and settings.init_from is None and self.pretrained.adapter is None
 
     @property
     def needs_starting_model(self) -> bool:

@@ -143,19 +143,12 @@ def test_a_third_more_memory_holds_a_model_a_quarter_deeper(plan, monkeypatch, k
     assert deepest(devices) >= 1.25 * deepest(devices[:1]) > 5
 
 
-def test_experts_that_are_marked_for_quantizing_count_at_their_quantized_size(plan, tmp_path, monkeypatch):
+def test_a_mixture_of_30b_fits_24_and_8_gib_with_its_experts_quantized(plan, tmp_path):
     """Qwen3-30B-A3B."""
     sizes = {"hidden_size": 2048, "num_hidden_layers": 48, "head_dim": 128, "vocab_size": 151936}
     experts = {"num_experts": 128, "num_experts_per_tok": 8, "moe_intermediate_size": 768}
     (tmp_path / "model/config.json").write_text(json.dumps({"model_type": "qwen3_moe", **sizes, **experts}))
-
-    def marked(model):
-        return {
-            n: m for n, m in model.named_modules() if n.endswith(("experts", "_proj.base_layer", "o_proj"))
-        }
-
-    monkeypatch.setattr("mpt.memory.model_size.marked_layers", marked)
-    keys = "model.lora.targets=[q_proj,k_proj,v_proj] model.quantize=nf4 distributed.offload=none"
+    keys = "model.lora.targets=[q_proj,k_proj,v_proj,o_proj] model.quantize=nf4 distributed.offload=none"
     found = plan(f"--device 24GiB --device 8GiB data.max_length=1024 {keys}")
     assert not any("cannot run without data" in each for each in found["caveats"])
     assert 16 * GIB < sum(worker["peak_bytes"] for worker in found["workers"]) < 32 * GIB

@@ -10,6 +10,7 @@ import torch
 from safetensors.torch import save_file
 
 from mpt.errors import InputError
+from mpt.models.mapped import is_mapped
 from mpt.models.quantize import marked_layers, quantization_of, round_layers
 from tests.inference.conftest import mpt  # noqa: F401
 from tests.models.test_round_trip import NF4, RECORDS, job
@@ -178,6 +179,7 @@ def test_a_bitsandbytes_checkpoint_keeps_its_values(tmp_path, built, family, set
     ours = built(hf=str(packed), lora={}).module
     assert quantization_of(ours) == kind
     assert any("o_proj" in name for name in marked_layers(ours)) == (kind == "int8")
+    assert all(is_mapped(layer.weight) for layer in marked_layers(ours).values())
     round_layers(ours)
     assert_same(ours, model_class(family).from_pretrained(packed, device_map="cpu").dequantize(), 2e-3)
 

@@ -87,13 +87,6 @@ def test_a_misspelt_role_is_refused_with_its_line(tmp_path):
         data_of(write_records(tmp_path / "a.jsonl", records), model=model)
 
 
-@pytest.mark.parametrize(("targets", "warned"), [(["q_proj"], True), (["q_proj", "lm_head"], False)])
-def test_an_adapter_that_cannot_reach_a_new_stop_token_gets_a_warning(tmp_path, targets, warned):
-    model = {"hf": save_llama(tmp_path / "base", TEMPLATES["phi"]), "lora": {"targets": targets}}
-    data = data_of(write_records(tmp_path / "a.jsonl", [{"messages": CHAT}]), model=model)
-    assert ("new-stop-token" in [note.code for note in data.notes]) == warned
-
-
 def test_an_export_stops_at_the_end_marker_that_it_was_taught(pool, tmp_path):
     model = {"hf": save_llama(tmp_path / "base")}
     run = train(pool, tmp_path, model, [{"messages": CHAT}] * 2, 40, chat_template=TEMPLATES["qwen2"])

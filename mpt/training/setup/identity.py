@@ -24,7 +24,9 @@ _FIXED_KEYS = (
     "optimizer.target",
 )
 # These give the saved weights their meaning, and the run's description of its model is written once.
-_MODEL_KEYS = re.compile(r"config\.(model\.(hf|name|revision|quantize|lora(?!\.dropout))|data\.image_size)\b")
+_MODEL_KEYS = re.compile(
+    r"config\.(model\.(hf|name|revision|quantize(_experts)?|new_tokens|lora(?!\.dropout))|data\.image_size)\b"
+)
 # Those of a Hugging Face model's `args` that a resume may set anew.
 _FREE_ARGS = re.compile(
     r"drop|dtype|_implementation|use_cache|use_kernels|^(token|cache_dir|local_files_only)$"
@@ -106,7 +108,7 @@ def _is_new_key(key: str, saved: Mapping[str, Any]) -> bool:
     """Whether a config key came with a later release than the checkpoint, and so is no change."""
     for name in key.split("."):
         if name == "args" or name not in saved:
-            return name != "args"
+            return name not in saved
         saved = saved[name]
     return False
 
