@@ -149,6 +149,7 @@ def _new_settings(model: Any, lora: Lora, whole: list[str]) -> Any:
 def _continued_settings(file: Path, lora: Lora, whole: list[str]) -> Any:
     """The settings of an adapter give its weights their meaning, so the config may only repeat them."""
     settings = _read_settings(file, lora)
+    pairs: dict[str, tuple[Any, Any]]
     pairs = {"rank": (lora.rank, settings.r), "alpha": (lora.alpha, settings.lora_alpha)}
     pairs |= {f"args.{name}": (given, getattr(settings, name)) for name, given in lora.args.items()}
     for key, (given, own) in pairs.items():
