@@ -3,7 +3,8 @@
     python benchmarks/readers.py [--rows 100000] [--images 1000] [--formats csv parquet ...] [--folder DIR]
 
 Each source is prepared for training in a new process with an empty cache. Rows are labelled texts of about
-150 characters, made into byte tokens. Images are JPEGs of 320 by 240 pixels, which are checked and then
+150 characters, made into byte tokens. A mix has them in three formats at 2:1:1, and its first epoch's
+order is drawn too. Images are JPEGs of 320 by 240 pixels, which are checked and then
 decoded once each, as an epoch would. Files that are already in --folder are used again.
 """
 
@@ -21,7 +22,8 @@ from pathlib import Path
 from rich.console import Console
 from rich.table import Table
 
-FORMATS = ("csv", "jsonl", "parquet", "datasets", "images")
+FORMATS = ("csv", "jsonl", "parquet", "datasets", "mix", "images")
+MIX = {"a.jsonl": 2, "b.csv": 1, "c.parquet": 1}
 WORDS = ["the", "plot", "was", "thin", "but,", "acting", "carried", "every", '"scene"', "slowly", "home"]
 
 
@@ -41,7 +43,11 @@ def write_rows(path: Path, count: int) -> None:
         }
     )
     datasets.disable_progress_bars()
-    if path.suffix == ".csv":
+    if path.suffix == ".mix":
+        path.mkdir()
+        for name in MIX:
+            write_rows(path / name, count // len(MIX))
+    elif path.suffix == ".csv":
         pyarrow.csv.write_csv(table, path)
     elif path.suffix == ".parquet":
         pyarrow.parquet.write_table(table, path, row_group_size=count)  # the hardest case for memory
@@ -65,6 +71,7 @@ def write_images(folder: Path, count: int) -> None:
 def prepare(path: Path) -> None:
     from mpt.config import FileSource, parse_config
     from mpt.data.images.store import store_images
+    from mpt.data.loading.order import SampleOrder
     from mpt.data.record_set import RecordSet
     from mpt.tasks.build import build_data
 
@@ -72,6 +79,13 @@ def prepare(path: Path) -> None:
         store = store_images(RecordSet.find(FileSource(path=str(path)), "data.train"))
         for index in range(len(store)):
             store.image(index)
+    elif path.suffix == ".mix":
+        sources = [{"path": str(path / name), "weight": weight} for name, weight in MIX.items()]
+        data = build_data(parse_config({"model": "torch.nn:Identity", "data": {"train": sources}}, path))
+        order = SampleOrder(
+            data.train.size, 16, seed=0, shuffle=True, drop_last=False, weights=data.sample_weights
+        )
+        data.train.fetch(order.batch(0), 0)
     else:
         build_data(parse_config({"model": "torch.nn:Identity", "data": {"train": str(path)}}, path.parent))
 

@@ -77,10 +77,38 @@ class CausalEncoding(RecordEncoding):
         return Encoded(np.append(tokens, end), None if counted is None else np.append(counted, True))
 
 
+@dataclass(frozen=True)
+class TokenizedEncoding(CausalEncoding):
+    """Takes records that are already tokens as they are. An example spells out their ids."""
+
+    def check(self, record: dict[str, Any]) -> None:
+        if "label" in record:
+            raise BadRecord('a classifier needs the text of this record, and not its input_ids. Add "text"')
+
+    def examples(self, fields: dict[str, Any]) -> list[Example]:
+        ids, words = fields["input_ids"], self.encoder.vocabulary
+        if (wrong := next((each for each in ids if not 0 <= each < words), None)) is not None:
+            raise BadRecord(f"input_ids holds {wrong}, but the model's tokens are 0 to {words - 1}")
+        places = [(at, at + 1) for at, counts in enumerate(fields["counted"]) if counts]
+        return [Example(" ".join(map(str, ids)), [(0, len(ids))] if self.train_on == "all" else places)]
+
+    def encode(self, examples: list[Example]) -> list[Encoded]:
+        encoded = []
+        for example in examples:
+            tokens = np.array(example.text.split(), np.int64)
+            encoded.append(Encoded(tokens, counted := np.zeros(len(tokens), bool)))
+            for start, end in example.counted or ():
+                counted[start:end] = True
+        return encoded
+
+    def _closed(self, tokens: np.ndarray, counted: np.ndarray | None) -> Encoded:
+        return Encoded(tokens, counted)
+
+
 class CausalLM(Task):
     name = "causal-lm"
     pipeline_tag = "text-generation"
-    kinds = ("text", "completion", "messages")
+    kinds = ("text", "completion", "messages", "tokens")
     takes = "text, or records of text, of prompt and completion, or of messages"
     input_field = "prompt"
     head = CAUSAL_LM
@@ -124,7 +152,7 @@ class CausalLM(Task):
             )
         self._packs_apart |= apart
         guessed = records.kind == "text" and model.task == "auto" and model.name != "gpt"
-        encoding = CausalEncoding(
+        encoding = (TokenizedEncoding if records.kind == "tokens" else CausalEncoding)(
             self.encoder,
             "text" if records.kind == "labelled" else records.kind,
             None if records.pack else length,

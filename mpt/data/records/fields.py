@@ -67,6 +67,13 @@ def as_words(value: Any) -> list[str]:
     return words
 
 
+def as_integers(value: Any) -> list[int]:
+    numbers = from_cell(value)
+    if not isinstance(numbers, list) or not all(isinstance(number, int) for number in numbers):
+        raise BadRecord(f"must be a list of whole numbers, not {shown(value)}")
+    return numbers
+
+
 def as_tags(value: Any) -> list[str]:
     if not isinstance(tags := from_cell(value), list):
         raise BadRecord(f"must be a list with a tag for each word, not {shown(value)}")

@@ -11,7 +11,10 @@ from typing import Any, Literal
 #   labelled: text, perhaps text_pair, and a label or a list of them
 #   pairs: anchor, positive, and perhaps negative; or where there are several, also positives and negatives
 #   preference: prompt, chosen, rejected, all as text or all as messages
-Kind = Literal["text", "labelled", "completion", "messages", "preference", "pairs", "image", "tagged"]
+#   tokens: input_ids, and counted, which says for each whether it is learnt
+Kind = Literal[
+    "text", "labelled", "completion", "messages", "preference", "pairs", "image", "tagged", "tokens"
+]
 Span = tuple[int, int]  # of characters
 Message = dict[str, Any]
 PICTURE = "\ue002mpt picture\ue003"  # holds a picture's place in a turn's text, in private-use characters

@@ -8,6 +8,7 @@ from typing import Any
 from mpt.data.records.fields import (
     as_history,
     as_image,
+    as_integers,
     as_label,
     as_labels,
     as_messages,
@@ -173,6 +174,27 @@ def _tagged(values: Values) -> Values:
     return values
 
 
+def _tokenized(values: Values) -> Values:
+    """Return the tokens without their padding. As in TRL, `labels` overrule the masks."""
+    ids = values["input_ids"]
+    for name in (each for each in ("labels", "attention_mask", *_MASKS) if each in values):
+        if len(values[name]) != len(ids):
+            raise BadRecord(f'there are {len(ids)} input_ids, but "{name}" has {len(values[name])} values')
+    if len(values.get("seq_lengths", ())) > 1:
+        raise BadRecord('"seq_lengths" packs several samples into this record. Give one in each')
+    if not _labels_are_inputs(values):
+        raise BadRecord('each of the "labels" must be -100, or the token at the same place of input_ids')
+    masks = [values[name] for name in _MASKS if name in values]
+    masks = [[label != -100 for label in values["labels"]]] if "labels" in values else masks
+    places = [at for at, is_real in enumerate(values.get("attention_mask", [1] * len(ids))) if is_real]
+    return {"input_ids": [ids[at] for at in places], "counted": [all(m[at] for m in masks) for at in places]}
+
+
+def _labels_are_inputs(values: Values) -> bool:
+    pairs = zip(values["input_ids"], values.get("labels", ()), strict=False)
+    return all(label in (-100, token) for token, label in pairs)
+
+
 def _lone_answer(values: Values) -> Values:
     if _roles(values["messages"]) != ["assistant"]:
         raise BadRecord(
@@ -276,8 +298,22 @@ _TAGGED = Layout(
     aliases={"tokens": ("words",), "tags": ("ner_tags", "labels", "label")},
 )
 
+_MASKS = ("completion_mask", "assistant_masks")
+_TOKENIZED = Layout(
+    "tokenized samples",
+    "tokens",
+    {"input_ids": as_integers},
+    optional=dict.fromkeys(("labels", "attention_mask", "seq_lengths", *_MASKS), as_integers),
+    convert=_tokenized,
+    basic=False,
+)
+
 # A source has the first layout whose fields its first record has.
 LAYOUTS = (
+    # Text beside the tokens is read in their place, unless they also say which of them to learn.
+    replace(
+        _TOKENIZED, fits=lambda v: any(name in v for name in ("labels", *_MASKS)) and _labels_are_inputs(v)
+    ),
     replace(
         _PAIRS,
         only_aliases=True,
@@ -390,4 +426,5 @@ LAYOUTS = (
     ),
     _LABELLED_MESSAGES,
     replace(_TAGGED, fits=lambda values: bool(values["tokens"])),
+    _TOKENIZED,
 )

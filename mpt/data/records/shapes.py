@@ -65,7 +65,8 @@ class Shape:
         lists = lists if "input_ids" in first or reading.fields == "basic" else []
         layouts = [layout for layout in LAYOUTS if layout.basic or reading.fields == "all"]
         for layout in sorted(layouts, key=lambda layout: layout.kind not in kinds):
-            shape = cls(layout, source, reading, answers, () if "label" in mapped else lists, pictures)
+            hidden = () if "label" in mapped or layout.kind == "tokens" else lists
+            shape = cls(layout, source, reading, answers, hidden, pictures)
             if layout is COMPLETION and pictures:
                 chat = cls(PROMPTED_CHAT, source, reading, answers, shape._ignore, pictures)
                 shape = chat if "image" in chat.columns(first) else shape
