@@ -20,7 +20,6 @@ from mpt.data.text.tokenizing import tally_notes
 from mpt.fastpath.check import FALLBACKS
 from mpt.fastpath.path import Optimization
 from mpt.models.spec import BuiltModel, Head, ModelSpec
-from mpt.models.stop_tokens import new_stop_token_notes
 from mpt.runs.events import Note
 from mpt.tasks.causal_lm import CausalLM
 from mpt.tasks.generation import generate
@@ -84,9 +83,7 @@ class VisionLanguage(CausalLM):
         source = ConversationSource(records, encoding)
         self.notes += tally_notes(source.entry.summary, records, limit)
         self.skips_blocks |= not np.all(source.picture_pixels)
-        if self.trained_on is None:
-            self.trained_on = "messages"
-            self.notes += new_stop_token_notes(self.config.model, self.pretrained)
+        self.trained_on, self._has_chats = self.trained_on or "messages", True
         return source
 
     def adapt(self, built: BuiltModel) -> None:
