@@ -217,6 +217,17 @@ def _texts(value: Any) -> Iterator[str]:
     return (leaf for leaf in leaves(value) if isinstance(leaf, str))
 
 
+def _without_content(value: Any) -> Any:
+    """Return a value with each stored image in it replaced by its path."""
+    if isinstance(value, list):
+        return list(map(_without_content, value))
+    if not isinstance(value, dict):
+        return None if isinstance(value, bytes) else value
+    if isinstance(value.get("bytes"), bytes):
+        return value.get("path")
+    return {key: _without_content(each) for key, each in value.items()}
+
+
 def _row(index: int, record: Record, prediction: Prediction) -> tuple[Row, list[str]]:
     """The record's own fields and the prediction, with what the user should know of them."""
     remarks = [prediction.pop(REMARK)] if REMARK in prediction else []
@@ -232,6 +243,8 @@ def _row(index: int, record: Record, prediction: Prediction) -> tuple[Row, list[
             name, value = (name if "path" in record.fields else "path"), value.get("path")
         elif isinstance(value, bytes):
             continue
+        elif isinstance(value, list):
+            value = _without_content(value)
         if name in prediction:
             remarks.append(f'have a field "{name}" of their own, which is written as "input_{name}"')
             name = f"input_{name}"
