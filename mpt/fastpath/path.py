@@ -150,9 +150,11 @@ class FastPath:
         self.optimizations = chosen = frozenset(optimizations)
         self._per_sample = set_per_sample_attention(self.model.config, Optimization.JOINED in chosen)
         forwards: layers.Forwards = {}
+        # The check runs text, which does not reach a vision tower.
+        language = self.model.get_decoder() if hasattr(self.model.config, "vision_config") else self.model
         for optimization, find in _FORWARDS.items():
             if optimization in chosen:
-                forwards |= find(self.model)
+                forwards |= find(self.model if optimization is Optimization.LINEAR else language)
         # A module that has a forward of its own is kept in fp32 or recomputed, and stays as it is.
         forwards = {module: forward for module, forward in forwards.items() if "forward" not in vars(module)}
         if Optimization.LAST_MLP in chosen:

@@ -18,7 +18,7 @@ from mpt.data.records.layouts import PLAIN_ALPACA
 from mpt.data.source import Source
 from mpt.data.text.encoders import Encoded
 from mpt.data.text.token_source import TokenSource
-from mpt.data.text.tokenizing import RecordEncoding, Sample
+from mpt.data.text.tokenizing import RecordEncoding, Sample, within_limit
 from mpt.fastpath.cost import sample_costs
 from mpt.fastpath.path import Optimization
 from mpt.fastpath.rows import padded, split_samples
@@ -59,14 +59,7 @@ class CausalEncoding(RecordEncoding):
         return [Example(example.text) if self.train_on == "all" else example]
 
     def sample(self, examples: list[Example], encoded: list[Encoded]) -> Sample:
-        tokens, counted = encoded[0] if self.kind == "messages" else self._closed(*encoded[0])
-        truncated = self.limit is not None and len(tokens) > self.limit
-        tokens, counted = tokens[: self.limit], None if counted is None else counted[: self.limit]
-        if len(tokens) < 2:  # a sample's first token cannot be predicted
-            return Sample([], "empty")
-        if counted is not None and not counted[1:].any():
-            return Sample([], "cut-away" if truncated else "unanswered")
-        return Sample([Encoded(tokens, counted)], "truncated" if truncated else None)
+        return within_limit(encoded[0] if self.kind == "messages" else self._closed(*encoded[0]), self.limit)
 
     def _closed(self, tokens: np.ndarray, counted: np.ndarray | None) -> Encoded:
         """With the end-of-text token, counted, so that the model learns to stop."""
