@@ -1,10 +1,10 @@
 #!/usr/bin/env python
 """Kill a random worker or the launcher at a random moment, resume, and check that nothing was lost.
 
-A round is one SIGKILL. One run takes several, so that a round costs about one launch. Under ddp a run
-must end with the uninterrupted run's weights, bit for bit. Under every policy each sample must be trained
-once an epoch, and no process may be left. The seed fixes the victims and the steps; the instant within a
-step is the machine's.
+A round is one SIGKILL. One run takes several, so that a round costs about one launch. Under ddp, in
+pipeline stages and with streamed weights, a run must end with the uninterrupted run's weights, bit for bit.
+In every arrangement each sample must be trained once an epoch, and no process may be left. The seed fixes
+the victims and the steps; the instant within a step is the machine's.
 
 One more run then fails inside validation, `metrics`, `preview`, saving and export, by an error, for lack of
 memory or by a kill. A failed validation must leave a checkpoint of its own step, and a failed export nothing.
@@ -12,6 +12,7 @@ memory or by a kill. A failed validation must leave a checkpoint of its own step
 
 import argparse
 import contextlib
+import functools
 import itertools
 import json
 import os
@@ -28,7 +29,15 @@ import numpy as np
 import psutil
 from safetensors.numpy import load_file
 
-POLICIES = ("ddp", "balanced", "el-che")
+STREAMED = ["distributed.workers.0.streamed_blocks=2", "distributed.workers.1.streamed_blocks=1"]
+ARRANGEMENTS = {
+    "ddp": ["distributed.policy=ddp"],
+    "balanced": ["distributed.policy=balanced"],
+    "el-che": ["distributed.policy=el-che"],
+    "pipeline": ["distributed.sharding=pipeline", "train.micro_batch_size=4", "preview=null"],
+    "streaming": ["distributed.policy=ddp", "distributed.offload=frozen", *STREAMED],
+}
+REPEATABLE = ("ddp", "pipeline", "streaming")  # whose shares do not follow the clock
 SAMPLES, BATCH, EPOCHS = 480, 12, 3
 STEPS = SAMPLES // BATCH * EPOCHS
 EVAL_EVERY = 10
@@ -50,7 +59,7 @@ preview: job.py:preview
 optimizer:
   name: sgd
   lr: 0.003
-  groups: [{{match: visits, lr_scale: {BATCH / 0.003}}}, {{match: "body.*", momentum: 0.5}}]
+  groups: [{{match: visits.weight, lr_scale: {BATCH / 0.003}}}, {{match: "body.*", momentum: 0.5}}]
 schedule: {{target: "job.py:schedule", args: {{steps_per_epoch: {SAMPLES // BATCH}}}}}
 train: {{epochs: {EPOCHS}, batch_size: {BATCH}, eval_every: {EVAL_EVERY}}}
 precision: {{mode: fp32}}
@@ -109,8 +118,8 @@ FAILURES = [
 
 
 class Run:
-    def __init__(self, project: Path, name: str, policy: str) -> None:
-        self._project, self._policy = project, policy
+    def __init__(self, project: Path, name: str, arrangement: str) -> None:
+        self._project, self._keys = project, ARRANGEMENTS[arrangement]
         self._folder, self._log = project / name, project / f"{name}.log"
 
     def suffer(self, kill: Kill) -> bool:
@@ -163,13 +172,13 @@ class Run:
             raise Fault(f"{self._folder} reports {counted}")
         weights = load_file(self._folder / "model.safetensors")
         once = sum(3**epoch for epoch in range(EPOCHS))
-        if wrong := np.flatnonzero(~(np.abs(weights["visits"] - once) < 0.5)).tolist():
+        if wrong := np.flatnonzero(~(np.abs(weights["visits.weight"] - once) < 0.5)).tolist():
             raise Fault(f"{self._folder}: samples {wrong} were not trained once an epoch")
         return weights
 
     def _start(self) -> subprocess.Popen[bytes]:
         mpt = str(Path(sys.executable).with_name("mpt"))
-        command = [mpt, "train", "chaos.yaml", f"distributed.policy={self._policy}", "--auto-resume"]
+        command = [mpt, "train", "chaos.yaml", *self._keys, "--auto-resume"]
         with self._log.open("ab") as log:
             return subprocess.Popen(
                 [*command, "--run-dir", self._folder],
@@ -216,34 +225,31 @@ def same_weights(one: dict[str, np.ndarray], other: dict[str, np.ndarray]) -> bo
     return one.keys() == other.keys() and all(np.array_equal(one[name], other[name]) for name in one)
 
 
-def fail_outside_training(
-    project: Path, policy: str, reference: dict[str, np.ndarray], rng: random.Random
-) -> None:
-    run = Run(project, "failing", policy)
-    for place, how, step in FAILURES:
+@functools.cache
+def uninterrupted(project: Path, arrangement: str) -> dict[str, np.ndarray]:
+    return Run(project, f"uninterrupted-{arrangement}", arrangement).finish()
+
+
+def fail_outside_training(project: Path, arrangement: str, rng: random.Random) -> None:
+    run, staged = Run(project, "failing", arrangement), arrangement == "pipeline"
+    failures = [each for each in FAILURES if not (staged and each[0] == "preview")]
+    for place, how, step in failures:
         failure = Failure.draw(place, how, step, rng)
         run.fail(failure)
         print(f"{how} in {place} on rank {failure.rank}, from step {failure.step}", flush=True)
     weights = run.finish()
-    if policy == "ddp" and not same_weights(weights, reference):
+    if arrangement in REPEATABLE and not same_weights(weights, uninterrupted(project, arrangement)):
         raise Fault("the failing run did not end with the uninterrupted run's weights")
     for how in ("error", "kill"):
         run.fail_export(how, weights)
         print(f"{how} in export", flush=True)
-    print(f"{len(FAILURES) + 2} failures outside training, and nothing lost")
+    print(f"{len(failures) + 2} failures outside training, and nothing lost")
 
 
-def torment(
-    project: Path,
-    rounds: int,
-    per_run: int,
-    policies: list[str],
-    reference: dict[str, np.ndarray],
-    rng: random.Random,
-) -> None:
+def torment(project: Path, rounds: int, per_run: int, arrangements: list[str], rng: random.Random) -> None:
     done = 0
-    for number, policy in enumerate(itertools.cycle(policies), 1):
-        run = Run(project, f"run-{number}", policy)
+    for number, arrangement in enumerate(itertools.cycle(arrangements), 1):
+        run = Run(project, f"run-{number}", arrangement)
         kills = [Kill.draw(rng) for _ in range(min(per_run, rounds - done))]
         for kill in sorted(kills, key=lambda kill: kill.step or rng.randrange(STEPS)):
             if not run.suffer(kill):
@@ -251,9 +257,9 @@ def torment(
             done += 1
             who = "the launcher" if kill.victim == "launcher" else f"rank {kill.victim}"
             when = f"past step {kill.step}" if kill.step else f"{kill.delay:.1f} s into its start"
-            print(f"round {done}: {policy}, killed {who} {when}", flush=True)
+            print(f"round {done}: {arrangement}, killed {who} {when}", flush=True)
         weights = run.finish()
-        if policy == "ddp" and not same_weights(weights, reference):
+        if arrangement in REPEATABLE and not same_weights(weights, uninterrupted(project, arrangement)):
             raise Fault(f"run-{number} did not end with the uninterrupted run's weights")
         print(f"run {number}: intact", flush=True)
         if done >= rounds:
@@ -267,20 +273,19 @@ def main() -> None:
     parser.add_argument("--kills-per-run", type=int, default=5)
     parser.add_argument("--no-failures", action="store_true", help="leave out those outside training")
     parser.add_argument("--seed", type=int, default=0)
-    parser.add_argument("--policy", choices=POLICIES, help="default: each in turn")
+    parser.add_argument("--arrangement", choices=ARRANGEMENTS, help="default: each in turn")
     options = parser.parse_args()
     if min(options.rounds, options.kills_per_run) < 1:
         parser.error("--rounds and --kills-per-run must be 1 or more")
     project = Path(tempfile.mkdtemp(prefix="chaos-"))
-    policies = [options.policy] if options.policy else list(POLICIES)
+    arrangements = [options.arrangement] if options.arrangement else list(ARRANGEMENTS)
     try:
         shutil.copy(Path(__file__).with_name("chaos_job.py"), project / "job.py")
         (project / "chaos.yaml").write_text(CONFIG)
-        reference = Run(project, "reference", "ddp").finish() if "ddp" in policies else {}
         rng = random.Random(options.seed)
-        torment(project, options.rounds, options.kills_per_run, policies, reference, rng)
+        torment(project, options.rounds, options.kills_per_run, arrangements, rng)
         if not options.no_failures:
-            fail_outside_training(project, policies[0], reference, rng)
+            fail_outside_training(project, arrangements[0], rng)
     except Fault as fault:
         sys.exit(f"FAILED: {fault}\nThe runs are kept in {project}")
     finally:

@@ -15,11 +15,26 @@ ORDER = Path(__file__).with_name("failure.json")
 reached = {"step": 0}
 
 
+class Block(nn.Module):
+    """A frozen layer with a trained one beside it, as in LoRA."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.frozen, self.trained = nn.Linear(16, 16).requires_grad_(False), nn.Linear(16, 16)
+        self.dropout = nn.Dropout(0.2)
+
+    def forward(self, hidden: torch.Tensor) -> torch.Tensor:
+        return self.dropout((self.frozen(hidden) + self.trained(hidden)).tanh())
+
+
 class Net(nn.Module):
     def __init__(self, size: int) -> None:
         super().__init__()
-        self.body = nn.Sequential(nn.Linear(4, 16), nn.Tanh(), nn.Dropout(0.2), nn.Linear(16, 1))
-        self.visits = nn.Parameter(torch.zeros(size))
+        self.body = nn.Sequential(nn.Linear(4, 16), nn.Sequential(Block(), Block()), nn.Linear(16, 1))
+        self.visits = nn.Embedding.from_pretrained(torch.zeros(size, 1), freeze=False)
+
+    def forward(self, inputs: torch.Tensor, indices: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+        return self.body(inputs), self.visits(indices)
 
 
 def samples(size: int) -> torch.utils.data.TensorDataset:
@@ -30,7 +45,8 @@ def samples(size: int) -> torch.utils.data.TensorDataset:
 def step(model: Net, batch: list[torch.Tensor]) -> torch.Tensor:
     inputs, indices = batch
     time.sleep(0.001 * len(indices))
-    return (model.body(inputs) - inputs[:, :1].sin()).square().mean() - model.visits[indices].mean()
+    outputs, visits = model(inputs, indices)
+    return (outputs - inputs[:, :1].sin()).square().mean() - visits.mean()
 
 
 def schedule(step: int, total_steps: int, steps_per_epoch: int) -> float:

@@ -51,6 +51,8 @@ def cuda_tests(session: Session) -> Result:
 
 # The Llama's state takes 1.1 GiB, which the second worker cannot hold.
 CAPS = ("distributed.workers.0.memory=2GiB", "distributed.workers.1.memory=1GiB")
+STREAMING = ("distributed.offload=frozen", "distributed.workers.0.streamed_blocks=4")
+STAGES = ("distributed.sharding=pipeline", "train.micro_batch_size=2")
 
 # Those that say the most come first, in case a slow card runs out of time.
 CHECKS = [
@@ -63,6 +65,8 @@ CHECKS = [
     Check("resnet bf16", Training("resnet", "bf16")),
     Check("resnet fp16", Training("resnet", "fp16")),
     Check("resnet fp32", Training("resnet", "fp32")),
+    Check("sharding: pipeline", Training("llama", "half", workers=2, overrides=STAGES)),
+    Check("offload: frozen", Training("half_frozen_llama", "half", overrides=STREAMING)),
     Check("two workers on one card", Training("llama", "half", workers=2, one_card=True)),
     Check("every card, against DDP", Training("llama", "half", workers="all")),
     Check("sharding: optimizer, planned under caps", Training("llama", "half", workers=2, overrides=CAPS)),

@@ -6,13 +6,12 @@ from typing import Any
 
 LOSS_SCALE = 1024.0  # low enough that neither loop skips a step
 BATCHES_AN_EPOCH = 8
-_BATCH_SIZES = {"llama": 8, "resnet": 64}  # for each worker
-_LEARNING_RATES = {"llama": 1e-4, "resnet": 1e-4}
+_BATCH_SIZES = {"llama": 8, "half_frozen_llama": 8, "resnet": 64}  # for each worker
 
 
 @dataclass(frozen=True)
 class Recipe:
-    model: str  # llama or resnet
+    model: str  # a function of workloads.py
     precision: str
     devices: tuple[str, ...]  # a worker on each
     batch_size: int
@@ -32,7 +31,7 @@ class Recipe:
 
     @property
     def lr(self) -> float:
-        return 1e-2 if self.small else _LEARNING_RATES[self.model]
+        return 1e-2 if self.small else 1e-4
 
     def mpt_config(self) -> dict[str, Any]:
         target = f"{Path(__file__).with_name('workloads.py')}:{self.model}"

@@ -24,7 +24,7 @@ class Training:
     `precision: half` is bf16 where every card has it, otherwise fp16. `overrides` go to mpt alone.
     """
 
-    model: Literal["llama", "resnet"]
+    model: Literal["llama", "half_frozen_llama", "resnet"]
     precision: Literal["fp32", "bf16", "fp16", "half"]
     workers: int | Literal["all"] = 1
     overrides: tuple[str, ...] = ()

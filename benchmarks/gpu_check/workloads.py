@@ -77,7 +77,7 @@ def _convolution(channels: int, width: int, kernel: int = 3, stride: int = 1) ->
 
 def llama(small: bool) -> nn.Module:
     """70M parameters."""
-    return Llama(256, 128, 1) if small else Llama(8192, 768, 8)
+    return Llama(256, 128, 2) if small else Llama(8192, 768, 8)
 
 
 def llama_data(small: bool, samples: int) -> TensorDataset:
@@ -85,6 +85,17 @@ def llama_data(small: bool, samples: int) -> TensorDataset:
     starts = torch.randint(200, (samples, 1), generator=torch.Generator().manual_seed(0))
     tokens = (starts + torch.arange(17 if small else 513)) % 200
     return TensorDataset(tokens[:, :-1].contiguous(), tokens[:, 1:].contiguous())
+
+
+def half_frozen_llama(small: bool) -> nn.Module:
+    """The Llama with its feed-forward layers frozen, so that there are weights to stream."""
+    model = llama(small)
+    for name, parameter in model.named_parameters():
+        parameter.requires_grad_(name.split(".")[-2] not in ("gate", "up", "down"))
+    return model
+
+
+half_frozen_llama_data = llama_data
 
 
 def resnet(small: bool) -> nn.Module:

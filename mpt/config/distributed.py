@@ -35,6 +35,10 @@ class Worker(Section):
     blocks: Count | None = Field(
         None, description="How many of the model's blocks it runs. It implies `sharding: pipeline`."
     )
+    streamed_blocks: Count | None = Field(
+        None,
+        description="Under `offload: frozen`, the fewest blocks that it streams, even if they would fit.",
+    )
     threads: Count | None = Field(None, description="CPU threads. By default, its share of the usable cores.")
     slowdown: AtLeastOne = Field(1.0, description="Rehearsal: sleep so as to be this many times slower.")
 

@@ -43,7 +43,13 @@ def mode_name(mode: Mode) -> str:
 
 def sharding_conflicts(config: "Config") -> Iterator[Conflict]:
     section, asked = config.distributed, _asked_for(config)
-    if section.counts_blocks and not asked:
+    workers = section.workers if isinstance(section.workers, list) else []
+    if section.offload != "frozen" and any(worker.streamed_blocks for worker in workers):
+        yield (
+            "distributed.workers",
+            "streamed_blocks needs distributed.offload: frozen; set it, or remove them",
+        )
+    elif section.counts_blocks and not asked:
         yield "distributed.workers", "blocks goes with sharding: pipeline and no offload; remove one of them"
     elif not asked:
         needed = next(sharding for sharding, offload in MODES if offload == section.offload)
@@ -73,6 +79,8 @@ def why_not(config: "Config", mode: Mode) -> str | None:
         return "batch_loss, which needs the features of all passes before any backward pass; remove one"
     if sharding == "pipeline" and config.train.compile:
         return "train.compile, since a stage runs only a part of the model; remove one of the two"
+    if sharding == "pipeline" and config.preview:
+        return "preview, which runs the whole model on one worker; remove one of the two"
     if sharding == "full" and optimizer.name not in ("adamw", "adam", "sgd"):
         setting = f"optimizer.name: {optimizer.name}" if optimizer.name else "optimizer.target"
         return (

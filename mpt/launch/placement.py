@@ -47,6 +47,7 @@ def place_workers(config: Config, neighbours: int = 0, devices: Sequence[str] = 
             slowdown=entry.get("slowdown") or 1.0,
             memory_bytes=entry.get("memory"),
             blocks=entry.get("blocks"),
+            streamed_blocks=entry.get("streamed_blocks"),
         )
         for index, (device, entry) in enumerate(zip(devices, asked, strict=True))
     ]

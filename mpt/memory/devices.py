@@ -13,7 +13,7 @@ from mpt.worker.job import WorkerSpec
 MIB = 2**20
 CUDA_CONTEXT_BYTES = 600 * MIB  # the driver's, the libraries' and NCCL's, outside torch's allocator
 CUDA_WORKSPACE_BYTES = 96 * MIB  # cuBLAS's, inside it
-CPU_RUNTIME_BYTES = 32 * MIB  # what a process gains once it trains: kernels' code and buffers, gloo
+CPU_RUNTIME_BYTES = 64 * MIB  # what a process gains once it trains: kernels' code and buffers, gloo
 CPU_THREAD_FLOPS = 50e9
 ASSUMED_MULTIPROCESSORS = 46  # of the card that `Speeds` stands for
 
@@ -63,7 +63,8 @@ def planned_device(
         half=native_half if spec.precision == "auto" else spec.precision != "fp32",
         speeds=replace(speeds, flops=speeds.flops / spec.slowdown, memory=speeds.memory / spec.slowdown),
         fragments=fragments,
-        can_stream=not is_cpu or (maps_files and not config.model.quantize),
+        can_stream=not is_cpu or maps_files or bool(spec.streamed_blocks),
+        least_streamed=spec.streamed_blocks or 0,
         blocks=spec.blocks,
         micro_batch_size=spec.micro_batch_size,
         optional=section.workers == "auto" and not is_cpu,

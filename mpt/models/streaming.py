@@ -23,8 +23,8 @@ from mpt.models.mapped import is_mapped, release_pages
 from mpt.precision.modules import fp32_parameters, outermost, repeated_blocks
 from mpt.precision.placement import FrozenWeights
 from mpt.precision.replay import mark_streamed
+from mpt.worker.memory_plan import slot_count
 
-_SLOTS = 2  # for the block that runs, and the one that arrives
 _PINNED_SLAB_BYTES = 2**30
 
 
@@ -233,7 +233,7 @@ class BlockStreamer:
         return visit
 
     def _make_room(self) -> None:
-        while len(self._filled) >= (1 if self._stream is None else _SLOTS):
+        while len(self._filled) >= slot_count(self._stream is None):
             self._filled.popleft().empty(self._releases_files)
 
 

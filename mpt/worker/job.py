@@ -22,6 +22,7 @@ class WorkerSpec(BaseModel):
     slowdown: float = 1.0
     memory_bytes: int | None = None  # its cap, where the config gives one
     blocks: int | None = None  # of its pipeline stage, where the config gives them
+    streamed_blocks: int | None = None
     id: str = ""  # the same at each start of one launch, whoever is left out
     failed_role: Role | None = None  # in which it ran out of memory at an earlier start
 

@@ -4,7 +4,10 @@ from dataclasses import dataclass
 
 from mpt.config.sharding import Offload, Sharding
 
-STREAM_SLOTS = 2  # a worker that streams has room for the block that runs, and for the one that arrives
+
+def slot_count(is_host: bool) -> int:
+    """Return how many streamed blocks a worker holds: one that runs, and on a GPU one that arrives."""
+    return 1 if is_host else 2
 
 
 def streamed_indices(blocks: int, streamed: int) -> list[int]:

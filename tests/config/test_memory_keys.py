@@ -57,6 +57,11 @@ def test_a_size_needs_its_unit(size):
         ({"distributed": {"workers": STAGES, "sharding": "full"}}, "blocks goes with sharding: pipeline"),
         ({"distributed": {"workers": STAGES, "policy": "el-che"}}, "pipeline cannot be combined with policy"),
         ({"distributed": {"sharding": "pipeline"}, "batch_loss": "os:getcwd"}, "features of all passes"),
+        ({"distributed": {"sharding": "pipeline"}, "preview": "os:getcwd"}, "whole model on one worker"),
+        (
+            {"distributed": {"workers": [{"device": "cpu", "streamed_blocks": 2}]}},
+            "needs distributed.offload",
+        ),
         ({"distributed": {"offload": "frozen"}, "model": {"hf": "some/model"}}, "has no frozen weights"),
         (
             {"distributed": {"offload": "frozen"}, "precision": {"gradient_checkpointing": False}},

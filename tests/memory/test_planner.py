@@ -270,8 +270,8 @@ def test_a_stage_is_held_to_its_memory_and_keeps_a_pass_for_each_later_stage():
 
     plan = choose_plan(workload, cards(80, 80, 80, optional=False, micro_batch_size=1))
     state, boundary = 8 * (2 * BILLION // 2 + 16 * BILLION // 800), 24 * 2**21 // 1000
-    one_pass, received = 8 * 2**20 + boundary, 16 * boundary
-    expected = [3 * one_pass + received, 2 * one_pass + 2 * received, one_pass + received]
+    one_pass = 8 * 2**20 + boundary  # and each end keeps what crossed it, for two more passes to replay
+    expected = [3 * one_pass + 5 * boundary, 2 * one_pass + 2 * 4 * boundary, one_pass + 3 * boundary]
     assert [worker.peak_bytes - state for worker in plan.workers] == expected
     assert plan.step_bytes == 2 * 2 * 16 * boundary
 

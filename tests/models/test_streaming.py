@@ -54,7 +54,9 @@ def test_a_capped_cpu_worker_streams_from_files(pool, tmp_path, quantize):
     config = lm_job(tmp_path, "llama", {"lora": LORA, "quantize": quantize}, settings=QUANTIZABLE)
     config["distributed"] = {"workers": [{"device": "cpu", "memory": "64GiB"}]}
     resident = pool.train(config, tmp_path / "resident")
-    run = pool.train(config, tmp_path / "run", plan=streaming(3, 2))
+    config["distributed"]["workers"][0]["streamed_blocks"], config["distributed"]["offload"] = 2, "frozen"
+    run = pool.train(config, tmp_path / "run")
+    assert run.events("started")[0]["workers"][0]["streamed_blocks"] == 2
     assert_weights(run.weights(), resident.weights())
     assert run.metrics == pytest.approx(resident.metrics)
 

@@ -110,9 +110,8 @@ def _changing_it(config: Config, workload: Workload, devices: Devices) -> Iterat
         workload, lora = _with_lora(_modes_with(config, workload, "model", lora=True)), "model.lora.rank=8 "
         yield _Change(f"{lora.strip()}, which trains adapters alone", workload, devices)
     if workload.model.whole.quantizable:
-        unmapped = [replace(device, can_stream=not device.is_cpu) for device in devices]
         text = f"{lora}model.quantize=nf4, which rounds the frozen weights"
-        yield _Change(text, _in_nf4(workload), unmapped)
+        yield _Change(text, _in_nf4(workload), devices)
 
 
 def _with_lora(workload: Workload) -> Workload:

@@ -87,10 +87,11 @@ def _ways_to_stream(budget: Budget, base: Role, share: int) -> Iterator[tuple[Ro
     A larger pass needs more blocks streamed, but has more compute to hide their uploads behind.
     """
     workload, device, size = budget.workload, budget.device, budget.smallest_pass
-    if resident := budget.fastest_role(base):
+    total = len(workload.model.blocks)
+    if not (least := min(device.least_streamed, total)) and (resident := budget.fastest_role(base)):
         yield resident, 0.0
         return
-    for streamed in range(1, len(workload.model.blocks) + 1 if device.can_stream else 0):
+    for streamed in range(max(1, least), total + 1 if device.can_stream else 0):
         (role,) = budget.roles(replace(base, streamed_blocks=streamed))
         if budget.spare(role, size) >= 0:
             largest, wanted = budget.largest_pass(role), budget.in_one_pass(share)

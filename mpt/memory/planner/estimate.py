@@ -4,10 +4,11 @@ import heapq
 from dataclasses import dataclass
 
 from mpt.memory.planner.inputs import Compute, PassCost, PlannedDevice, Weights, Workload
-from mpt.worker.memory_plan import Role
+from mpt.worker.memory_plan import Role, slot_count
 
 FP32 = 4
 BUCKET_BYTES = 25 * 2**20  # of gradients on their way to their owner
+REPLAYABLE_PASSES = 2  # whose boundary tensors a stage keeps, to diagnose an overflow
 # For each element of the weight in hand. On a CPU, bitsandbytes quantizes through several fp32 copies.
 QUANTIZING_BYTES, CPU_QUANTIZING_BYTES = 5, 17
 
@@ -24,7 +25,7 @@ def state_bytes(workload: Workload, device: PlannedDevice, role: Role) -> State:
     """Return the bytes of the weights, gradients, optimizer state and the buffers that move them."""
     if role.sharding in ("none", "pipeline"):
         streamed = workload.model.streamed_bytes(role.streamed_blocks, device.half)
-        slots = workload.model.slot_bytes(role.streamed_blocks, device.half)
+        slots = workload.model.slot_bytes(min(role.streamed_blocks, slot_count(device.is_cpu)), device.half)
         held = round(_unsharded(workload, device, role)) - streamed + slots
         return State(held, 0 if device.is_cpu else streamed)
     kept, owned = (_optimizer_sharded if role.sharding == "optimizer" else _fully_sharded)(
@@ -45,10 +46,10 @@ def pass_bytes(workload: Workload, device: PlannedDevice, role: Role, samples: f
     model, cost = workload.model, pass_cost(workload, device, role)
     if role.sharding == "pipeline":
         # Under 1F1B, a stage runs one forward pass for itself and each later stage before any backward pass.
-        passes = workload.passes(workload.batch_size, samples)
-        activations = cost.stage_bytes(role, samples, min(role.later_stages + 1, passes))
-        # It has a buffer for what each neighbour sends in each pass.
-        activations += ((role.first_block > 0) + (role.later_stages > 0)) * passes * cost.boundary.at(samples)
+        under_way = min(role.later_stages + 1, workload.passes(workload.batch_size, samples))
+        ends = (role.first_block > 0) + (role.later_stages > 0)
+        activations = cost.stage_bytes(role, samples, under_way)
+        activations += ends * (under_way + REPLAYABLE_PASSES) * cost.boundary.at(samples)
     else:
         activations = cost.peak.at(samples)
     if role.sharding == "full":

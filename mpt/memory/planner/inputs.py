@@ -8,7 +8,7 @@ from itertools import accumulate, pairwise
 from typing import Literal
 
 from mpt.config.sharding import Mode
-from mpt.worker.memory_plan import STREAM_SLOTS, Role, streamed_indices
+from mpt.worker.memory_plan import Role, streamed_indices
 
 # How a pass computes: in fp32, in a half type under autocast, or on half weights (`cast_model`).
 Compute = Literal["fp32", "autocast", "cast"]
@@ -73,8 +73,8 @@ class ModelSize:
     def streamed_bytes(self, streamed: int, half: bool) -> int:
         return self._streamed[half][streamed] if streamed else 0
 
-    def slot_bytes(self, streamed: int, half: bool) -> int:
-        return min(streamed, STREAM_SLOTS) * max(self._frozen[half]) if streamed else 0
+    def slot_bytes(self, slots: int, half: bool) -> int:
+        return slots * max(self._frozen[half], default=0)
 
     @cached_property
     def _running_sums(self) -> list[Weights]:
@@ -229,9 +229,10 @@ class PlannedDevice:
     half: bool = False  # it computes in bf16 or fp16
     speeds: Speeds = Speeds()
     fragments: bool = False  # its allocator cannot join freed pieces, so passes of varying shape waste more
-    can_stream: bool = True  # a CPU worker can only if its frozen weights are mapped files
+    can_stream: bool = True  # a CPU worker can only if it loads its frozen weights from mapped files
     micro_batch_size: int | None = None  # as the user set it
     blocks: int | None = None  # of its pipeline stage, as the user set them
+    least_streamed: int = 0  # blocks, as the user set them
     optional: bool = False  # it may be left out
     host: str = ""
     keeps_run: bool = False  # it must train only because its host, node 0, keeps the run folder

@@ -347,7 +347,7 @@ def _refusing_writes(model: nn.Module) -> Iterator[None]:
             if before.setdefault((name, weight.dtype), mark) != mark:
                 raise InputError(
                     f"model: its forward pass writes to {name}, and a sharded run would lose that change. "
-                    "Set distributed.sharding and distributed.offload to none, or keep that value in a "
+                    "Set distributed.sharding=none and distributed.offload=none, or keep that value in a "
                     "buffer."
                 )
 
