@@ -13,6 +13,9 @@ class Dtype(enum.StrEnum):
     fp16 = "fp16"
 
 
+UNQUANTIZED = {"f32": Dtype.fp32, "bf16": Dtype.bf16}  # two of llama.cpp's types, which fp16 would round
+
+
 class Format(enum.StrEnum):
     safetensors = "safetensors"
     state_dict = "state-dict"
@@ -24,7 +27,7 @@ def export(
         Path,
         typer.Argument(
             metavar="OUT",
-            help="Where to write: a .safetensors or .pt file, or a folder for a Hugging Face model.",
+            help="Where to write: a .safetensors, .pt or .gguf file, or a folder for a Hugging Face model.",
         ),
     ],
     checkpoint: Annotated[
@@ -37,8 +40,12 @@ def export(
         ),
     ] = None,
     dtype: Annotated[
-        Dtype, typer.Option(case_sensitive=False, help="The dtype in which floating-point weights are saved.")
-    ] = Dtype.fp32,
+        Dtype | None,
+        typer.Option(
+            case_sensitive=False,
+            help="The dtype in which floating-point weights are saved. By default fp32, or fp16 in GGUF.",
+        ),
+    ] = None,
     file_format: Annotated[
         Format | None,
         typer.Option(
@@ -57,6 +64,16 @@ def export(
     merge: Annotated[
         bool, typer.Option("--merge", help="Merge the LoRA adapter into the base model's weights.")
     ] = False,
+    quantize: Annotated[
+        str | None,
+        typer.Option(metavar="TYPE", help="For a .gguf file: a type of llama.cpp's, such as q8_0 or q4_k_m."),
+    ] = None,
+    llama_cpp: Annotated[
+        Path | None,
+        typer.Option(
+            metavar="DIR", help="For a .gguf file: a llama.cpp checkout. By default, LLAMA_CPP_DIR."
+        ),
+    ] = None,
     force: Annotated[
         bool, typer.Option("--force", help="Replace OUT if it is a file. A folder is never replaced.")
     ] = False,
@@ -65,16 +82,26 @@ def export(
     from mpt.checkpoint.destination import choose_format, refuse_overwrite
     from mpt.config import load_config
     from mpt.errors import InputError
+    from mpt.export.llama_cpp import LlamaCpp
     from mpt.runs.folder import RunFolder
     from mpt.runs.load import is_training
+    from mpt.runs.next_commands import commands_after_export
 
     run = RunFolder(run_dir)
     if not run.config.is_file():
         raise InputError(f"{run_dir} is not a run folder: it has no {run.config.name}")
     model = load_config(run.config).model
     chosen = choose_format(out, file_format, model, merge, run)
+    merge = merge or (chosen == "gguf" and run.adapter_config.is_file())
     adapter = run.adapter_config.is_file() and chosen == "pretrained"
     refuse_overwrite(run, out, chosen, force)
+    if chosen == "gguf":
+        tools = LlamaCpp.find(llama_cpp, quantize)
+    elif quantize or llama_cpp:
+        raise InputError(f"--quantize and --llama-cpp are for GGUF. Name a file such as {out.stem}.gguf.")
+    dtype = dtype or (
+        UNQUANTIZED.get((quantize or "").lower(), Dtype.fp16) if chosen == "gguf" else Dtype.fp32
+    )
     if checkpoint is None:
         checkpoint = "latest" if is_training(run) and not run.model.is_file() else "final"
         if checkpoint == "latest":
@@ -82,24 +109,32 @@ def export(
     if checkpoint == "final" and not run.model.is_file():
         raise InputError(f"{run_dir} has no final weights, as it has not finished; try --checkpoint latest")
 
-    from mpt.checkpoint.export import cast_weights, write_weights
     from mpt.checkpoint.weights import load_weights
     from mpt.devices.local import DTYPES
 
-    weights = load_weights(run_dir, checkpoint, ema)
-    if chosen == "pretrained":
+    weights, remarks = load_weights(run_dir, checkpoint, ema), []
+    if chosen == "gguf":
+        from mpt.export.gguf import export_gguf
+
+        remarks = export_gguf(run, weights, out, DTYPES[dtype], quantize, tools)
+    elif chosen == "pretrained":
         from mpt.checkpoint.atomic_folder import atomic_folder
+        from mpt.export.card import write_card
         from mpt.models.hf_export import export_pretrained
 
         with atomic_folder(out) as draft:
             remarks = export_pretrained(run_dir, weights, draft, DTYPES[dtype], merge)
-        for remark in remarks:
-            print(f"info: {remark.replace(str(draft), str(out))}")
+            write_card(run, weights, draft, out.resolve().name, checkpoint, ema)
     else:
-        if merge:
-            from mpt.models.restore import merged_weights
+        from mpt.checkpoint.export import write_weights
+        from mpt.models.hf_export import merged_weights
+        from mpt.models.merge import cast_lazily, lazy_weight
 
-            weights = merged_weights(run_dir, weights)
-        write_weights(out, cast_weights(weights, DTYPES[dtype]), chosen)
+        lazy = merged_weights(run_dir, weights) if merge else {n: lazy_weight(w) for n, w in weights.items()}
+        write_weights(out, cast_lazily(lazy, DTYPES[dtype]), chosen)
+    for remark in remarks:
+        print(f"info: {remark}")
     lora = ", with the LoRA adapter merged in" if merge else ", the LoRA adapter alone" if adapter else ""
-    print(f"Wrote {out}: {'EMA ' if ema else ''}weights ({checkpoint}) in {dtype}{lora}.")
+    print(f"Wrote {out}: {'EMA ' if ema else ''}weights ({checkpoint}) in {quantize or dtype}{lora}.")
+    for purpose, command in commands_after_export(out, chosen):
+        print(f"  {purpose:<8}{command}")

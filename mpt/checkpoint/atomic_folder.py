@@ -17,10 +17,7 @@ def atomic_folder(path: Path) -> Iterator[Path]:
     """A hidden folder to fill. Its files appear in `path`, a new or empty folder, when the block ends."""
     # A folder that exists may be a mount point or someone's working directory, so it is filled, not replaced.
     existed, target = path.is_dir(), path.resolve()
-    draft = target / DRAFT if existed else target.with_name(f".{target.name}{DRAFT}")
-    try:
-        shutil.rmtree(draft, ignore_errors=True)  # left by a writer that was killed
-        draft.mkdir(parents=True)
+    with draft_folder(path, inside=existed) as draft:
         yield draft
         for written in (*draft.rglob("*"), draft):
             sync_path(written)
@@ -30,6 +27,17 @@ def atomic_folder(path: Path) -> Iterator[Path]:
         else:
             draft.rename(target)
         sync_path(draft.parent)
+
+
+@contextlib.contextmanager
+def draft_folder(path: Path, inside: bool = False) -> Iterator[Path]:
+    """A hidden folder beside `path`, or inside it, to make `path` in. What is left in it is deleted."""
+    target = path.resolve()
+    draft = target / DRAFT if inside else target.with_name(f".{target.name}{DRAFT}")
+    try:
+        shutil.rmtree(draft, ignore_errors=True)  # left by a writer that was killed
+        draft.mkdir(parents=True)
+        yield draft
     except Exception as error:
         if line := describe_full_disk(error, path):
             raise MptError(line) from error

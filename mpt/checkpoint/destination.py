@@ -1,5 +1,6 @@
 """What an export writes, and whether it may. No torch, so that a refusal comes at once."""
 
+import json
 from pathlib import Path
 
 from mpt.checkpoint.atomic_folder import DRAFT
@@ -7,18 +8,21 @@ from mpt.config import ModelConfig
 from mpt.errors import InputError
 from mpt.runs.folder import RunFolder
 
-_FORMATS = {".safetensors": "safetensors", ".pt": "state-dict", ".pth": "state-dict", ".bin": "state-dict"}
-# A name like these asks for a file, and must not become a folder. Each has any advice on converting.
-_UNWRITTEN = {".gguf": " with llama.cpp's convert_hf_to_gguf.py, after --merge for a LoRA run"}
-_UNWRITTEN |= dict.fromkeys((".ggml", ".onnx", ".tflite", ".h5", ".npz", ".zip", ".tar", ".gz"), "")
+_FORMATS = {".gguf": "gguf"}
+_FORMATS |= {".safetensors": "safetensors", ".pt": "state-dict", ".pth": "state-dict", ".bin": "state-dict"}
+# A name like these asks for a file, and must not become a folder.
+_UNWRITTEN = (".ggml", ".onnx", ".tflite", ".h5", ".npz", ".zip", ".tar", ".gz")
+
+
+def modelfile_of(gguf: Path) -> Path:
+    return gguf.with_suffix(".Modelfile")
 
 
 def choose_format(out: Path, requested: str | None, model: ModelConfig, merge: bool, run: RunFolder) -> str:
-    """`safetensors`, `state-dict`, or `pretrained`: a folder for `from_pretrained`."""
+    """`safetensors`, `state-dict`, `gguf`, or `pretrained`: a folder for `from_pretrained`."""
     if out.suffix.lower() in _UNWRITTEN:
         raise InputError(
-            f"mpt cannot write {out.suffix} files. Export a folder or a .safetensors file, and convert "
-            f"that{_UNWRITTEN[out.suffix.lower()]}."
+            f"mpt cannot write {out.suffix} files. Export a folder or a .safetensors file, and convert that."
         )
     by_suffix = _FORMATS.get(out.suffix.lower())
     if requested and by_suffix and requested != by_suffix:
@@ -30,9 +34,23 @@ def choose_format(out: Path, requested: str | None, model: ModelConfig, merge: b
         raise InputError(f"cannot tell the format of {out}; end it in .safetensors or .pt, or give --format")
     if merge and model.lora is None and not run.adapter_config.is_file():
         raise InputError("--merge folds in a LoRA adapter, and this run has none. Leave out --merge.")
-    if merge and model.hf and chosen != "pretrained":
+    if chosen == "gguf" and not is_causal_lm(run):
+        raise InputError(
+            f"mpt writes GGUF only for a causal language model of transformers, and {run.path} trained none. "
+            "Export a folder or a .safetensors file."
+        )
+    if merge and model.hf and chosen not in ("pretrained", "gguf"):
         raise InputError(f"--merge writes a folder for from_pretrained; name one, such as {out.stem}")
     return chosen
+
+
+def is_causal_lm(run: RunFolder) -> bool:
+    """Return whether a run trained a model of transformers that continues text, and has its tokenizer."""
+    if not all(
+        (run.pretrained / name).is_file() for name in ("generation_config.json", "tokenizer_config.json")
+    ):
+        return False
+    return not json.loads((run.pretrained / "config.json").read_bytes()).get("is_encoder_decoder")
 
 
 def refuse_overwrite(run: RunFolder, out: Path, chosen: str, force: bool) -> None:
@@ -40,6 +58,8 @@ def refuse_overwrite(run: RunFolder, out: Path, chosen: str, force: bool) -> Non
     own = (run.model, run.ema, run.frozen, run.config, run.checkpoints, run.pretrained)
     if any(out.resolve().is_relative_to(path.resolve()) for path in own):
         raise InputError(f"{out} belongs to the run. Export to another place.")
+    if chosen == "gguf":
+        refuse_overwrite(run, modelfile_of(out), "modelfile", force)
     if not out.exists():
         return
     if chosen == "pretrained":

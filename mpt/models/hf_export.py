@@ -9,28 +9,23 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from mpt.checkpoint.export import cast_weights
+from mpt.checkpoint.tensors import LazyTensor, read_tensors
 from mpt.data.pretrained import ADAPTER_CONFIG, ORIGIN, Pretrained, quietly, read_origin
 from mpt.errors import InputError
 from mpt.extras import require
 from mpt.models.base_files import CLASS_NAMES
-from mpt.models.build import MERGED_FROM, meaningful_args
-from mpt.models.merge import merge_adapter
+from mpt.models.build import MERGED_FROM, build_from_run, meaningful_args
+from mpt.models.mapped import releasing_files
+from mpt.models.merge import cast_lazily, lazy_weight, merge_lazily
 from mpt.models.pooling import SETTINGS
 from mpt.models.restore import RunModel
+from mpt.models.shards import save_sharded
 from mpt.models.stop_tokens import known_stop_ids, stop_ids
 from mpt.runs.folder import RunFolder
 
 MODEL_FILES = ("config.json", "generation_config.json")
 MOST_NAMES_SHOWN = 50
-_QUANTIZED_BASES = {
-    kind: f"The adapter was trained on a base in {kind}. For the same outputs, load that base with "
-    f"quantization_config=BitsAndBytesConfig({arguments}), or export with --merge."
-    for kind, arguments in (
-        ("nf4", 'load_in_4bit=True, bnb_4bit_quant_type="nf4"'),
-        ("int8", "load_in_8bit=True"),
-    )
-}
+QUANTIZED_BASES = {"nf4": 'load_in_4bit=True, bnb_4bit_quant_type="nf4"', "int8": "load_in_8bit=True"}
 
 
 def export_pretrained(
@@ -47,15 +42,13 @@ def export_pretrained(
     adapter = bool(origin.get("lora")) and not merge
     with quietly():
         saved = RunModel.read(run, weights)
-        model = merge_adapter(saved.trained()) if merge else saved.trained()
-        if merge and origin.get("quantize"):
-            setattr(model.config, MERGED_FROM, origin["quantize"])
-        if dtype == torch.float16:
-            cast_weights(model.state_dict(), dtype)  # refuses values that fp16 cannot hold
-        options = {"save_embedding_layers": False} if adapter else {}
-        model.to(dtype or torch.float32).save_pretrained(str(out), **options)
-    for file in out.glob("*.safetensors"):  # safetensors makes files that only their owner can read
-        shutil.copymode(out / (ADAPTER_CONFIG if adapter else "config.json"), file)
+        if adapter:
+            model = _save_adapter(saved, out, dtype or torch.float32)
+        else:
+            model, merged = merge_lazily(mapped_model(saved))
+            if origin.get("quantize"):
+                setattr(model.config, MERGED_FROM, origin["quantize"])
+            save_sharded(model, merged, out, dtype or torch.float32)
     for file in run.pretrained.iterdir():
         if file.name not in (*MODEL_FILES, ADAPTER_CONFIG, ORIGIN):
             (shutil.copytree if file.is_dir() else shutil.copyfile)(file, out / file.name)
@@ -67,6 +60,41 @@ def export_pretrained(
         files = Pretrained(str(run.pretrained), None, origin.get("trust_remote_code", False))
         added = _save_stop_tokens(model.generation_config, files, out)
     return _adapter_remarks(saved, origin, model, added) if adapter else []
+
+
+def merged_weights(run_dir: Path, weights: dict[str, Tensor]) -> dict[str, LazyTensor]:
+    """Return the `state_dict` of a target's model with its adapter folded in."""
+    with quietly():
+        return merge_lazily(mapped_model(RunModel.read(RunFolder(run_dir), weights)))[1]
+
+
+def mapped_model(saved: RunModel) -> Any:
+    """Load the trained model with its weights left in their files, and not yet rounded if it is a QLoRA."""
+    with releasing_files(saved.weights.values()):
+        built = build_from_run(saved.config, saved.spec, saved.pretrained, saved.run, saved.weights, True)
+    return built.module.eval()
+
+
+def _save_adapter(saved: RunModel, out: Path, dtype: torch.dtype) -> Any:
+    """Have peft save the adapter from a model that has no weights. Returns that model."""
+    from peft import get_peft_model_state_dict
+
+    model = build_from_run(saved.config, saved.spec, saved.pretrained, saved.run, None, on_meta=True).module
+    frozen = read_tensors(saved.run.frozen) if saved.run.frozen.is_file() else {}
+    trained = cast_lazily({name: lazy_weight(tensor) for name, tensor in saved.weights.items()}, dtype)
+    state = model.state_dict() | frozen | {name: lazy.load() for name, lazy in trained.items()}
+    options = {"state_dict": state, "save_embedding_layers": False}
+    if missing := [
+        name for name, held in get_peft_model_state_dict(model, **options).items() if held.is_meta
+    ]:
+        raise InputError(
+            f"the run's weights do not fit its adapter: {missing[0]} is missing. "
+            "Use the version of peft that the run was trained with."
+        )
+    model.save_pretrained(str(out), **options)
+    for file in out.glob("*.safetensors"):  # safetensors makes files that only their owner can read
+        shutil.copymode(out / ADAPTER_CONFIG, file)
+    return model
 
 
 def _refuse_impossible(run: RunFolder, origin: dict[str, Any], merge: bool) -> None:
@@ -103,7 +131,11 @@ def _adapter_remarks(saved: RunModel, origin: dict[str, Any], model: Any, added:
     """An adapter is loaded with its base's own settings. Return what the user must pass in their place."""
     remarks, head = [], saved.spec.head
     if origin.get("quantize") and not origin.get("quantized_files"):
-        remarks.append(_QUANTIZED_BASES[origin["quantize"]])
+        remarks.append(
+            f"The adapter was trained on a base in {origin['quantize']}. For the same outputs, load that "
+            f"base with quantization_config=BitsAndBytesConfig({QUANTIZED_BASES[origin['quantize']]}), or "
+            "export with --merge."
+        )
     if saved.pretrained is not None and head is not None:
         if "id2label" in saved.spec.args or "num_labels" in saved.spec.args:
             remarks.append(_head_remark(model.config))

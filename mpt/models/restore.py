@@ -1,15 +1,13 @@
 """A run's trained model, for evaluation and export."""
 
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 from torch import Tensor, nn
 
 from mpt.config import Config
-from mpt.data.pretrained import Pretrained, quietly
+from mpt.data.pretrained import Pretrained
 from mpt.models.build import build_from_run, rebuild_start
-from mpt.models.merge import merge_adapter
 from mpt.models.migration import read_spec
 from mpt.models.quantize import round_layers
 from mpt.models.spec import BuiltModel, ModelSpec
@@ -47,13 +45,6 @@ class RunModel:
         """Load the model that a run of `model.hf` started from."""
         assert self.pretrained is not None
         return _in_fp32(rebuild_start(self.config, self.spec, self.pretrained, self.run, self.weights))
-
-
-def merged_weights(run_dir: Path, weights: dict[str, Tensor]) -> dict[str, Tensor]:
-    """Return the `state_dict` of a target's model with its adapter folded in."""
-    with quietly():
-        merged = merge_adapter(RunModel.read(RunFolder(run_dir), weights).trained())
-    return {name: value for name, value in merged.state_dict().items() if isinstance(value, Tensor)}
 
 
 def _in_fp32(built: BuiltModel) -> nn.Module:

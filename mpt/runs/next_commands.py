@@ -1,10 +1,14 @@
-"""The commands that a user would try next on a finished run."""
+"""The commands that a user would try next on a finished run, or on its export."""
 
 import contextlib
 import json
+import re
 import shlex
+from pathlib import Path
 
 from mpt.runs.run import Run
+
+EXAMPLE = "example.py"  # in an exported folder: the snippet of its model card
 
 
 def next_commands(run: Run) -> list[str]:
@@ -25,6 +29,22 @@ def next_commands(run: Run) -> list[str]:
     adapted = run.setting("model.lora") is not None or run.folder.adapter_config.is_file()
     commands.append(["export", folder, out, *(["--merge"] if adapted else [])])
     return [shlex.join(["mpt", *command]) for command in commands]
+
+
+def commands_after_export(out: Path, file_format: str) -> list[tuple[str, str]]:
+    """Return the commands that upload an export and run it, each with a word for what it does."""
+    if file_format not in ("gguf", "pretrained"):
+        return []
+    name = re.sub(r"[^a-z0-9]+", "-", (out.stem if file_format == "gguf" else out.resolve().name).lower())
+    name, path = name.strip("-") or "model", f"./{out}" if str(out).startswith("-") else str(out)
+    upload = ("Upload:", shlex.join(["hf", "upload", name, path, "--private"]))
+    if file_format == "gguf":
+        create = shlex.join(["ollama", "create", name, "-f", str(out.with_suffix(".Modelfile"))])
+        llama = shlex.join(["llama-cli", "-m", path])
+        return [upload, ("Run:", llama), ("Ollama:", f"{create} && ollama run {name}")]
+    upload = ("Upload:", shlex.join(["hf", "upload", name, path, ".", "--private"]))
+    run = ("Run:", f"cd {shlex.quote(path)} && python {EXAMPLE}")
+    return [upload, run] if (out / EXAMPLE).is_file() else [upload]
 
 
 def _continues_text(run: Run) -> bool:

@@ -1,0 +1,1 @@
+from tests.inference.conftest import mpt, train  # noqa: F401

@@ -1,0 +1,113 @@
+"""Each task's model card says what was trained, gives nothing away, and has a snippet that runs."""
+
+import ast
+import re
+
+import numpy as np
+import pytest
+import torch
+
+from mpt.tasks.table import TASKS
+from tests.support.families import save_family
+from tests.support.tiny_hf import save_distilbert, save_gpt, sentences, write_records
+
+transformers = pytest.importorskip("transformers")
+hub = pytest.importorskip("huggingface_hub")
+Image = pytest.importorskip("PIL.Image")
+
+TEXTS = [f"{text[:20]} zebra" for text in sentences(4, seed=3)]
+NAMES = ("ant", "bee", "cow", "ant")
+SECRET = "hf_" + "s3cr3t" * 6
+
+
+def save_vit(folder):
+    sizes = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 2}
+    config = transformers.ViTConfig(image_size=16, patch_size=8, **sizes)
+    transformers.ViTForImageClassification(config).save_pretrained(folder)
+    transformers.ViTImageProcessor(size={"height": 16, "width": 16}).save_pretrained(folder)
+    return str(folder)
+
+
+def chat(text, name):
+    return {"messages": [{"role": "user", "content": text}, {"role": "assistant", "content": name}]}
+
+
+def tagged(text, name):
+    return {"tokens": text.split(), "tags": ["O"] * (len(text.split()) - 1) + [f"B-{name}"]}
+
+
+# Each task's base, its record, and the record that the snippet's own input stands for.
+CASES = {
+    "causal-lm": (save_gpt, chat, {"prompt": "Hello!"}),
+    "dpo": (save_gpt, lambda t, n: {"prompt": t, "chosen": n, "rejected": "no"}, {"prompt": "Your prompt"}),
+    "seq2seq": (
+        lambda folder: save_family("bart", folder),
+        lambda t, n: {"prompt": t, "completion": n},
+        {"prompt": "Your text"},
+    ),
+    "classification": (save_gpt, lambda t, n: {"text": t, "label": n}, {"text": "Your text"}),
+    "multi-label": (save_distilbert, lambda t, n: {"text": t, "label": [n, "any"]}, {"text": "Your text"}),
+    "regression": (save_distilbert, lambda t, n: {"text": t, "label": ord(n[0]) / 7}, {"text": "Your text"}),
+    "token-classification": (save_distilbert, tagged, {"tokens": ["Ada", "lives", "in", "London"]}),
+    "image-classification": (
+        save_vit,
+        lambda t, n: {"image": "image.png", "label": n},
+        {"image": "image.png"},
+    ),
+    "embedding": (save_distilbert, lambda t, n: {"anchor": t, "positive": t[::-1]}, {"text": "Your text"}),
+}
+
+
+def test_every_task_has_a_snippet():
+    assert all(task.pipeline_tag for name, task in TASKS.items() if task.head is not None)
+
+
+@pytest.mark.parametrize("task", CASES)
+def test_a_cards_snippet_predicts_as_the_run_does(tmp_path, train, mpt, capsys, monkeypatch, task):
+    if task == "embedding":
+        pytest.importorskip("sentence_transformers")
+    save, record, asked = CASES[task]
+    base = save(tmp_path / "base")
+    (tmp_path / "base/README.md").write_text("---\nlicense: mit\n---\n")
+    image = Image.fromarray(np.random.default_rng(0).integers(0, 255, (16, 16, 3), np.uint8))
+    image.save(tmp_path / "image.png")
+    data = write_records(tmp_path / "data.jsonl", list(map(record, TEXTS, NAMES)))
+    if task == "image-classification":
+        for index, name in enumerate(NAMES):
+            (tmp_path / "images" / name).mkdir(parents=True, exist_ok=True)
+            image.rotate(90 * index).save(tmp_path / "images" / name / f"{index}.png")
+        data = {"path": str(tmp_path / "images")}
+    model = {"hf": base, "lora": {"rank": 2, "targets": ["all-linear"]}, "args": {"token": SECRET}}
+    settings = {"steps": 2, "batch_size": 4, "eval_every": None, "eval_at_start": True}
+    run = train(model, {"train": data, "val": data}, train=settings, log={"answers": 0})
+    source = "image.png" if "image" in asked else write_records(tmp_path / "ask.jsonl", [asked])["path"]
+    options = ["--max-new-tokens", 64] if "prompt" in asked else []
+    predicted = mpt.rows("predict", run.folder, source, *options)[0]["prediction"]
+
+    for out, options in ((tmp_path / "adapter", []), (tmp_path / "merged", ["--merge"])):
+        said = mpt("export", run.folder, out, *options).splitlines()
+        assert said[-2:] == [
+            f"  Upload: hf upload {out.name} {out} . --private",
+            f"  Run:    cd {out} && python example.py",
+        ]
+        text, card = (out / "README.md").read_text(), hub.ModelCard.load(out / "README.md")
+        assert (card.data.license, card.data.pipeline_tag) == ("mit", TASKS[task].pipeline_tag)
+        before, after = (run.events("validated")[at]["metrics"]["val_loss"] for at in (0, -1))
+        assert f"| val_loss | {before:.4g} | {after:.4g} |" in text
+        assert not any(private in text for private in (SECRET, tmp_path.parent.name, "zebra"))
+        (snippet,) = re.findall(r"```python\n(.*?)```", text, re.DOTALL)
+        assert snippet == (out / "example.py").read_text()
+
+        monkeypatch.chdir(out)
+        image.save("image.png")
+        capsys.readouterr()
+        exec(snippet, names := {})
+        printed = capsys.readouterr().out.removesuffix("\n")
+        if task == "embedding":
+            torch.testing.assert_close(names["vectors"][0].tolist(), predicted, atol=1e-4, rtol=0)
+        elif task == "regression":
+            assert ast.literal_eval(printed) == pytest.approx([predicted], abs=1e-4)
+        elif isinstance(predicted, list):
+            assert sorted(ast.literal_eval(printed)) == sorted(predicted)
+        else:
+            assert printed == predicted
