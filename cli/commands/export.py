@@ -127,10 +127,12 @@ def export(
             write_card(run, weights, draft, out.resolve().name, checkpoint, ema)
     else:
         from mpt.checkpoint.export import write_weights
-        from mpt.models.hf_export import merged_weights
-        from mpt.models.merge import cast_lazily, lazy_weight
+        from mpt.models.merge import cast_lazily, lazy_weight, merge_lazily
+        from mpt.models.restore import RunModel
 
-        lazy = merged_weights(run_dir, weights) if merge else {n: lazy_weight(w) for n, w in weights.items()}
+        lazy = {name: lazy_weight(weight) for name, weight in weights.items()}
+        if merge:
+            _, lazy = merge_lazily(RunModel.read(run, weights).mapped())
         write_weights(out, cast_lazily(lazy, DTYPES[dtype]), chosen)
     for remark in remarks:
         print(f"info: {remark}")

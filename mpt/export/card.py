@@ -12,7 +12,7 @@ from torch import Tensor
 from mpt.checkpoint import store
 from mpt.data.pretrained import ADAPTER_CONFIG, read_origin
 from mpt.errors import InputError
-from mpt.models.hf_export import QUANTIZED_BASES
+from mpt.models.hf_export import QUANTIZED_BASES, QUANTIZED_EXPERTS
 from mpt.models.restore import RunModel
 from mpt.runs.folder import RunFolder
 from mpt.runs.load import REPORT_ROWS, is_run, load_run
@@ -61,6 +61,7 @@ def write_card(
         "\n".join(f"- **{name}:** {fact}" for name, fact in facts.items()),
         *_metrics(run, checkpoint, ema),
         "## Use",
+        *([QUANTIZED_EXPERTS] if adapter and origin.get("quantized_experts") else []),
         f"```python\n{snippet}```",
     ]
     (folder / CARD).write_text("\n\n".join(parts) + "\n", "utf-8")
@@ -142,7 +143,6 @@ def _adapter_lines(
 ) -> str:
     """An adapter's base comes with its own config, so all that the run changed in it is passed again."""
     assert saved.pretrained is not None
-    settings = json.loads((saved.run.pretrained / ADAPTER_CONFIG).read_bytes())
     given = {"revision": origin["revision"]} if base else {}
     given |= origin.get("args", {}) | saved.spec.args
     if "id2label" not in given and "num_labels" in saved.config.model.args:
@@ -158,7 +158,7 @@ def _adapter_lines(
         packing = QUANTIZED_BASES[origin["quantize"]]
         arguments.append(f"quantization_config=transformers.BitsAndBytesConfig({packing})")
     lines = [f"base = {loader}(", *(f"    {argument}," for argument in arguments), ")"]
-    if settings.get("trainable_token_indices"):
+    if origin.get("new_tokens"):
         lines.append(f"base.resize_token_embeddings({saved.pretrained.config.get_text_config().vocab_size})")
     if saved.spec.generates:
         lines.append("base.generation_config = transformers.GenerationConfig.from_pretrained(path)")

@@ -40,6 +40,7 @@ def export_gguf(
         with quietly():
             files = Pretrained(str(folder), None, read_origin(run).get("trust_remote_code", False))
             expected = Expected.of(saved, files)
+            multimodal = files.config.get_text_config() is not files.config
         suit_converter(folder, expected)
         _announce("Converting with llama.cpp")
         tools.convert(folder, plain, _OUTTYPES[dtype], out.stem)
@@ -53,7 +54,7 @@ def export_gguf(
         else:
             _announce("Checking the file in llama.cpp")
             remarks = check_gguf(tools, final, plain, saved, expected)
-        if files.config.get_text_config() is not files.config:
+        if multimodal:
             remarks.append("The file holds the language model alone, so it takes only text.")
         length = saved.config.data.max_length or saved.spec.max_length
         (draft / "Modelfile").write_text(_modelfile(out.name, expected, length), "utf-8")

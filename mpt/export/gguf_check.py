@@ -16,7 +16,6 @@ from mpt.data.records.conversations import Conversation
 from mpt.data.text.chat import ChatTemplate
 from mpt.errors import MptError
 from mpt.export.llama_cpp import Ask, LlamaCpp
-from mpt.models.hf_export import mapped_model
 from mpt.models.mapped import release_pages
 from mpt.models.merge import fp32_copy
 from mpt.models.restore import RunModel
@@ -173,8 +172,7 @@ def _parting(saved: RunModel, prompt: list[int], answer: list[int]) -> list[int]
 @torch.no_grad()
 def _logits(saved: RunModel, tokens: list[int]) -> Tensor:
     """Run the unmerged model once, in fp32, with one block of it in memory at a time."""
-    with quietly():
-        model = mapped_model(saved)
+    model = saved.mapped()
     blocks = blocks_of(model)
     ends = (model.get_input_embeddings(), model.get_output_embeddings())
     large = {weight for module in (*blocks, *ends) for weight in module.parameters()}

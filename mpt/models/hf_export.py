@@ -9,13 +9,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from mpt.checkpoint.tensors import LazyTensor, read_tensors
+from mpt.checkpoint.tensors import read_tensors
 from mpt.data.pretrained import ADAPTER_CONFIG, ORIGIN, Pretrained, quietly, read_origin
 from mpt.errors import InputError
 from mpt.extras import require
 from mpt.models.base_files import CLASS_NAMES
-from mpt.models.build import MERGED_FROM, build_from_run, meaningful_args
-from mpt.models.mapped import releasing_files
+from mpt.models.build import MERGED_FROM, meaningful_args
 from mpt.models.merge import cast_lazily, lazy_weight, merge_lazily
 from mpt.models.pooling import SETTINGS
 from mpt.models.restore import RunModel
@@ -25,6 +24,10 @@ from mpt.runs.folder import RunFolder
 
 MODEL_FILES = ("config.json", "generation_config.json")
 MOST_NAMES_SHOWN = 50
+QUANTIZED_EXPERTS = (
+    "The adapter was trained on quantized experts, which transformers loads unquantized. "
+    "Only an export with --merge gives the run's outputs."
+)
 QUANTIZED_BASES = {"nf4": 'load_in_4bit=True, bnb_4bit_quant_type="nf4"', "int8": "load_in_8bit=True"}
 
 
@@ -45,7 +48,7 @@ def export_pretrained(
         if adapter:
             model = _save_adapter(saved, out, dtype or torch.float32)
         else:
-            model, merged = merge_lazily(mapped_model(saved))
+            model, merged = merge_lazily(saved.mapped())
             if origin.get("quantize"):
                 setattr(model.config, MERGED_FROM, origin["quantize"])
             save_sharded(model, merged, out, dtype or torch.float32)
@@ -62,24 +65,11 @@ def export_pretrained(
     return _adapter_remarks(saved, origin, model, added) if adapter else []
 
 
-def merged_weights(run_dir: Path, weights: dict[str, Tensor]) -> dict[str, LazyTensor]:
-    """Return the `state_dict` of a target's model with its adapter folded in."""
-    with quietly():
-        return merge_lazily(mapped_model(RunModel.read(RunFolder(run_dir), weights)))[1]
-
-
-def mapped_model(saved: RunModel) -> Any:
-    """Load the trained model with its weights left in their files, and not yet rounded if it is a QLoRA."""
-    with releasing_files(saved.weights.values()):
-        built = build_from_run(saved.config, saved.spec, saved.pretrained, saved.run, saved.weights, True)
-    return built.module.eval()
-
-
 def _save_adapter(saved: RunModel, out: Path, dtype: torch.dtype) -> Any:
     """Have peft save the adapter from a model that has no weights. Returns that model."""
     from peft import get_peft_model_state_dict
 
-    model = build_from_run(saved.config, saved.spec, saved.pretrained, saved.run, None, on_meta=True).module
+    model = saved.empty()
     frozen = read_tensors(saved.run.frozen) if saved.run.frozen.is_file() else {}
     trained = cast_lazily({name: lazy_weight(tensor) for name, tensor in saved.weights.items()}, dtype)
     state = model.state_dict() | frozen | {name: lazy.load() for name, lazy in trained.items()}
@@ -130,7 +120,9 @@ def _save_input_settings(saved: RunModel, out: Path) -> None:
 def _adapter_remarks(saved: RunModel, origin: dict[str, Any], model: Any, added: list[str]) -> list[str]:
     """An adapter is loaded with its base's own settings. Return what the user must pass in their place."""
     remarks, head = [], saved.spec.head
-    if origin.get("quantize") and not origin.get("quantized_files"):
+    if origin.get("quantized_experts"):
+        remarks.append(QUANTIZED_EXPERTS)
+    elif origin.get("quantize") and not origin.get("quantized_files"):
         remarks.append(
             f"The adapter was trained on a base in {origin['quantize']}. For the same outputs, load that "
             f"base with quantization_config=BitsAndBytesConfig({QUANTIZED_BASES[origin['quantize']]}), or "
@@ -144,6 +136,11 @@ def _adapter_remarks(saved: RunModel, origin: dict[str, Any], model: Any, added:
             remarks.append(f"To load this adapter, pass from_pretrained {changed}, as the run did.")
         if (whole := saved.pretrained.auto_class(head.auto_class)) != head.auto_class:
             remarks.append(f"Load this adapter's base with {whole}, which gives the whole model.")
+    if origin.get("new_tokens"):
+        size = model.config.get_text_config().vocab_size
+        remarks.append(
+            f"The adapter has new tokens. Call resize_token_embeddings({size}) on its base before loading it."
+        )
     if dropped := origin.get("dropped_settings"):
         remarks.append(
             f"The base's settings for generate ({', '.join(dropped)}) would overrule the training. Set the "

@@ -1,16 +1,16 @@
-"""A run's trained model, for evaluation and export."""
+"""A run's trained model, as an export reads it."""
 
 from dataclasses import dataclass
 from typing import Any
 
-from torch import Tensor, nn
+from torch import Tensor
 
 from mpt.config import Config
-from mpt.data.pretrained import Pretrained
-from mpt.models.build import build_from_run, rebuild_start
+from mpt.data.pretrained import Pretrained, quietly
+from mpt.models.build import build_from_run
+from mpt.models.mapped import releasing_files
 from mpt.models.migration import read_spec
-from mpt.models.quantize import round_layers
-from mpt.models.spec import BuiltModel, ModelSpec
+from mpt.models.spec import ModelSpec
 from mpt.runs.folder import RunFolder
 from mpt.runs.saved_config import load_saved_config
 
@@ -26,28 +26,22 @@ class RunModel:
     weights: dict[str, Tensor]
 
     @classmethod
-    def read(
-        cls,
-        run: RunFolder,
-        weights: dict[str, Tensor],
-        config: Config | None = None,
-        spec: ModelSpec | None = None,
-    ) -> "RunModel":
-        config = config or load_saved_config(run)
+    def read(cls, run: RunFolder, weights: dict[str, Tensor]) -> "RunModel":
+        config = load_saved_config(run)
         pretrained = Pretrained.of_run(run, config) if config.model.hf else None
-        return cls(run, config, spec or read_spec(run, config, weights), pretrained, weights)
+        return cls(run, config, read_spec(run, config, weights), pretrained, weights)
 
-    def trained(self) -> Any:
-        """Load the model in fp32. A LoRA run's comes with its adapter unmerged."""
-        return _in_fp32(build_from_run(self.config, self.spec, self.pretrained, self.run, self.weights))
+    def mapped(self) -> Any:
+        """Load the model with its weights left in their files. A QLoRA's layers are only marked."""
+        with quietly(), releasing_files(self.weights.values()):
+            built = build_from_run(
+                self.config, self.spec, self.pretrained, self.run, self.weights, as_stored=True
+            )
+        return built.module.eval()
 
-    def untrained(self) -> nn.Module:
-        """Load the model that a run of `model.hf` started from."""
-        assert self.pretrained is not None
-        return _in_fp32(rebuild_start(self.config, self.spec, self.pretrained, self.run, self.weights))
-
-
-def _in_fp32(built: BuiltModel) -> nn.Module:
-    """An adapter that was trained on a quantized base has learnt to suit its rounding."""
-    round_layers(model := built.module.float())
-    return model
+    def empty(self) -> Any:
+        """Build the model with its parameters on the meta device. Nothing of its base is read."""
+        with quietly():
+            return build_from_run(
+                self.config, self.spec, self.pretrained, self.run, None, on_meta=True
+            ).module

@@ -5,7 +5,9 @@ from safetensors.torch import load_file, save_file
 
 from mpt.checkpoint.weights import load_weights
 from mpt.errors import InputError
-from mpt.models.hf_export import merged_weights
+from mpt.models.merge import merge_lazily
+from mpt.models.restore import RunModel
+from mpt.runs.folder import RunFolder
 from mpt.tasks.trained import load_trained
 from tests.support import fine_tunes, lora_models, oracle, tiny_hf
 from tests.support.building import everything_of, whole
@@ -30,9 +32,8 @@ def test_a_users_model_trains_its_adapter_and_merges_into_its_own_state_dict(poo
     trained = load_trained(run.folder)
     inputs, targets = whole(trained.open())
     merged, adapted = lora_models.Net().eval(), lora_models.Net().eval()
-    merged.load_state_dict(
-        {name: lazy.load() for name, lazy in merged_weights(run.folder, load_weights(run.folder)).items()}
-    )
+    _, weights = merge_lazily(RunModel.read(RunFolder(run.folder), load_weights(run.folder)).mapped())
+    merged.load_state_dict({name: lazy.load() for name, lazy in weights.items()})
     adapted.load_state_dict(base)
     adapted = peft.PeftModel.from_pretrained(adapted, fine_tunes.export(run, tmp_path / "adapter"))
     for module in (trained.model, merged, adapted):

@@ -132,9 +132,9 @@ def test_qlora_goes_on_to_dpo_directly_and_never_by_a_merge(pool, qlora, llama, 
     assert built(hf=merged, lora={}).adapter_only
 
 
-def test_a_gguf_is_not_written_as_a_folder(qlora, tmp_path, mpt):  # noqa: F811
-    mpt.refuses("cannot write .gguf", "export", qlora[0].folder, tmp_path / "model.gguf")
-    assert not (tmp_path / "model.gguf").exists()
+def test_an_onnx_file_is_not_written_as_a_folder(qlora, tmp_path, mpt):  # noqa: F811
+    mpt.refuses("cannot write .onnx", "export", qlora[0].folder, tmp_path / "model.onnx")
+    assert not (tmp_path / "model.onnx").exists()
 
 
 def test_a_class_keeps_its_row_of_the_head_and_a_resume_keeps_the_classes(pool, llama, tmp_path, built):
