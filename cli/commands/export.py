@@ -97,11 +97,10 @@ def export(
     refuse_overwrite(run, out, chosen, force)
     if chosen == "gguf":
         tools = LlamaCpp.find(llama_cpp, quantize)
+        dtype = dtype or UNQUANTIZED.get((quantize or "").lower(), Dtype.fp16)
     elif quantize or llama_cpp:
         raise InputError(f"--quantize and --llama-cpp are for GGUF. Name a file such as {out.stem}.gguf.")
-    dtype = dtype or (
-        UNQUANTIZED.get((quantize or "").lower(), Dtype.fp16) if chosen == "gguf" else Dtype.fp32
-    )
+    dtype = dtype or Dtype.fp32
     if checkpoint is None:
         checkpoint = "latest" if is_training(run) and not run.model.is_file() else "final"
         if checkpoint == "latest":

@@ -46,9 +46,8 @@ def choose_format(out: Path, requested: str | None, model: ModelConfig, merge: b
 
 def is_causal_lm(run: RunFolder) -> bool:
     """Return whether a run trained a model of transformers that continues text, and has its tokenizer."""
-    if not all(
-        (run.pretrained / name).is_file() for name in ("generation_config.json", "tokenizer_config.json")
-    ):
+    needed = ("generation_config.json", "tokenizer_config.json")
+    if not all((run.pretrained / name).is_file() for name in needed):
         return False
     return not json.loads((run.pretrained / "config.json").read_bytes()).get("is_encoder_decoder")
 

@@ -111,3 +111,20 @@ def test_a_cards_snippet_predicts_as_the_run_does(tmp_path, train, mpt, capsys, 
             assert sorted(ast.literal_eval(printed)) == sorted(predicted)
         else:
             assert printed == predicted
+
+
+def test_an_adapters_snippet_gives_its_base_the_runs_rounding_and_new_tokens(
+    tmp_path, train, mpt, monkeypatch
+):
+    pytest.importorskip("bitsandbytes")
+    base, new = save_family("llama", tmp_path / "base"), [f"<{index}>" for index in range(8)]
+    data = write_records(tmp_path / "data.jsonl", [{"text": f"{text}<7>"} for text in TEXTS])
+    run = train({"hf": base, "lora": {}, "quantize": "nf4", "new_tokens": new}, {"train": data})
+    (run.folder / "frozen.safetensors").unlink()  # as after training on a model from the hub
+    logits = []
+    for out, options in ((tmp_path / "adapter", []), (tmp_path / "merged", ["--merge"])):
+        mpt("export", run.folder, out, *options)
+        monkeypatch.chdir(out)
+        exec((out / "example.py").read_text(), names := {})
+        logits.append(names["model"](**names["tokenizer"]("a cat<7>", return_tensors="pt")).logits)
+    torch.testing.assert_close(*logits, rtol=0, atol=0.05)  # on some CPUs, bitsandbytes computes in bf16

@@ -88,7 +88,7 @@ def test_a_tiny_model_answers_in_llama_cpp_as_in_mpt_and_stops(tools, tiny_run, 
     ]
     assert not list(tmp_path.glob(".*"))
     (tmp_path / "model.gguf").unlink()
-    mpt.refuses("model.Modelfile exists", "export", tiny_run.folder, "model.gguf")
+    mpt.refuses("model.Modelfile exists", "export", tiny_run.folder, tmp_path / "model.gguf")
     mpt.refuses(
         "none of llama.cpp's types: .*q4_k_m", "export", tiny_run.folder, "a.gguf", "--quantize", "q4"
     )
@@ -101,7 +101,9 @@ def test_smollm2_answers_in_llama_cpp_as_in_mpt_and_stops(tools, smol, train, mp
     data = {"train": chats(tmp_path), "chat_template": TEMPLATE if own else None}
     run = train(model, data, steps=14, optimizer={"lr": 3e-3})
     assert_answers_as_mpt(tools, mpt, run, tmp_path)
-    assert f"base_model: {SMOL}" in (mpt("export", run.folder, "out") and Path("out/README.md").read_text())
+    mpt("export", run.folder, tmp_path / "adapter")
+    card = (tmp_path / "adapter/README.md").read_text()
+    assert f"base_model: {SMOL}" in card and "license: apache-2.0" in card
 
 
 FAULTS = {
