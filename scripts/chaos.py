@@ -59,7 +59,7 @@ preview: job.py:preview
 optimizer:
   name: sgd
   lr: 0.003
-  groups: [{{match: visits.weight, lr_scale: {BATCH / 0.003}}}, {{match: "body.*", momentum: 0.5}}]
+  groups: [{{match: visits.weight, lr_scale: {BATCH / 0.003}}}, {{match: "blocks.*", momentum: 0.5}}]
 schedule: {{target: "job.py:schedule", args: {{steps_per_epoch: {SAMPLES // BATCH}}}}}
 train: {{epochs: {EPOCHS}, batch_size: {BATCH}, eval_every: {EVAL_EVERY}}}
 precision: {{mode: fp32}}

@@ -30,11 +30,15 @@ class Block(nn.Module):
 class Net(nn.Module):
     def __init__(self, size: int) -> None:
         super().__init__()
-        self.body = nn.Sequential(nn.Linear(4, 16), nn.Sequential(Block(), Block()), nn.Linear(16, 1))
+        self.stem, self.blocks, self.head = (
+            nn.Linear(4, 16),
+            nn.Sequential(Block(), Block()),
+            nn.Linear(16, 1),
+        )
         self.visits = nn.Embedding.from_pretrained(torch.zeros(size, 1), freeze=False)
 
     def forward(self, inputs: torch.Tensor, indices: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-        return self.body(inputs), self.visits(indices)
+        return self.head(self.blocks(self.stem(inputs))), self.visits(indices)
 
 
 def samples(size: int) -> torch.utils.data.TensorDataset:

@@ -6,10 +6,8 @@ device streams the blocks that no card has room for.
 """
 
 import functools
-import tempfile
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -168,7 +166,7 @@ def place_model(model: nn.Module, placement: Placement, fp32_modules: Sequence[s
     device, streamed = main.precision.device, []
     for index in streamed_indices(placement.blocks, placement.streamed):
         quantize_layers(blocks[index], device)
-        move_to_host(blocks[index], Path(tempfile.gettempdir()) if main.is_host else None)
+        move_to_host(blocks[index], main.is_host)
         streamed.append(blocks[index])
     for room, run in placement.others:
         for index in run:

@@ -7,11 +7,9 @@ streams, the next block is uploaded while one runs.
 """
 
 import contextlib
-import tempfile
 from collections import Counter, deque
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -19,7 +17,7 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from mpt.devices.local import DTYPES, Device, device_for
-from mpt.models.mapped import is_mapped, release_pages
+from mpt.models.mapped import is_mapped, release_pages, spilled
 from mpt.precision.modules import fp32_parameters, outermost, repeated_blocks
 from mpt.precision.placement import FrozenWeights
 from mpt.precision.replay import mark_streamed
@@ -277,14 +275,12 @@ def visiting(
         yield FrozenWeights(model, device, fp32_modules, streamer.tensors)
 
 
-def move_to_host(block: nn.Module, folder: Path | None = None) -> None:
-    """Keep a block's frozen weights on the host. With `folder`, in mapped files that have no name there."""
+def move_to_host(block: nn.Module, in_files: bool) -> None:
+    """Keep a block's frozen weights on the host, and with `in_files` out of its memory too."""
     for alike in _by_storage(each for each in weight_tensors(block) if not each.requires_grad):
         home = alike[0].data.cpu()
-        if folder and not is_mapped(home) and home.is_contiguous() and home.numel():
-            with tempfile.NamedTemporaryFile(dir=folder) as file:
-                home.reshape(-1).view(torch.uint8).numpy().tofile(file.name)
-                home = torch.from_file(file.name, size=home.numel(), dtype=home.dtype).view(home.shape)
+        if in_files and not is_mapped(home) and home.is_contiguous() and home.numel():
+            home = spilled(home)
         for tensor in alike:
             tensor.data = home
 

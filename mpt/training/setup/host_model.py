@@ -66,7 +66,7 @@ def prepare_model(worker: Worker, loaded: Loaded, memory: MemoryPlan) -> HostMod
         if memory.sharding == "pipeline" or memory.offload == "frozen":
             for block in blocks_of(model)[own.first_block :][: own.blocks]:
                 quantize_layers(block, device)
-                move_to_host(block, job.scratch if worker.is_capped_cpu and own.streamed_blocks else None)
+                move_to_host(block, worker.is_capped_cpu and own.streamed_blocks > 0)
         else:
             quantize_layers(model, device)
     keep_fp32(model, section.fp32_modules)
