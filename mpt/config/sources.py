@@ -102,6 +102,9 @@ class Reading(Section):
     dropped: Literal["refuse", "warn"] = Field(
         "refuse", description="What to do where a part of a record would not reach the model."
     )
+    length: Literal["whole", "short"] = Field(
+        "whole", description="Without `data.max_length`, `short` cuts records at 1,024 tokens, and not 8,192."
+    )
 
 
 class FileSource(BaseModel):

@@ -70,6 +70,9 @@ class TrainConfig(Section):
     keep_score_head: bool = Field(
         True, description="With two classes, train a reranker's own head of one score, and not a new head."
     )
+    quantize_reference: bool = Field(
+        True, description="For `dpo` from an earlier adapter: quantize the reference if the model is."
+    )
     mask_duplicates: bool = Field(
         True, description="For `embedding`: a copy of an anchor or of its positive is not its negative."
     )

@@ -13,7 +13,7 @@ from mpt.config.sources import Reading
 from mpt.data.batches import leaves
 from mpt.data.pretrained import Pretrained
 from mpt.data.readers import ArrayReader, OnRead, Reader, Record, TextReader, find_reader
-from mpt.data.readers.base import split_named
+from mpt.data.readers.base import NEW_WORD, split_named
 from mpt.data.records.fields import folded
 from mpt.data.records.kinds import BadRecord, Kind
 from mpt.data.records.labels import label_warnings
@@ -25,6 +25,7 @@ from mpt.errors import InputError
 from mpt.runs.events import Note
 from mpt.runs.units import listed, plural
 
+SPLIT_FIELDS = ("set", "subset", "dataset", "partition", "usage", "fold", "data_split", "data_type")
 LOOSE_IMAGE = "this image has no label. In a folder of images, each lies in the folder of its class"
 
 
@@ -79,12 +80,18 @@ class RecordSet:
         first = None if isinstance(reader, TextReader) else next(reader.records(self.files), None)
         if reader.split is not None:
             return None
-        column = next((key for key in first.fields if folded(key) == "split"), None) if first else None
-        if column and reader.picks_split and "split" not in map(folded, self.source.ignore or ()):
-            key = [cache.stamps(self.files), self.source.model_dump()]
+        column = next((key for key in first.fields if _names_splits(first, key)), None) if first else None
+        if column and reader.picks_split and folded(column) not in map(folded, self.source.ignore or ()):
+            key = [cache.stamps(self.files), self.source.model_dump(), column]
             if not (splits := cache.recall("splits", key)):
                 splits = sorted({_split_of(record, column) for record in reader.records(self.files)})
                 cache.remember("splits", key, splits)
+        if (
+            column
+            and folded(column) != "split"
+            and not ("train" in map(split_named, splits) and all(map(split_named, splits)))
+        ):
+            splits = []
         if column and splits and (self.source.split or (len(splits) > 1 and any(map(split_named, splits)))):
             return column, reader.choose_split(splits)
         if self.source.split is not None:
@@ -261,5 +268,12 @@ class RecordSet:
         return self._survey
 
 
+def _names_splits(record: Record, key: str) -> bool:
+    return folded(key) == "split" or (
+        folded(key) in SPLIT_FIELDS and bool(split_named(_split_of(record, key)))
+    )
+
+
 def _split_of(record: Record, column: str) -> str:
-    return folded(str(record.fields.get(column) or ""))
+    name = str(record.fields.get(column) or "")
+    return folded(name if folded(column) == "split" else NEW_WORD.sub("_", name))

@@ -25,7 +25,8 @@ from mpt.models.experts import stacked_weights
 from mpt.models.hf import Base, drop_outdated_settings, empty_base, load_base, meta_parameters
 from mpt.models.init_from import Start, find_starts, start_from, take_earlier_base
 from mpt.models.lora import add_lora, is_transformers_model, language_modules, restore_lora
-from mpt.models.quantize import mark_layers, with_quantization
+from mpt.models.migration import has_packed_base, without_packed
+from mpt.models.quantize import has_erasable_update, mark_layers, with_quantization
 from mpt.models.spec import CAUSAL_LM, BuiltModel, ModelSpec
 from mpt.models.tokens import is_untrained, plan_rows, reaches_tables, reset_token_layers, start_rows
 from mpt.models.weights import fill_weights
@@ -136,8 +137,12 @@ def build_from_run(
         raise InputError(
             f"{run.frozen} holds this run's frozen weights, and is missing. Restore it from a copy."
         )
-    on_meta = on_meta or not pinned
+    packed = has_packed_base(run)
+    needs_base = pinned or packed
+    on_meta = on_meta or not needs_base
     base = _base(config, spec, pretrained, args, as_stored, on_meta)
+    if packed:
+        origin |= {"quantize": base.quantized, "unquantized": base.unquantized, "quantized_files": True}
     built = BuiltModel(base.model, spec, origin, pinned, adapted)
     if pretrained is not None:
         drop_outdated_settings(base.model, spec, args)
@@ -148,7 +153,9 @@ def build_from_run(
             built.module = restore_lora(base.model, settings.lora, run.adapter_config, origin.get("revision"))
     if weights is not None:
         frozen = read_tensors(run.frozen) if run.frozen.is_file() else {}
-        fill_weights(built.module, frozen | weights, whole=not pinned, as_stored=as_stored)
+        if needs_base and not adapted:
+            built.module.requires_grad_(False)  # so that the base's weights are not missed
+        fill_weights(built.module, without_packed(run, frozen | weights), not needs_base, as_stored)
         if pretrained is not None and not adapted:
             for name, weight in built.module.named_parameters():
                 weight.requires_grad = name not in frozen
@@ -174,6 +181,15 @@ def rebuild_start(
     reset_token_layers(built.module)
     start_from(built.module, start, spec.class_names, as_stored)
     return built
+
+
+def refuse_merged_qlora(config: Config, built: BuiltModel, pretrained: Pretrained | None) -> None:
+    """Raise if a new run would quantize a merge that has no mark, such as another tool's."""
+    if not config.model.quantize or built.origin.get("quantized_files"):
+        return
+    adapter = find_starts(config.model, pretrained)[1]
+    if not (adapter and adapter.origin.get("quantize")) and has_erasable_update(built.module):
+        raise _erasure(config.model)
 
 
 def meaningful_args(args: dict[str, Any], model: Any) -> dict[str, Any]:
@@ -232,12 +248,16 @@ def _quantization(settings: ModelConfig, base: Base, adapter: Start | None, adap
             "Remove the key."
         )
     if merged and merged == settings.quantize and not before:
-        raise InputError(
-            f"model.hf: {settings.hf} is an adapter merged into a base in {merged}. Quantizing it again "
-            "would round most weights back to the base's, and erase that training. Name the original base "
-            "in model.hf and the earlier run or its adapter in model.init_from, or remove model.quantize."
-        )
+        raise _erasure(settings)
     return settings.quantize or before
+
+
+def _erasure(settings: ModelConfig) -> InputError:
+    return InputError(
+        f"model.hf: {settings.hf} is an adapter merged into a base in {settings.quantize}. Quantizing it "
+        "again would round most weights back to the base's, and erase that training. Name the original base "
+        "in model.hf and the earlier run or its adapter in model.init_from, or remove model.quantize."
+    )
 
 
 def _quantizes_experts(settings: ModelConfig, base: Base, adapter: Start | None) -> bool:

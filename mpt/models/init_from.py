@@ -18,6 +18,7 @@ from mpt.data.pretrained import ADAPTER_CONFIG, Pretrained, read_origin, run_of
 from mpt.errors import InputError
 from mpt.models.base_files import CLASS_NAMES
 from mpt.models.mapped import releasing_files
+from mpt.models.migration import without_packed
 from mpt.models.spec import ModelSpec
 from mpt.models.tokens import table_weights
 from mpt.runs.events import Note
@@ -53,7 +54,7 @@ class Start:
     @cached_property
     def weights(self) -> dict[str, Tensor]:
         if self.peft is None:
-            return load_weights(self.path)
+            return without_packed(self.run, load_weights(self.path))
         file = (
             self.path
             if self.path.is_file()
@@ -169,7 +170,7 @@ def take_earlier_base(
         )
         return [Note(severity="warning", code="init-from", message=message)] if is_other else [], False
     own = module.state_dict(keep_vars=True)
-    saved = _with_new_rows(module, read_tensors(start.run.frozen), own, new_rows)
+    saved = _with_new_rows(module, without_packed(start.run, read_tensors(start.run.frozen)), own, new_rows)
     with releasing_files([*own.values(), *saved.values()]):
         unlike = {
             name: tensor

@@ -1,9 +1,11 @@
-"""Describing the model of a run of release 0.1, which saved no model.json."""
+"""The model of a run of an earlier release: one with no model.json, or with a base that it kept packed."""
 
 import json
-from collections.abc import Callable
+import re
+from collections.abc import Callable, Mapping
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from mpt.config import Config
@@ -12,6 +14,9 @@ from mpt.data.source import Source
 from mpt.models.builtin import sizes_from_data
 from mpt.models.spec import CAUSAL_LM, SEQUENCE_CLASSIFIER, ModelSpec
 from mpt.runs.folder import RunFolder
+
+# What bitsandbytes adds to the state dict beside a layer's packed weight.
+_SCALES = re.compile(r"\.(SCB|weight_format|weight\.((nested_)?(absmax|quant_map)|quant_state\..*))$")
 
 
 def read_spec(
@@ -38,6 +43,35 @@ def read_spec(
     return ModelSpec(
         "causal-lm" if "val_perplexity" in final or "val_loss" not in final else "classification"
     )
+
+
+def has_packed_base(run: RunFolder) -> bool:
+    """Return whether a run saved a bitsandbytes checkpoint's layers packed. They are read from the base."""
+    file = run.pretrained / "config.json"
+    if "hf" not in read_origin(run) or not file.is_file():
+        return False
+    settings = json.loads(file.read_bytes()).get("quantization_config") or {}
+    return bool(settings.get("load_in_4bit") or settings.get("load_in_8bit"))
+
+
+def without_packed(run: RunFolder | None, weights: dict[str, Tensor]) -> dict[str, Tensor]:
+    """Return a run's tensors without any packed layers of its base."""
+    if run is None or not has_packed_base(run):
+        return weights
+    return {
+        name: tensor
+        for name, tensor in weights.items()
+        if not _SCALES.search(name) and tensor.dtype not in (torch.uint8, torch.int8)
+    }
+
+
+def unpacked_shapes(saved: Mapping[str, str], now: Mapping[str, str]) -> dict[str, str]:
+    """Return a checkpoint's list of the model's shapes, with packed layers as the model now has them."""
+    scales = {name for name in saved if _SCALES.search(name) and name not in now}
+    packed = {_SCALES.sub(".weight", name) for name in scales} & now.keys()
+    return {
+        name: now[name] if name in packed else shape for name, shape in saved.items() if name not in scales
+    }
 
 
 def _pretrained_spec(run: RunFolder) -> ModelSpec:

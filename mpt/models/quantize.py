@@ -20,6 +20,7 @@ from mpt.models.mapped import spilled
 from mpt.precision.modules import fp32_members, repeated_blocks
 
 OUTLIER_THRESHOLD = 6.0  # of LLM.int8(), as in transformers
+_PROBED = 16  # layers, which is two blocks of most models
 _MARK = "quantize_to"  # the attribute of a layer that is to be quantized
 
 
@@ -114,6 +115,29 @@ def round_layers(model: nn.Module) -> None:
             values = _values(_quantized(layer, torch.device("cpu")))
             layer.weight.data = (values.T if _is_transposed(layer) else values).contiguous().to(layer.weight)
         delattr(layer, _MARK)
+
+
+def has_erasable_update(model: nn.Module) -> bool:
+    """Return whether marked layers lie near quantized values, but not on them, as a merged QLoRA's do.
+
+    Such weights lose far less to quantizing than the same weights do after a little noise.
+    """
+    draw = torch.Generator().manual_seed(0)
+
+    def error(weight: Tensor, kind: str) -> Tensor:
+        layer = nn.Linear(weight.shape[1], len(weight), bias=False, device="meta")
+        layer.weight = nn.Parameter(weight.clone(), requires_grad=False)
+        setattr(layer, _MARK, kind)
+        return (_values(_quantized(layer, torch.device("cpu"))) - weight).abs()
+
+    for layer in [each for each in marked_layers(model).values() if not stacked_weights(each)][-_PROBED:]:
+        weight = (layer.weight.T if _is_transposed(layer) else layer.weight)[:64].detach().float()
+        noisy = weight * (1 + 0.1 * torch.randn(weight.shape, generator=draw))
+        own, usual = (error(each.contiguous(), getattr(layer, _MARK)) for each in (weight, noisy))
+        moved = own > weight.abs() / 64  # by more than a half type rounds
+        if moved.float().mean() > 0.02 and own.norm() < 0.7 * usual.norm() and weight.numel() >= 1024:
+            return True
+    return False
 
 
 def unpack_checkpoint(model: Any, widen: bool) -> tuple[str | None, list[str]]:

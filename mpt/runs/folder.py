@@ -45,6 +45,11 @@ class RunFolder:
         return self.path / "frozen.safetensors"
 
     @property
+    def reference(self) -> Path:
+        """What a task computed with the model that training started from, such as DPO's reference scores."""
+        return self.path / "reference.safetensors"
+
+    @property
     def pretrained(self) -> Path:
         """A Hugging Face model's config, its tokenizer and its adapter's config."""
         return self.path / "pretrained"

@@ -22,10 +22,12 @@ EARLIER_DEFAULTS: dict[str, Any] = {
     "data.reading.turns": "all",
     "data.reading.fields": "basic",
     "data.reading.dropped": "warn",
+    "data.reading.length": "short",
     "train.early_stopping.restore_best": False,
     "train.own_loss_terms": False,
     "train.keep_score_head": False,
     "train.mask_duplicates": False,
+    "train.quantize_reference": False,
 }
 
 SectionT = TypeVar("SectionT", bound=BaseModel)

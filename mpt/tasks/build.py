@@ -15,7 +15,7 @@ from mpt.data.records.kinds import Kind
 from mpt.data.records.labels import LabelIndex
 from mpt.data.source import Source
 from mpt.errors import InputError
-from mpt.models.build import build_from_spec
+from mpt.models.build import build_from_spec, refuse_merged_qlora
 from mpt.models.resume import resumed_model, resumed_pretrained
 from mpt.models.spec import BuiltModel, SavedModel
 from mpt.runs.events import Note
@@ -107,7 +107,10 @@ def build_model(
         spec = data.task.model_spec([data.train] if data.val is None else [data.train, data.val])
     if saved is None:
         built = build_from_spec(config, spec, data.pretrained, as_stored)
+        refuse_merged_qlora(config, built, data.pretrained)
     else:
+        if saved.run is not None:
+            data.task.recall(saved.run)
         at_start = data.task.needs_starting_model
         built = resumed_model(config, spec, data.pretrained, saved, as_stored, at_start)
     data.task.adapt(built)

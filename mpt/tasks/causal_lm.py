@@ -30,7 +30,7 @@ from mpt.tasks.criterion import ACCURACY
 from mpt.tasks.output import LossOutput
 from mpt.tasks.own_terms import losses_differ
 from mpt.tasks.prediction import Prediction, Sampling, device_of
-from mpt.tasks.task import Task, perplexity, split_labels
+from mpt.tasks.task import DEFAULT_LENGTH, Task, perplexity, split_labels
 
 OPENING_TOKENS = 24
 
@@ -160,7 +160,7 @@ class CausalLM(Task):
             store,
             pad_id=self.encoder.pad_id,
             named=self.pretrained is not None,
-            window=length if records.pack else None,
+            window=(settings.max_length or min(length, DEFAULT_LENGTH)) if records.pack else None,
             classes=None,
             apart=apart,
         )

@@ -33,7 +33,7 @@ from mpt.tasks.causal_lm import CausalLM
 from mpt.tasks.continuation import continue_records, split_last_answers
 from mpt.tasks.output import LossOutput
 from mpt.tasks.prediction import Prediction, Sampling
-from mpt.tasks.reference_cache import cached_rows, weights_digest
+from mpt.tasks.reference_cache import cached_rows, weight_sums
 from mpt.tasks.task import Task
 
 ANSWERS = ("chosen", "rejected")
@@ -134,7 +134,7 @@ class DPO(Task):
 
     @property
     def needs_starting_model(self) -> bool:
-        return not self._base_is_reference
+        return not self._base_is_reference and any(s.digest() not in self.precomputed for s in self._sources)
 
     def encode(self, records: RecordSet) -> Source:
         self.require(records)
@@ -156,19 +156,36 @@ class DPO(Task):
                     setattr(module, rate, 0.0)
 
     def precompute(self, start: Callable[[], nn.Module], device: torch.device) -> None:
-        waiting = [source for source in self._sources if source.reference is None]
-        if self._base_is_reference or not waiting:
+        if self._base_is_reference:
             return
-        model: Any = start()
+        if self.needs_starting_model:
+            self._score_with_reference(start(), device)
+        for source in self._sources:
+            source.reference = self.precomputed[source.digest()].numpy()
+
+    def _score_with_reference(self, model: Any, device: torch.device) -> None:
+        sums, quantized = weight_sums(model), self.config.train.quantize_reference
+        # Where an adapter's B is zero, its A counts for nothing, and a resume has only the trained one.
+        start = torch.tensor([sums[name] for name in sorted(sums) if ".lora_A." not in name])
+        known = self.precomputed.setdefault("start", start)
+        if known.shape != start.shape or not torch.allclose(known, start, rtol=1e-5):
+            raise InputError(
+                "The weights that this run started from have changed. They are its reference, and it has no "
+                "scores of this data. Restore what model.hf and model.init_from name, or use the run's data."
+            )
         settings = {k: v for k, v in model.config.to_dict().items() if k not in ("_name_or_path", "dtype")}
-        marks = [weights_digest(model), settings, quantization_of(model), list(marked_layers(model))]
+        marks = [sums, settings, quantized and quantization_of(model), list(marked_layers(model))]
         if adapter := getattr(model, "active_peft_config", None):
             marks += [adapter.lora_alpha, adapter.use_rslora, adapter.alpha_pattern]
-        with _scoring_on(model, device) as score:
-            for source in waiting:
-                compute = functools.partial(_reference_rows, score, source)
-                key = [marks, source.digest()]
-                source.reference = cached_rows(key, source.size or 0, compute, "Scoring with the reference")
+        with _scoring_on(model, device, quantized) as score:
+            for source in self._sources:
+                if (digest := source.digest()) not in self.precomputed:
+                    compute, title = (
+                        functools.partial(_reference_rows, score, source),
+                        "Scoring with the reference",
+                    )
+                    rows = cached_rows([marks, digest], source.size or 0, compute, title)
+                    self.precomputed[digest] = torch.from_numpy(rows)
 
     def loss(self, model: Any, batch: Any, samples: int, score: bool) -> LossOutput:
         if not isinstance(batch, Mapping) or getattr(batch.get("labels"), "ndim", 0) != 3:
@@ -216,7 +233,7 @@ def _reference_rows(score: Scorer, source: PreferenceSource, indices: np.ndarray
 
 
 @contextlib.contextmanager
-def _scoring_on(model: nn.Module, device: torch.device) -> Iterator[Scorer]:
+def _scoring_on(model: nn.Module, device: torch.device, quantized: bool) -> Iterator[Scorer]:
     """The first call moves the model. What does not fit runs a block at a time, or else on the CPU."""
     cpu, placement, is_placed = torch.device("cpu"), contextlib.ExitStack(), False
     ways = [(device, False), (device, True), (cpu, True)] if device != cpu else [(cpu, True)]
@@ -226,7 +243,8 @@ def _scoring_on(model: nn.Module, device: torch.device) -> Iterator[Scorer]:
         nonlocal is_placed
         try:
             if not is_placed:
-                placement.enter_context(quantized_for_now(model, ways[0][0]))
+                if quantized:
+                    placement.enter_context(quantized_for_now(model, ways[0][0]))
                 placement.enter_context(placed_in_fp32(model, *ways[0]))
                 is_placed = True
             return _log_probabilities(FastPath(model), to_device(batch, ways[0][0])).cpu()

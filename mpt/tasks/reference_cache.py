@@ -1,34 +1,55 @@
-"""Values that the starting model gives for every sample, computed once and kept in the cache."""
+"""Values that the starting model gives for every sample, computed once and kept in the cache and the run."""
 
 import contextlib
 import io
 import math
 import zipfile
+import zlib
 from collections.abc import Callable
 from pathlib import Path
 
 import numpy as np
 import torch
 from filelock import FileLock, Timeout
-from torch import nn
+from torch import Tensor, nn
 
 from mpt import cache
+from mpt.checkpoint.tensors import read_tensors, write_tensors
 from mpt.data.progress import ProgressBar
 from mpt.errors import MptError
 from mpt.runs.folder import replacing
 
 CHUNK = 32  # samples in one file
+_CHECKSUM = "checksum"
 
 
-def weights_digest(model: nn.Module) -> str:
-    """A mark of the weights that any training changes."""
-    sums = []
-    for tensor in model.state_dict().values():
+def weight_sums(model: nn.Module) -> dict[str, float]:
+    """Return a number for each weight, which any training changes."""
+    sums = {}
+    for name, tensor in model.state_dict().items():
         values = tensor.detach().reshape(-1)
         # NumPy sums in one order whatever the number of threads, so unequal workers agree.
         parts = values[:: max(1, len(values) // 4096)].cpu().to(torch.float64).numpy()
-        sums.append(float(np.abs(parts).sum()))
-    return cache.digest(sums)
+        sums[name] = float(np.abs(parts).sum())
+    return sums
+
+
+def write_checked(file: Path, tensors: dict[str, Tensor]) -> None:
+    """Write tensors with a checksum."""
+    write_tensors(file, tensors | {_CHECKSUM: _checksum(tensors)})
+
+
+def read_checked(file: Path) -> dict[str, Tensor]:
+    """Return what `write_checked` wrote, or nothing if the file is damaged."""
+    with contextlib.suppress(MptError, KeyError):
+        tensors = {name: tensor.clone() for name, tensor in read_tensors(file).items()}
+        if tensors.pop(_CHECKSUM).equal(_checksum(tensors)):
+            return tensors
+    return {}
+
+
+def _checksum(tensors: dict[str, Tensor]) -> Tensor:
+    return torch.tensor([zlib.crc32(tensors[name].numpy().tobytes()) for name in sorted(tensors)])
 
 
 def cached_rows(

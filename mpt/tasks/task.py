@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from mpt.config import Config
+from mpt.config.data import DataConfig
 from mpt.data.batches import IGNORE, input_and_target, outline, to_device
 from mpt.data.pretrained import Pretrained
 from mpt.data.record_set import RecordSet
@@ -26,13 +27,16 @@ from mpt.fastpath.path import FastPath
 from mpt.models.builtin import sizes_from_data
 from mpt.models.spec import BuiltModel, Head, ModelSpec
 from mpt.runs.events import Confusion, Note
+from mpt.runs.folder import RunFolder
 from mpt.tasks.criterion import Criterion
 from mpt.tasks.output import LossOutput
 from mpt.tasks.own_prediction import batch_of, predict_own
 from mpt.tasks.own_terms import losses_differ, probe_tokens
 from mpt.tasks.prediction import Prediction, Sampling, device_of
+from mpt.tasks.reference_cache import read_checked
 
-DEFAULT_LENGTH = 1024
+DEFAULT_LENGTH = 1024  # of a packed sample
+LONGEST_RECORD = 8192  # by default, since one longer record would set the memory of the whole run
 DEFAULT_BYTE_WINDOW = 128
 OWN_TERMS = (
     "The model adds terms of its own to the loss, so it computes the training loss itself, on padded groups "
@@ -68,6 +72,7 @@ class Task(ABC):
         self.criterion = Criterion(config, self.losses[0])
         self.batch_size = config.train.batch_size_for()  # until the training data has been read
         self.notes: list[Note] = []
+        self.precomputed: dict[str, Tensor] = {}  # by `precompute`. A run keeps it
         self.confusion: Confusion | None = None  # a classifier's, from the last call of `metrics`
         self.fast_path: FastPath | None = None  # set by `prepare`
         self.skips_blocks = False  # some samples leave some of the model's blocks out
@@ -162,6 +167,11 @@ class Task(ABC):
     def adapt(self, built: BuiltModel) -> None:  # noqa: B027
         """Change the model that training starts from, or add to the files that are saved with it."""
 
+    def recall(self, run: RunFolder) -> None:
+        """Take what `precompute` gave when the run began, so that the starting model is not needed again."""
+        if run.reference.is_file():
+            self.precomputed = read_checked(run.reference)
+
     @property
     def needs_starting_model(self) -> bool:
         """Whether a resume must build the model that training started from, for `precompute`."""
@@ -246,7 +256,7 @@ class Task(ABC):
 
     def length_limit(self, pack: bool = False) -> int:
         """The most tokens in a sequence. The first text source settles it."""
-        self.max_length = self.max_length or _max_length(self.config.data.max_length, self.pretrained, pack)
+        self.max_length = self.max_length or _max_length(self.config.data, self.pretrained, pack)
         return self.max_length
 
     def tokenize(self, records: RecordSet, encoding: RecordEncoding, sequences: int = 1) -> Tokens:
@@ -272,11 +282,13 @@ def split_labels(batch: Any, needed: str = "input_ids") -> tuple[dict[str, Tenso
     return inputs, inputs.pop("labels", None)
 
 
-def _max_length(asked: int | None, pretrained: Pretrained | None, pack: bool) -> int:
+def _max_length(settings: DataConfig, pretrained: Pretrained | None, pack: bool) -> int:
+    asked = settings.max_length
     if pretrained is None:
         return asked or (DEFAULT_BYTE_WINDOW if pack else DEFAULT_LENGTH)
     positions = getattr(pretrained.config.get_text_config(), "max_position_embeddings", None)
     if asked is not None and positions and asked > positions > 0:
         raise InputError(f"data.max_length is {asked}, but {pretrained.name} takes {positions} at most.")
-    limits = (DEFAULT_LENGTH, positions, pretrained.tokenizer.model_max_length)
+    longest = LONGEST_RECORD if settings.reading.length == "whole" else DEFAULT_LENGTH
+    limits = (longest, positions, pretrained.tokenizer.model_max_length)
     return asked or min(limit for limit in limits if limit and limit > 0)

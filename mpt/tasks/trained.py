@@ -99,6 +99,7 @@ def load_trained(
     labels, length = LabelIndex(config, names=spec.class_names), config.data.max_length or spec.max_length
     task = TASKS[spec.task](config, pretrained, labels, length)
     task.trained_on = spec.trained_on
+    task.recall(run)
     if config.train.batch_size == "auto" and (started := last_event(run.worker_events, Started)):
         task.batch_size = started.batch_size
     with releasing_files(weights.values()) if releases_files else contextlib.nullcontext():

@@ -189,6 +189,11 @@ def test_files_named_as_splits_give_one(tmp_path, names, glob):
     assert build_data(as_stored_earlier(tmp_path, configure(source))).train.size == 2
 
 
+def test_a_field_of_another_name_gives_a_split_only_if_all_its_values_are_splits(tmp_path):
+    for values, count in (["Training", "PublicTest"], 1), (["train", "bus"], 2):
+        assert len(read(saved(tmp_path, "a.csv", [{"text": "a", "Usage": each} for each in values]))) == count
+
+
 def test_a_field_that_names_splits_gives_one(tmp_path):
     source = saved(tmp_path, "a.csv", [{"text": s, "Split": s} for s in ("test", "Train", "dev")])
     found = [read(source), read(source, "data.val"), read(source | {"split": "test"})]

@@ -24,12 +24,12 @@ SPLIT = re.compile(
     r"(?<![a-z])(train|validation|valid|val|dev|test|eval|holdout|heldout)"
     r"(?:ing|uation)?(?:set|data|images)?(?![a-z])"
 )
-_NEW_WORD = re.compile(r"(?<=[a-z])(?=[A-Z])|(?<=[A-Z])(?=[A-Z][a-z])")
+NEW_WORD = re.compile(r"(?<=[a-z])(?=[A-Z])|(?<=[A-Z])(?=[A-Z][a-z])")
 
 
 def split_named(name: str) -> str | None:
     """Return the split that a name speaks of, such as `test` for `Testing`, `seg_test` or `KDDTest`."""
-    found = SPLIT.findall(_NEW_WORD.sub("_", name).lower())
+    found = SPLIT.findall(NEW_WORD.sub("_", name).lower())
     return found[-1] if found else None
 
 

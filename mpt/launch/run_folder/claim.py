@@ -60,7 +60,7 @@ def owned_paths(folder: RunFolder) -> list[Path]:
     return [
         *(folder.config, folder.launcher_events.parent, folder.checkpoints),
         *(folder.model, folder.ema, folder.frozen, folder.report, folder.report_html),
-        *(folder.pretrained, folder.model_spec),
+        *(folder.pretrained, folder.model_spec, folder.reference),
     ]
 
 

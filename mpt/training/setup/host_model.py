@@ -12,6 +12,8 @@ from mpt.models.quantize import quantize_layers
 from mpt.models.streaming import blocks_of, move_to_host, visiting
 from mpt.precision.modules import checkpoint_modules, keep_fp32
 from mpt.precision.placement import FrozenWeights, place_trainable, widen_buffers
+from mpt.runs.folder import RunFolder
+from mpt.tasks.reference_cache import write_checked
 from mpt.training.plan import stays_whole
 from mpt.training.setup.load import Loaded, Worker
 from mpt.training.setup.weights import load_initial_weights
@@ -56,7 +58,7 @@ def prepare_model(worker: Worker, loaded: Loaded, memory: MemoryPlan) -> HostMod
     own = memory.workers[worker.group.rank]
     with releasing_files_if_capped(worker.spec, model):
         if not job.check:  # before a checkpoint's weights replace those that the run started from
-            loaded.data.task.precompute(lambda: model, device)
+            _precompute(worker, loaded)
         if memory.sharding == "none":
             place_trainable(model, device)
         else:
@@ -74,3 +76,14 @@ def prepare_model(worker: Worker, loaded: Loaded, memory: MemoryPlan) -> HostMod
         checkpoint_modules(model, recomputed)
     frozen = FrozenWeights(model, device, section.fp32_modules) if stays_whole(memory) else None
     return HostModel(worker, model, memory, frozen_sha256, frozen)
+
+
+def _precompute(worker: Worker, loaded: Loaded) -> None:
+    """Have the task compute what it needs of the starting model, and keep that in the run."""
+    task, job, group = loaded.data.task, worker.job, worker.group
+    if loaded.checkpoint:  # only the first host has the run's folder
+        task.precomputed = group.broadcast(task.precomputed)
+    kept = set(task.precomputed)
+    task.precompute(lambda: loaded.model, worker.device)
+    if group.rank == 0 and job.keep and set(task.precomputed) != kept:
+        write_checked(RunFolder(job.run_dir).reference, task.precomputed)

@@ -10,6 +10,7 @@ from mpt.config import Config
 from mpt.config.compare import differences, portable
 from mpt.engine.weights import frozen_weights, saved_tensors
 from mpt.errors import InputError
+from mpt.models.migration import unpacked_shapes
 from mpt.runs.events import Note
 from mpt.tasks.build import Data
 from mpt.training.state import validates_on_other_data
@@ -59,7 +60,8 @@ def check_hosts(identities: Sequence[Mapping[str, Any]]) -> None:
 
 def check_resume(saved: Mapping[str, Any], identity: Mapping[str, Any], total_steps: int) -> list[Note]:
     """Refuse what the checkpoint cannot go on from, and say what else has changed."""
-    found = differences(saved["identity"], identity)
+    shapes = unpacked_shapes(saved["identity"]["model"], identity["model"])
+    found = differences(saved["identity"] | {"model": shapes}, identity)
     fixed = {
         key: pair
         for key, pair in found.items()

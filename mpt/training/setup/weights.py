@@ -15,6 +15,7 @@ from mpt.distributed.checkpoint_reader import CheckpointReader
 from mpt.distributed.group import Group
 from mpt.engine.weights import extra_state, frozen_weights, load_extra_state, saved_tensors
 from mpt.errors import InputError
+from mpt.models.migration import without_packed
 from mpt.models.spec import SavedModel
 from mpt.runs.events import Note
 from mpt.runs.folder import RunFolder
@@ -77,9 +78,9 @@ def load_initial_weights(
     checksum = None
     if group.rank == 0 and job.checkpoint and checkpoint:
         checksum = checkpoint.state["frozen_sha256"]
-        stored = read_frozen(folder, checksum) if checksum else {}
+        stored = without_packed(folder, read_frozen(folder, checksum)) if checksum else {}
         stored = {name: t for name, t in stored.items() if not _same_values(frozen[name], t)}
-        saved = read_tensors(job.checkpoint / "model.safetensors")
+        saved = without_packed(folder, read_tensors(job.checkpoint / "model.safetensors"))
         later = {name for name, weight in module.named_parameters() if sharded and weight.requires_grad}
         module.load_state_dict(stored | {n: t for n, t in saved.items() if n not in later}, strict=False)
     elif group.rank == 0 and job.keep and not job.check:
