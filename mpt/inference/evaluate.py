@@ -15,15 +15,19 @@ from mpt.config.data import listed_sources
 from mpt.data.batches import to_device
 from mpt.data.progress import ProgressBar
 from mpt.data.source import Source
+from mpt.devices.errors import OutOfMemory
+from mpt.devices.local import device_for
 from mpt.engine.micro_batch import seed_generators
 from mpt.inference.inputs import explaining_keys
 from mpt.inference.loading import DATA_KEY, all_frozen, in_parts, load_model, readable
 from mpt.inference.pool import InferencePool
 from mpt.inference.request import ModelRequest, say, say_notes
+from mpt.precision.modules import checkpoint_modules
 from mpt.runs.events import Note
 from mpt.runs.folder import RunFolder
 from mpt.runs.saved_config import load_saved_config
 from mpt.runs.units import plural
+from mpt.tasks.task import Task
 from mpt.training.evaluation import VALIDATION, Batch, MetricSums, cut_batches, metrics_by_part, passes_of
 from mpt.worker.job import WorkerSpec
 
@@ -91,9 +95,18 @@ class Scorer:
         self._source = self._loaded.val
         if data is None:
             self._notes += _changed_data_notes(request, self._source)
-        # The fast path's check would make the weights' gradients, for which no room is planned.
-        with self._loaded.within_memory(), all_frozen(self._model):
-            trained.task.prepare(self._model)
+        self._prepare(trained.task)
+
+    def _prepare(self, task: Task) -> None:
+        """Have the task check its fast path. That takes a backward pass, for which no room is planned."""
+        with all_frozen(self._model):
+            with contextlib.suppress(OutOfMemory), self._loaded.within_memory():
+                task.prepare(self._model)
+                return
+            device_for(self._loaded.device).recover_memory()
+            checkpoint_modules(self._model, True)
+            with self._loaded.within_memory():
+                task.prepare(self._model)
 
     def plan(self, _: None) -> tuple[list[Batch], list[Note]]:
         return cut_batches(self._source, self._batch_size, self._ranks, self._most_tokens), self._notes

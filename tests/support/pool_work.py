@@ -4,11 +4,24 @@ import os
 import signal
 
 from mpt.errors import InputError
+from mpt.inference.pool import LeftOut
 from tests.support.cli import wait_until
 
 
 def name_of(spec):
     return spec.device
+
+
+def name_if_roomy(spec):
+    if spec is None:
+        return "together"
+    if spec.memory_bytes:
+        raise LeftOut("it is small")
+    return spec.device
+
+
+def state_of(state, _):
+    return state
 
 
 def hold_first(worker, item):

@@ -4,6 +4,7 @@ Tensors stay on the CPU, and those sent to "cuda" are marked and claim to be the
 both kinds raises. So does using a tensor on a stream that has not waited for the stream that wrote it.
 Its memory fills up, and its generation decides which of `pretend_kernels` run. It counts operations, the
 bytes that they move, and every wait of the host for the device. NCCL and timing are not modelled.
+One process may have a second card, with a size and a generation of its own.
 """
 
 import contextlib
@@ -26,7 +27,7 @@ import torch.distributed as dist
 import torch.nn.functional as F
 from torch._C import TensorBase
 from torch.utils._device import _device_constructors
-from torch.utils._python_dispatch import _disable_current_modes
+from torch.utils._python_dispatch import _disable_current_modes, _get_current_dispatch_mode_stack
 from torch.utils._pytree import tree_leaves
 
 from mpt.devices.local import device_for
@@ -57,6 +58,11 @@ def memory(tensor):
 
 def side(tensor):
     return getattr(memory(tensor), "side", HOST)
+
+
+def card_of(tensor):
+    """The `PretendGpu` that holds a tensor, or else the current one."""
+    return getattr(memory(tensor), "card", None) or PretendGpu.current.card()
 
 
 def tensors_in(value):
@@ -103,6 +109,19 @@ class Copy(NamedTuple):
     dtype: torch.dtype
     elements: int
     on_side_stream: bool
+
+
+class BetweenCards(torch.autograd.Function):
+    """A copy to another card, whose gradient comes back."""
+
+    @staticmethod
+    def forward(ctx, tensor, device):
+        ctx.source = tensor.device
+        return tensor.detach().to(device)
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return gradient.to(ctx.source), None
 
 
 class Stream:
@@ -164,6 +183,8 @@ class Rules(EagerMode):
         on_host = [each for each in (*written, *(t for t in inputs if t.ndim)) if side(each) == HOST]
         if on_gpu and on_host and name not in MAY_MIX:
             raise AssertionError(f"{func} was given tensors on both the CPU and the GPU")
+        if len(set(map(card_of, on_gpu))) > 1 and name not in ("copy_", "set_"):
+            raise AssertionError(f"{func} was given tensors on two GPUs")
         if not all(map(stream.may_use, on_gpu)):
             raise AssertionError(f"{func} races with the stream that wrote its input")
         if on_gpu and makes_host_wait(func, given, written):
@@ -180,13 +201,13 @@ class Rules(EagerMode):
         if on_gpu:
             stream.ops += 1
             self.gpu.operations += 1
-            self.gpu.has_multiplied |= bool(PRODUCTS.fullmatch(name))
+            card_of(on_gpu[0]).has_multiplied |= bool(PRODUCTS.fullmatch(name))
             read = tensors_in((args, [each for key, each in kwargs.items() if key not in changed]))
             self.gpu.bytes_moved += bytes_moved(func, read, tensors_in(result))
             for tensor in (*fresh, *written):
                 memory(tensor).written = (stream, stream.ops)
             for tensor in fresh:
-                self.gpu.allocate(tensor)
+                card_of(on_gpu[0]).allocate(tensor)
         return result
 
 
@@ -194,11 +215,12 @@ class PretendGpu:
     """Others hold a quarter of its `memory`, and the first matrix product takes `workspace` bytes more.
 
     `nccl_needs` are the variables without which NCCL hangs. `log` is what happened, in order.
+    With `second`, the settings of another card, this one is cuda:0, and the process may use both.
     """
 
     current = None  # the one that is installed
 
-    def __init__(self, capability=(8, 0), memory=2**34, nccl_needs=(), wsl=False, workspace=0):
+    def __init__(self, capability=(8, 0), memory=2**34, nccl_needs=(), wsl=False, workspace=0, second=None):
         self.capability, self.memory, self.nccl_needs, self.wsl = capability, memory, nccl_needs, wsl
         self.memory_fraction = 1.0
         self.log = []
@@ -208,6 +230,12 @@ class PretendGpu:
         self.own = torch.device("cuda:0")
         self._default, self._thread = Stream(), threading.local()
         self._nccl = []
+        self.second = second and PretendGpu(**second)
+
+    def card(self, device=None):
+        """The card that a device stands for. Without one, or without its index, that is the current card."""
+        index = getattr(device, "index", device)
+        return self.second if self.second and (self.own.index if index is None else index) == 1 else self
 
     def current_stream(self, device=None):
         return getattr(self._thread, "stream", self._default)
@@ -227,22 +255,21 @@ class PretendGpu:
     def allocate(self, tensor):
         """Count the tensor's memory until it is freed, or raise as torch does on a full card."""
         held = memory(tensor)
-        if (
-            tensor.layout != torch.strided
-            or hasattr(held, "counted")
-            or getattr(self._thread, "in_kernel", 0)
-        ):
-            return
-        size, held.counted = held.nbytes(), True
-        if size > min(self.free, self.memory_fraction * self.memory - self.allocated):
+        held.card = self
+        in_kernel = getattr(PretendGpu.current._thread, "in_kernel", False)
+        if tensor.layout == torch.strided and not hasattr(held, "counted") and not in_kernel:
+            held.counted = [0]
+            weakref.finalize(held, self._recount, held.counted, 0)
+            self._recount(held.counted, held.nbytes())
+
+    def _recount(self, counted, size):
+        more = size - counted[0]
+        if more > max(0, min(self.free, self.memory_fraction * self.memory - self.allocated)):
             self.log.append("out of memory")
             raise torch.OutOfMemoryError(f"CUDA out of memory. Tried to allocate {size} bytes.")
-        self.allocated += size
+        counted[0] = size
+        self.allocated += more
         self.peak = max(self.peak, self.allocated)
-        weakref.finalize(held, self._release, size)
-
-    def _release(self, size):
-        self.allocated -= size
 
     @contextlib.contextmanager
     def inside_kernel(self):
@@ -261,7 +288,7 @@ class PretendGpu:
                 stack.enter_context(mock.patch.multiple(owner, **replacements))
             stack.enter_context(mock.patch.dict(os.environ))
             stack.enter_context(mock.patch.object(PretendGpu, "current", self))
-            stack.enter_context(pretend_kernels.installed(self.capability))
+            stack.enter_context(pretend_kernels.installed(lambda tensor: card_of(tensor).capability))
             choose_kernel.cache_clear()  # another generation has other kernels
             stack.callback(choose_kernel.cache_clear)
             stack.enter_context(Rules(self))
@@ -274,6 +301,12 @@ class PretendGpu:
         def by_device(lists, with_indices=False):
             return {(lists[0][0].device, key[1]): value for key, value in group(lists, with_indices).items()}
 
+        def resize(held, size):
+            if hasattr(held, "counted"):
+                held.card._recount(held.counted, size)
+            return torch._C.StorageBase.resize_(held, size)
+
+        yield torch.UntypedStorage, {"resize_": resize}
         yield torch, {name: self._factory(getattr(torch, name)) for name in FACTORIES}
         yield torch, {name: on_cpu(getattr(torch, name)) for name in AUTOCAST}
         yield torch.random, {"fork_rng": lambda devices, enabled=True, **_: fork_rng([], enabled)}
@@ -308,17 +341,29 @@ class PretendGpu:
                 self._thread.stream = before
 
         def properties(device):
-            major, minor = self.capability
+            major, minor = self.card(device).capability
             return SimpleNamespace(
                 name="pretend",
                 uuid=device.index,
                 major=major,
                 minor=minor,
-                total_memory=self.memory,
+                total_memory=self.card(device).memory,
                 multi_processor_count=40,
+                memory_clock_rate=7_000_000,
+                memory_bus_width=256,
             )
 
-        same_state = SimpleNamespace(manual_seed=lambda seed: None)
+        @contextlib.contextmanager
+        def as_current(device):  # also how mpt's own threads take up the GPU
+            before, self.own = self.own, device if self.second else self.own
+            ruled = any(isinstance(mode, Rules) for mode in _get_current_dispatch_mode_stack())
+            try:
+                with contextlib.nullcontext() if ruled else Rules(self):
+                    yield
+            finally:
+                self.own = before
+
+        same_state, card = SimpleNamespace(manual_seed=lambda seed: None), self.card
 
         return {
             "Stream": Stream,
@@ -326,24 +371,26 @@ class PretendGpu:
             "stream": stream,
             "current_stream": self.current_stream,
             "synchronize": self.wait,
-            "device": lambda device: Rules(self),  # how mpt's own threads take up the GPU
+            "device": as_current,
             "device_count": lambda: 2,
             "get_device_properties": properties,
             "set_device": lambda index: setattr(self, "own", torch.device("cuda", index)),
             "init": lambda: None,
             "manual_seed": lambda seed: self.log.append("RNN dropout state reset"),
             "default_generators": [SimpleNamespace(graphsafe_get_state=lambda: same_state)] * 2,
-            "get_device_capability": lambda device: self.capability,
-            "mem_get_info": lambda device=None: (self.free, self.memory),
-            "memory_reserved": lambda device=None: self.allocated,
+            "get_device_capability": lambda device: card(device).capability,
+            "mem_get_info": lambda device=None: (card(device).free, card(device).memory),
+            "memory_reserved": lambda device=None: card(device).allocated,
             "empty_cache": lambda: self.log.append("cache emptied"),
-            "reset_peak_memory_stats": lambda device=None: setattr(self, "peak", self.allocated),
-            "get_per_process_memory_fraction": lambda device=None: self.memory_fraction,
+            "reset_peak_memory_stats": lambda device=None: setattr(
+                card(device), "peak", card(device).allocated
+            ),
+            "get_per_process_memory_fraction": lambda device=None: card(device).memory_fraction,
             "set_per_process_memory_fraction": lambda part, device=None: setattr(
-                self, "memory_fraction", part
+                card(device), "memory_fraction", part
             ),
             "memory_stats_as_nested_dict": lambda device: {
-                "allocated_bytes": {"all": {"current": self.allocated, "peak": self.peak}}
+                "allocated_bytes": {"all": {"current": card(device).allocated, "peak": card(device).peak}}
             },
         }
 
@@ -353,6 +400,10 @@ class PretendGpu:
                 args = (args[0].device, args[0].dtype)
             device, dtype, non_blocking, layout = torch._C._nn._parse_to(*args, **kwargs)
             moves = device is not None and (device.type == "cuda") != (side(tensor) == GPU)
+            if device is not None and device.type == "cuda":
+                moves |= card_of(tensor) is not self.card(device)
+                if moves and side(tensor) == GPU and tensor.requires_grad and torch.is_grad_enabled():
+                    return TensorBase.to(BetweenCards.apply(tensor, device), dtype or tensor.dtype)
             with self.inside_kernel() if moves else contextlib.nullcontext():  # `_place` counts it
                 moved = TensorBase.to(tensor, dtype or tensor.dtype, copy=copy or moves, memory_format=layout)
             if moves:
@@ -363,6 +414,11 @@ class PretendGpu:
                 self.wait()
             return self._place(moved, device) if moves else moved
 
+        def device_of(tensor):
+            if side(tensor) != GPU:
+                return TensorBase.device.__get__(tensor)
+            return torch.device("cuda", int(card_of(tensor) is self.second)) if self.second else self.own
+
         def numpy(tensor):
             assert side(tensor) != GPU, "numpy() of a tensor on the GPU"
             return TensorBase.numpy(tensor)
@@ -372,9 +428,7 @@ class PretendGpu:
             return TensorBase.new_empty_strided(tensor, tensor.shape, tensor.stride()).copy_(tensor)
 
         return {
-            "device": property(
-                lambda tensor: self.own if side(tensor) == GPU else TensorBase.device.__get__(tensor)
-            ),
+            "device": property(device_of),
             "is_cpu": property(lambda tensor: side(tensor) != GPU),
             "is_cuda": property(lambda tensor: side(tensor) == GPU),
             "to": to,
@@ -433,13 +487,13 @@ class PretendGpu:
     def _place(self, tensor, device):
         memory(tensor).side = GPU if device.type == "cuda" else HOST
         if device.type == "cuda":
-            assert device.index in (None, self.own.index), (
+            assert self.second or device.index in (None, self.own.index), (
                 f"a tensor for {device} in the worker of {self.own}"
             )
             stream = self.current_stream()
             stream.ops += 1
             memory(tensor).written = (stream, stream.ops)
-            self.allocate(tensor)
+            self.card(device).allocate(tensor)
         return tensor
 
 
@@ -477,6 +531,25 @@ def train_and_log(group, job, hardware, environment):
     with PretendGpu(**hardware).installed() as gpu, mock.patch.object(dist, "destroy_process_group"):
         os.environ.update(environment)
         return train_on_rank(group, job, None, lambda: gpu.log.append("sync")), gpu.log
+
+
+def train_on_own_card(group, job, cards):
+    """For `Pool.call`: each rank has a `PretendGpu(**cards[rank])`, to which fixed sizes are scaled."""
+    with (
+        PretendGpu(**cards[group.rank]).installed(),
+        mock.patch.object(dist, "destroy_process_group"),
+        mock.patch("mpt.memory.devices.CUDA_WORKSPACE_BYTES", 0),
+        mock.patch("mpt.distributed.probe._ELEMENTS", (8, 2**10)),
+    ):
+        return train_on_rank(group, job)
+
+
+def serve_on_own_card(cards, pipe, secrets, spec):
+    """Stands in for the process of an `InferencePool`'s worker."""
+    from mpt.inference.pool import _serve
+
+    with PretendGpu(**cards[torch.device(spec.device).index]).installed():
+        _serve(pipe, secrets, spec)
 
 
 def name_of_a_closed_nccl_group(group):

@@ -120,8 +120,11 @@ KERNELS = {
 
 
 @contextlib.contextmanager
-def installed(capability):
+def installed(capability_of):
+    def run(kernel, first, *args, **kwargs):
+        return kernel(capability_of(first), first, *args, **kwargs)
+
     with torch.library._scoped_library("aten", "IMPL") as library:
         for name, kernel in KERNELS.items():
-            library.impl(name, functools.partial(kernel, capability), "CPU")
+            library.impl(name, functools.partial(run, kernel), "CPU")
         yield
