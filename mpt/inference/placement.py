@@ -30,7 +30,7 @@ from mpt.precision.modules import keep_fp32
 from mpt.precision.placement import FrozenWeights, widen_buffers
 from mpt.runs.units import plural
 from mpt.tasks.task import Task
-from mpt.worker.memory_plan import STREAM_SLOTS, streamed_indices
+from mpt.worker.memory_plan import slot_count, streamed_indices
 
 PASS_SHARE = 0.06  # of a device's room, the least that is kept for a pass
 WIDEST_COPIES = 4  # of a block's widest activation, that a forward pass holds at one time
@@ -85,7 +85,7 @@ class Needs:
         """Return the room that streaming takes. A CPU holds a block's file, and any converted copy of it."""
         largest = self.size.largest_block
         own = room.bytes_of(largest)
-        return own + self.file_bytes if room.is_host else STREAM_SLOTS * own
+        return slot_count(room.is_host) * own + (self.file_bytes if room.is_host else 0)
 
     @property
     def file_bytes(self) -> int:
