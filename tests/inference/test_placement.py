@@ -1,5 +1,8 @@
 """Where a model's blocks go for inference, and that it then computes what it did in training."""
 
+import subprocess
+import sys
+
 import pytest
 import torch
 import yaml
@@ -79,3 +82,31 @@ def test_a_config_is_scored_as_training_starts_from_it_and_its_run_stays_quantiz
     model = load_model(request, request.workers()).trained.model
     frozen = {weight.dtype for weight in model.parameters() if weight.ndim > 1 and not weight.requires_grad}
     assert frozen == {torch.uint8, torch.bfloat16}
+
+
+def chat_and_peak(run, *overrides):
+    """The answer of `mpt chat` in a process of its own, and the kernel's count of its peak."""
+    script = (
+        "import atexit, pathlib, sys; from mpt_cli.main import app\n"
+        "atexit.register(lambda: print(pathlib.Path('/proc/self/status').read_text(), file=sys.stderr))\n"
+        "app()"
+    )
+    command = [sys.executable, "-c", script, "chat", run, "--max-new-tokens", "3", *overrides]
+    done = subprocess.run(command, input="the cat", capture_output=True, text=True, check=True)
+    return done.stdout, 1024 * int(done.stderr.split("VmHWM:")[1].split()[0])
+
+
+@pytest.mark.long
+@pytest.mark.skipif(sys.platform != "linux", reason="a CPU worker's cap holds on Linux only")
+def test_a_capped_cpu_worker_streams_a_full_fine_tune_within_its_cap(train, tmp_path):
+    base = tiny_hf.save_gpt(tmp_path / "base")  # for its tokenizer
+    sizes = {"hidden_size": 512, "intermediate_size": 2048, "num_hidden_layers": 20, "vocab_size": 512}
+    tiny_lm("llama", **sizes).save_pretrained(base)
+    texts = tiny_hf.write_records(tmp_path / "a.jsonl", [{"text": text} for text in tiny_hf.sentences(4)])
+    run = train(
+        {"hf": base}, {"train": texts, "max_length": 32}, steps=1, optimizer={"name": "sgd", "lr": 1e-3}
+    )
+    expected, whole = chat_and_peak(run.folder)
+    cap = whole - 120 * 2**20
+    found, peak = chat_and_peak(run.folder, f"distributed.workers=[{{device: cpu, memory: {cap}}}]")
+    assert found == expected and peak <= cap
