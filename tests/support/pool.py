@@ -82,6 +82,11 @@ def train_on_rank(group, job, stop_after=None, on_sync=lambda: None):
     return train(job, group, StandInContext(group.rank, stop_after, on_sync))
 
 
+def train_as_hosts(group, job):
+    """As on several hosts, only rank 0 is told where the checkpoint is."""
+    return train_on_rank(group, job.model_copy(update={"checkpoint": None}) if group.rank else job)
+
+
 def _serve(rank, store, pipe):
     import torch.distributed as dist
 
