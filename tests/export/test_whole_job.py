@@ -3,6 +3,7 @@
 import csv
 import json
 import math
+import re
 
 import pytest
 import torch
@@ -62,10 +63,8 @@ def test_a_mix_with_new_tokens_goes_through_qlora_and_dpo_to_an_export(request, 
     save_start(tmp_path, tokenizer)
     model = {"hf": str(tmp_path / "base"), "init_from": str(tmp_path / "adapter")}
     sft = train(model | {"quantize": "nf4", "new_tokens": NEW}, write_mix(tmp_path), 24, distributed=UNEQUAL)
-    (shares,) = [
-        note["message"] for note in sft.notes() if "chats.jsonl" in note["message"] and "%" in note["message"]
-    ]
-    assert shares.count("50%") >= 1 and shares.count("25%") >= 2
+    said = " ".join(note["message"] for note in sft.notes())
+    assert re.findall(r"gives (\S+) of the samples", said) == ["50.0%", "25.0%", "25.0%"]
     assert sft.metrics["val_tools_loss"] < 0.5 < sft.metrics["val_prose_loss"]
 
     pairs = [{"prompt": chat["messages"][:1], "chosen": ANSWER, "rejected": "no"} for chat in CHATS]
