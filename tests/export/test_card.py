@@ -116,7 +116,8 @@ def test_a_cards_snippet_predicts_as_the_run_does(tmp_path, train, mpt, capsys, 
 def test_an_adapters_snippet_gives_its_base_the_runs_rounding_and_new_tokens(
     tmp_path, train, mpt, monkeypatch
 ):
-    pytest.importorskip("bitsandbytes")
+    # That kernel computes in bf16, and takes no layer as narrow as these.
+    monkeypatch.setattr(pytest.importorskip("bitsandbytes").nn.modules, "has_avx512bf16", lambda: False)
     base, new = save_family("llama", tmp_path / "base"), [f"<{index}>" for index in range(8)]
     data = write_records(tmp_path / "data.jsonl", [{"text": f"{text}<7>"} for text in TEXTS])
     run = train({"hf": base, "lora": {}, "quantize": "nf4", "new_tokens": new}, {"train": data})
@@ -127,4 +128,4 @@ def test_an_adapters_snippet_gives_its_base_the_runs_rounding_and_new_tokens(
         monkeypatch.chdir(out)
         exec((out / "example.py").read_text(), names := {})
         logits.append(names["model"](**names["tokenizer"]("a cat<7>", return_tensors="pt")).logits)
-    torch.testing.assert_close(*logits, rtol=0, atol=0.05)  # on some CPUs, bitsandbytes computes in bf16
+    torch.testing.assert_close(*logits, rtol=0, atol=1e-3)
