@@ -24,6 +24,7 @@ from mpt.runs.events import Note
 from mpt.tasks.causal_lm import CausalLM
 from mpt.tasks.generation import generate
 from mpt.tasks.prediction import Prediction, Sampling
+from mpt.tasks.task import LONGEST_RECORD
 
 DEFAULT_LENGTH = 8192  # a processor may make thousands of tokens of one picture
 
@@ -68,7 +69,7 @@ class VisionLanguage(CausalLM):
 
     def length_limit(self, pack: bool = False) -> int:
         if self.max_length is None and self.config.data.max_length is None:
-            self.max_length = min(DEFAULT_LENGTH, self._positions or DEFAULT_LENGTH)
+            self.max_length = min(LONGEST_RECORD, self._positions or LONGEST_RECORD)
         return super().length_limit(pack)
 
     def encode(self, records: RecordSet) -> Source:
