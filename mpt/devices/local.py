@@ -153,10 +153,6 @@ def device_for(device: torch.device | str) -> Device:
 _implementation = functools.cache(pkgutil.resolve_name)
 
 
-def describe(device: torch.device) -> DeviceInfo:
-    return device_for(device).describe()
-
-
 @contextlib.contextmanager
 def tf32_allowed(allowed: bool) -> Iterator[None]:
     before = (

@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from mpt.config import parse_config, with_overrides
-from mpt.devices.local import describe
+from mpt.devices.local import device_for
 from mpt.runs import events
 from mpt.runs.findings import find_all
 from mpt.runs.load import load_run
@@ -170,7 +170,7 @@ def test_memory_that_keeps_growing(train):
 
 
 def test_a_slow_precision(train):
-    if describe(torch.device("cpu")).native_fp16:
+    if device_for(torch.device("cpu")).describe().native_fp16:
         pytest.skip("this CPU has fp16 hardware")
     _, before, after = follow(
         train, "slow-precision", target(f"{TOYS}:mlp"), "train.steps=5 precision.mode=fp16"
