@@ -3,25 +3,29 @@
 Every stage runs the model's own `forward` on the same batch, so masks and positions are made as usual. What
 belongs to earlier stages returns zeros of the right shape, the stage's first block gets the tensor that the
 stage before has sent, and the pass ends where the next stage's first block would begin. One pass of the whole
-model shows which modules run where, and `check_stage` then proves that the cut changes no value.
+model shows which modules run where, and `check_stage` then proves that the cut changes no value,
+and loses no gradient.
 """
 
 import contextlib
 from collections import OrderedDict, defaultdict
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from collections.abc import Callable, Collection, Iterator
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.autograd.graph import get_gradient_edge
 from torch.utils._pytree import tree_leaves
 
+from mpt.devices.kinds import is_host
 from mpt.devices.local import is_out_of_memory
 from mpt.errors import MptError
 from mpt.models.streaming import blocks_of
 
-_FP32_TOLERANCE, _HALF_TOLERANCE = 1e-5, 1e-2  # a GPU's atomic sums differ from pass to pass
+# A GPU's atomic sums differ from pass to pass, and a loss is fp32 even where they were rounded to half.
+_HOST_TOLERANCE, _GPU_TOLERANCE, _HALF_TOLERANCE = 1e-5, 1e-3, 1e-2
 
 
 class StageDone(Exception):
@@ -63,6 +67,7 @@ class Cut:
     exit: str | None  # the next stage's first block; None on the last
     skipped: dict[str, OutputForm]  # the modules of earlier stages
     unreached: list[str]  # those of later stages
+    updated_buffers: Collection[str] = ()  # that the whole model has changed by the end of this stage
 
     def absent(self, model: nn.Module) -> set[nn.Module]:
         return {
@@ -82,8 +87,9 @@ class Stage:
 
     def __init__(self, model: nn.Module, cut: Cut, device: torch.device) -> None:
         self.is_last = cut.exit is None
-        self.receive: Callable[[], Tensor]
-        self.send: Callable[[Tensor], None]
+        self.receive: Callable[[], Tensor | None]  # None stands for a call that has failed
+        self.send: Callable[[Any], None]
+        self._is_first, self._input_is_due = cut.entry is None, False
         self.entered: Tensor | None = None  # the input of the latest call, whose gradient goes back
         self._undo = undo = contextlib.ExitStack()
         held = cut.held(model)
@@ -92,6 +98,9 @@ class Stage:
             tensor.data = torch.zeros((), dtype=tensor.dtype, device=device).expand(tensor.shape)
         for name, form in cut.skipped.items():
             undo.enter_context(_called_instead(model.get_submodule(name), form.zeros))
+        # On a later stage, what runs before its first block has no effect, whatever its weights.
+        for name in cut.unreached if self._is_first else ():
+            undo.enter_context(_called_instead(model.get_submodule(name), partial(_refuse_call, name)))
         if cut.entry:
             block = model.get_submodule(cut.entry)
             undo.enter_context(block.register_forward_pre_hook(self._enter, prepend=True, with_kwargs=True))
@@ -104,6 +113,18 @@ class Stage:
     def make_permanent(self) -> None:
         """Let go of the other stages' weights."""
         self._undo = contextlib.ExitStack()
+
+    def begin_call(self) -> None:
+        """Note that all stages now call the model, so that `abandon_call` knows what is on its way."""
+        self._input_is_due = not self._is_first
+
+    def abandon_call(self) -> None:
+        """Drop the input of a call that has failed, and make the later stages' calls fail too."""
+        if self._input_is_due:
+            self._input_is_due = False
+            self.receive()
+        if not self.is_last:
+            self.send(None)
 
     @contextlib.contextmanager
     def linked(self, receive: Callable[[], Tensor], send: Callable[[Tensor], None]) -> Iterator[None]:
@@ -118,7 +139,10 @@ class Stage:
 
     def _enter(self, _: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         own, received = _first_tensor(args, kwargs), self.receive()
+        self._input_is_due = False
         assert own is not None
+        if received is None:
+            raise MptError("an earlier stage of the pipeline has failed")
         if own.shape != received.shape:
             raise MptError(
                 f"Under distributed.sharding: pipeline, a stage expects a tensor of {list(own.shape)}, "
@@ -144,15 +168,20 @@ class Stage:
 
 
 def check_stage(
-    model: nn.Module, blocks: range, device: torch.device, run: Callable[[bool], Tensor]
+    model: nn.Module,
+    blocks: range,
+    device: torch.device,
+    run: Callable[[bool], Tensor],
+    buffers: Collection[str],
 ) -> Cut | str:
     """Return the cut that gives a stage these blocks, or why no cut keeps the model's values.
 
     `run` takes a pass and returns its loss. It is told whether the pass is the stage's or the whole model's.
+    `buffers` names those that a pass may change.
     """
-    whole = _WholePass(model, blocks)
+    whole = _WholePass(model, blocks, buffers)
     with whole.recording():
-        loss = run(False).detach()
+        loss = whole.end(run(False))
     reason = (
         "a stage does not compute what the whole model does, since more than one tensor passes its blocks"
     )
@@ -175,14 +204,22 @@ def check_stage(
         if len(found) < len(expected):
             return "the step calls the model more than once"
         if len(found) == len(expected) and all(map(_is_same, found, expected)):
-            return cut
+            # Equal values are not enough: a term may be tiny, or pass a gate that starts at zero.
+            lost = whole.weights_used - cut.held(model)
+            if not lost:
+                return replace(cut, updated_buffers=whole.updated_buffers)
+            name = next(name for name, weight in model.named_parameters() if weight in lost)
+            reason = (
+                f"a stage does not compute what the whole model does, since it uses {name} of another stage, "
+                "as a mixture's load-balancing loss does"
+            )
     return reason
 
 
 class _WholePass:
     """Records where each part of a model runs, what it returns, and what crosses one stage's ends."""
 
-    def __init__(self, model: nn.Module, own: range) -> None:
+    def __init__(self, model: nn.Module, own: range, buffers: Collection[str]) -> None:
         self._model, self._blocks, self._own = model, blocks_of(model), own
         self._names = {module: name for name, module in model.named_modules()}
         self._others = list(_parts_outside(model, set(self._blocks)))
@@ -191,6 +228,10 @@ class _WholePass:
         self._forms: dict[nn.Module, OutputForm | None] = {}
         self.entries: list[Tensor] = []
         self.exits: list[Tensor] = []
+        self._buffers = {name: model.get_buffer(name).clone() for name in buffers}
+        self._entry_edges: set[tuple[Any, int]] = set()  # of the autograd graph
+        self.updated_buffers: list[str] = []  # by the stage's end
+        self.weights_used: set[Tensor] = set()  # whose gradients leave the stage other than by its input
 
     @contextlib.contextmanager
     def recording(self) -> Iterator[None]:
@@ -202,6 +243,12 @@ class _WholePass:
             for module in (*self._blocks, *self._others):
                 hooks.enter_context(module.register_forward_hook(self._end, with_kwargs=True))
             yield
+
+    def end(self, loss: Tensor) -> Tensor:
+        """Return the loss without its graph, which ends the last stage."""
+        if self._own.stop == len(self._blocks):
+            self._follow_gradient(loss)
+        return loss.detach()
 
     def cut(self, skips_inputs: bool) -> Cut | None:
         own, blocks, names = self._own, self._blocks, self._names
@@ -225,6 +272,27 @@ class _WholePass:
         ends = {self._own.start: self.entries, self._own.stop: self.exits}
         if number in ends and (hidden := _first_tensor(args, kwargs)) is not None:
             ends[number].append(hidden.detach().clone())
+            if number == self._own.stop:
+                self._follow_gradient(hidden)
+                self._note_buffers()
+            elif number and hidden.requires_grad:
+                self._entry_edges.add(get_gradient_edge(hidden)[:2])
+
+    def _follow_gradient(self, output: Tensor) -> None:
+        """Walk the autograd graph back from the stage's output, as far as its input."""
+        edges: list[tuple[Any, int]] = [(output.grad_fn, output.output_nr)]
+        seen = set()
+        while edges:
+            node, _ = edge = edges.pop()
+            if node is not None and node not in seen and edge not in self._entry_edges:
+                seen.add(node)
+                edges += node.next_functions
+        leaves = {node.variable for node in seen if hasattr(node, "variable")}
+        self.weights_used |= leaves.intersection(self._model.parameters())
+
+    def _note_buffers(self) -> None:
+        now = self._model.get_buffer
+        self.updated_buffers = [n for n, before in self._buffers.items() if not torch.equal(now(n), before)]
 
     def _end(self, module: nn.Module, args: Any, kwargs: Any, output: Any) -> None:
         self._places[module].add(self._begun)
@@ -255,11 +323,19 @@ def _called_instead(module: nn.Module, function: Callable[..., Any]) -> Iterator
         del attributes["forward"]
 
 
+def _refuse_call(name: str, *_: Any, **__: Any) -> None:
+    raise MptError(
+        f"Under distributed.sharding: pipeline, the first stage calls {name}, whose weights are on a later "
+        "stage. Set distributed.sharding to optimizer or full."
+    )
+
+
 def _first_tensor(args: Any, kwargs: Any) -> Tensor | None:
     return next((each for each in tree_leaves((args, kwargs)) if isinstance(each, Tensor)), None)
 
 
 def _is_same(found: Tensor, expected: Tensor) -> bool:
-    tolerance = _FP32_TOLERANCE if expected.dtype == torch.float32 else _HALF_TOLERANCE
+    in_fp32 = _HOST_TOLERANCE if is_host(expected.device) else _GPU_TOLERANCE
+    tolerance = in_fp32 if expected.dtype == torch.float32 else _HALF_TOLERANCE
     found, expected = found.detach().float().nan_to_num(0, 0, 0), expected.float().nan_to_num(0, 0, 0)
     return found.shape == expected.shape and bool((found - expected).norm() <= tolerance * expected.norm())

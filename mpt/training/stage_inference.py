@@ -14,7 +14,7 @@ from mpt.data.source import Source
 from mpt.distributed.collective_guard import forbidding_collectives
 from mpt.distributed.group import Group
 from mpt.engine.micro_batch import seed_generators
-from mpt.models.stages import StageDone
+from mpt.models.stages import Stage, StageDone
 from mpt.precision.mode import Precision
 from mpt.tasks.objective import Objective
 from mpt.training.evaluation import (
@@ -40,6 +40,7 @@ class StageEvaluator:
     seed: int
     group: Group
     context: WorkerContext
+    stage: Stage
     last_rank: int  # which has the last stage
 
     def evaluate(
@@ -74,19 +75,29 @@ class StageEvaluator:
         """Call `write` on the last stage, while the others run their part of each call that `generate` makes.
 
         There is no KV cache, since a model would look for its length in a first block that later stages lack.
+        An error on any stage is raised inside `write`, and leaves the stages ready for the next step.
         """
         group, inner = self.group, model.get_base_model() if hasattr(model, "get_base_model") else model
         if group.rank != self.last_rank:
             while (inputs := group.gather(None)[self.last_rank]) is not None:
-                with contextlib.suppress(StageDone):
-                    inner(**to_device(inputs, self.precision.device), use_cache=False)
+                self.stage.begin_call()
+                try:
+                    with contextlib.suppress(StageDone):
+                        inner(**to_device(inputs, self.precision.device), use_cache=False)
+                except Exception:
+                    self.stage.abandon_call()
             return None
 
         def announce(_: nn.Module, args: Any, kwargs: dict[str, Any]) -> None:
             group.gather({name: value.cpu() for name, value in kwargs.items() if isinstance(value, Tensor)})
+            self.stage.begin_call()
 
         def generate(whole: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-            return whole(*args, **kwargs | {"use_cache": False})
+            try:
+                return whole(*args, **kwargs | {"use_cache": False})
+            except Exception:
+                self.stage.abandon_call()
+                raise
 
         with inner.register_forward_pre_hook(announce, with_kwargs=True):
             vars(inner)["generate"] = partial(generate, inner.generate)

@@ -6,12 +6,16 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from mpt.errors import InputError
+from mpt.errors import InputError, MptError
+from mpt.models.stages import Cut, Stage
+from mpt.training.setup.host_model import _recompute_other_stages
 from mpt.worker.retry import RetryNeeded
+from tests.devices.test_cuda_jobs import AMPERE, TURING, train_on_own_card
 from tests.engine.test_sharding import samples, stack_job
 from tests.fastpath import test_training as chats
 from tests.support import staged, tiny_hf, toys
 from tests.support.oracle import assert_weights, in_order, loss_of, plain_loop, seeded
+from tests.support.pool import Finished
 from tests.support.sharded import plan
 from tests.support.staged import Chain, lm_job, stages
 from tests.support.tiny_lms import tiny_lm
@@ -46,7 +50,12 @@ def plainly_trained(kind=Chain, **args):
 
 @pytest.mark.parametrize(
     ("name", "blocks", "most"),
-    [("Chain", (1, 1, 1), 2), ("Chain", (2, 1), None), ("FunctionalHead", (1, 2), 5)],
+    [
+        ("Chain", (1, 1, 1), 2),
+        ("Chain", (2, 1), None),
+        ("FunctionalHead", (1, 2), 5),
+        ("Conditioned", (1, 2), 5),
+    ],
 )
 def test_stages_give_a_plain_loops_weights_average_and_validation(pool, tmp_path, name, blocks, most):
     workers = [{"device": "cpu", "slowdown": 1 + rank} for rank in range(len(blocks))]
@@ -81,6 +90,40 @@ def test_a_checkpoint_resumes_under_other_cuts_and_arrangements(pool, tmp_path):
 def test_each_stages_buffers_are_saved(pool, tmp_path):
     run = pool.train(chain_job("Counting"), tmp_path / "run", plan=stages(1, 1, 1, micro_batch_size=4))
     assert [run.weights()[f"blocks.{number}.seen"] for number in range(3)] == [52] * 3
+
+
+@pytest.mark.parametrize("reverse", [False, True])
+def test_a_buffer_outside_the_blocks_comes_from_the_stage_that_updates_it(pool, tmp_path, reverse):
+    alone = pool.train(chain_job("Normalized", 1), tmp_path / "alone")
+    run = pool.train(chain_job("Normalized"), tmp_path / "run", plan=stages(1, 1, 1, reverse=reverse))
+    assert_weights(run.weights(), alone.weights())
+    assert run.metrics == pytest.approx(alone.metrics, abs=1e-5)
+
+
+def test_a_mixtures_balancing_loss_is_refused_however_small(pool, tmp_path):
+    settings = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 8}
+    settings |= {"output_router_logits": True, "router_aux_loss_coef": 1e-6}
+    config = lm_job(tmp_path, "qwen3_moe", settings=settings)
+    config["distributed"] = {"workers": 2, "sharding": "pipeline"}
+    with pytest.raises(InputError, match="load-balancing"):
+        pool.train(config, tmp_path / "run", plan=stages(2, 1))
+
+
+def test_the_first_stage_refuses_to_run_a_module_whose_weights_it_lacks():
+    model, tokens = Chain(), torch.ones(2, 3, dtype=torch.long)
+    Stage(model, Cut(None, "blocks.1", {}, ["blocks.1", "blocks.2", "embed"]), torch.device("cpu"))
+    with pytest.raises(MptError, match="calls embed"):
+        model(tokens)
+
+
+@pytest.mark.parametrize("failing_rank", [0, 1, 2])
+def test_a_stage_that_fails_on_the_sample_answers_costs_only_those(pool, tmp_path, failing_rank):
+    config = lm_job(tmp_path, "llama", log={"answers": 1})
+    alone = pool.train(config | {"log": {"answers": 0}}, tmp_path / "alone")
+    job = pool.job(config | {"distributed": {"workers": 3}}, tmp_path / "run", plan=stages(1, 1, 1))
+    run = Finished(job.run_dir, pool.call(3, staged.train_with_answers_failing, job, failing_rank)[0])
+    assert run.notes("no-answers")
+    assert_weights(run.weights(), alone.weights())
 
 
 @pytest.mark.parametrize(
@@ -186,3 +229,23 @@ def test_a_job_whose_blocks_are_no_chain_is_refused(pool, tmp_path, sections, re
     config["distributed"] |= {"sharding": "pipeline"}
     with pytest.raises(InputError, match=reason):
         pool.train(config, tmp_path / "named", plan=stages(1, 2))
+
+
+def test_stages_on_gpus_give_a_cpus_weights_and_answers(pool, tmp_path):
+    config = lm_job(tmp_path, "llama", {"lora": LORA}, log={"answers": 1})
+    alone = pool.train(config, tmp_path / "alone")
+    config["distributed"] = {"workers": ["cuda:0", "cuda:1"]}
+    job = pool.job(config, tmp_path / "run", plan=stages(2, 1, micro_batch_tokens=40))
+    run = Finished(job.run_dir, pool.call(2, train_on_own_card, job, [AMPERE, TURING])[0])
+    assert_weights(run.weights(), alone.weights())
+    assert len(run.events("answered")) == 2
+
+
+def test_a_stage_recomputes_only_the_blocks_that_its_trial_passes_borrow():
+    model = Chain()
+    _recompute_other_stages(model, range(1, 2))
+    runs = []
+    for number, block in enumerate(model.blocks):
+        block.norm.register_forward_pre_hook(lambda *_, number=number: runs.append(number))
+    model(torch.ones(2, 3, dtype=torch.long)).sum().backward()
+    assert runs == [0, 1, 2, 2, 0]

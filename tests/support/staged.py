@@ -1,6 +1,7 @@
 """Models, jobs and memory plans for the tests of pipeline stages and of streaming."""
 
 import itertools
+import traceback
 
 import torch
 from torch import nn
@@ -8,6 +9,7 @@ from torch import nn
 from mpt.worker.memory_plan import MemoryPlan, WorkerMemory
 from tests.support import tiny_hf
 from tests.support.oracle import SGD
+from tests.support.pool import train_on_rank
 from tests.support.sharded import Block
 from tests.support.tiny_lms import tiny_lm
 
@@ -80,6 +82,46 @@ def _count(block, inputs):
     block.seen += len(inputs[0]) * block.training
 
 
+class Normalized(Chain):
+    """It has BatchNorm outside the blocks: before them, between two, and without weights after them."""
+
+    def __init__(self):
+        super().__init__()
+        self.early, self.middle = nn.BatchNorm1d(7, affine=False), nn.BatchNorm1d(7)
+        self.late = nn.BatchNorm1d(7, affine=False)
+
+    def forward(self, tokens):
+        hidden = self.early(self.embed(tokens).mT).mT
+        for number, block in enumerate(self.blocks):
+            hidden = block(hidden, tokens[:, :1, None] == 3)
+            hidden = self.middle(hidden.mT).mT if number == 1 else hidden
+        return self.logits(self.late(hidden.mT).mT)
+
+
+class Conditioned(nn.Module):
+    """As in a DiT, each block takes a condition through a gate that starts at zero."""
+
+    def __init__(self):
+        super().__init__()
+        self.embed, self.condition, self.head = nn.Embedding(11, 7), nn.Embedding(11, 7), nn.Linear(7, 11)
+        self.blocks = nn.ModuleList(GatedBlock() for _ in range(3))
+
+    def forward(self, tokens):
+        hidden, condition = self.embed(tokens), self.condition(tokens)
+        for block in self.blocks:
+            hidden = block(hidden, condition)
+        return self.head(hidden)
+
+
+class GatedBlock(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.mix, self.gate = nn.Linear(7, 7), nn.Parameter(torch.zeros(7))
+
+    def forward(self, hidden, condition):
+        return self.mix(hidden).tanh() + self.gate * condition
+
+
 class OverflowsLate(Chain):
     def __init__(self):
         super().__init__()
@@ -90,6 +132,20 @@ def calls_twice(model, batch):
     with torch.no_grad():
         teacher = model(batch[0].flip(1))
     return (model(batch[0]) - teacher).square().mean()
+
+
+def train_with_answers_failing(group, job, failing_rank):
+    """Train with a worker whose rotary embedding fails once `generate` has written a few tokens."""
+
+    def fail(module, inputs):
+        if type(module).__name__.endswith("RotaryEmbedding") and group.rank == failing_rank:
+            writing = any(frame.f_code.co_name == "generating" for frame, _ in traceback.walk_stack(None))
+            if writing and next(calls) > 1:
+                raise torch.OutOfMemoryError("no room")
+
+    calls = itertools.count()
+    with torch.nn.modules.module.register_module_forward_pre_hook(fail):
+        return train_on_rank(group, job)
 
 
 def lm_job(folder, architecture, model=None, records=None, settings=None, **sections):

@@ -88,7 +88,7 @@ def build_trainer(worker: Worker, loaded: Loaded, host_model: HostModel, plan: R
     if loaded.checkpoint:
         events.announce(*state.restore(loaded.checkpoint))
     speedup = SpeedupEstimate(config.distributed.policy, plan, model_state.divides_update)
-    evaluator = _build_evaluator(worker, loaded, plan, precision, model_state.evaluates_in_fp32)
+    evaluator = _build_evaluator(worker, loaded, plan, precision, model_state.evaluates_in_fp32, stage)
     validator = Validator(
         config=config,
         model=loaded.model,
@@ -178,14 +178,18 @@ def _build_loader(worker: Worker, loaded: Loaded, plan: RunPlan) -> MicroBatchLo
         )
         budget = TokenBudget(loaded.data.train, own.micro_batch_tokens, joined, search)
     if plan.cuts:
-        forward = replace(
-            forward, rank=0
-        )  # a step's random draws, such as noise, must be the same on every stage
+        # A step's random draws, such as noise, must be the same on every stage.
+        forward = replace(forward, rank=0)
     return MicroBatchLoader(forward, own.micro_batch_size, loaded.least_samples, own.loader_workers, budget)
 
 
 def _build_evaluator(
-    worker: Worker, loaded: Loaded, plan: RunPlan, precision: Precision, has_fp32_masters: bool
+    worker: Worker,
+    loaded: Loaded,
+    plan: RunPlan,
+    precision: Precision,
+    has_fp32_masters: bool,
+    stage: Stage | None,
 ) -> Evaluator | StageEvaluator:
     """Validate in fp32 where the config asks for that, and the worker has all its weights in fp32."""
     config, streams = worker.job.config, plan.memory.offload == "frozen"
@@ -197,7 +201,7 @@ def _build_evaluator(
     ):
         precision = Precision("fp32", worker.device)
     parts = loaded.objective, precision, config.seed, worker.group, worker.context
-    return StageEvaluator(*parts, plan.stage_ranks[-1]) if plan.cuts else Evaluator(*parts, worker.events)
+    return StageEvaluator(*parts, stage, plan.stage_ranks[-1]) if stage else Evaluator(*parts, worker.events)
 
 
 def _build_sampler(worker: Worker, loaded: Loaded, plan: RunPlan, divides_update: bool) -> ShareSampler:

@@ -5,7 +5,6 @@ Each arrangement of the model is one method that returns a `ModelState`.
 
 from collections.abc import Callable, Sequence
 from functools import cached_property
-from typing import cast
 
 import torch
 from torch import Tensor
@@ -135,13 +134,15 @@ class EngineBuilder:
         live = [n for n in self._plan.live_buffers if model.get_submodule(n.rpartition(".")[0]) not in absent]
         gathered = [set(names) for names in group.gather([*layout.names, *live])]
         holders = {name: [rank for rank, own in enumerate(gathered) if name in own] for name in trainable}
-        owners = {
-            n: next(r for r, own in enumerate(gathered) if n in own) for n in sorted(self._plan.live_buffers)
-        }
+        owners = {}
+        for name in sorted(self._plan.live_buffers):
+            # Stages before the one that updates a buffer never reach it, and those after it feed it zeros.
+            ranks = [rank for rank in self._plan.stage_ranks if name in gathered[rank]]
+            owners[name] = next((r for r in ranks if name in self._plan.cuts[r].updated_buffers), ranks[-1])
         reducer = self._collective_reducer(BufferSizes(0, 0, USED + len(trainable)))
         before, after = self._links = StageLink.to_neighbours(group, self._plan.stage_ranks)
         if before:
-            self._stage.receive = lambda: cast(Tensor, before.receive()[0])
+            self._stage.receive = lambda: before.receive()[0]
         if after:
             self._stage.send = after.send
         trainables, links = self._trainables(layout, self._zeros(layout)), list(filter(None, self._links))

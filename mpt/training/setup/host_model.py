@@ -1,6 +1,7 @@
 """The model between loading and building: with its first weights, and ready for trial passes."""
 
 import contextlib
+import glob
 from collections.abc import Iterator
 from dataclasses import dataclass
 
@@ -74,6 +75,8 @@ def prepare_model(worker: Worker, loaded: Loaded, memory: MemoryPlan) -> HostMod
     keep_fp32(model, section.fp32_modules)
     if recomputed := section.gradient_checkpointing or own.gradient_checkpointing:
         checkpoint_modules(model, recomputed)
+    if memory.sharding == "pipeline" and recomputed is not True:
+        _recompute_other_stages(model, range(own.first_block, own.first_block + own.blocks))
     frozen = FrozenWeights(model, device, section.fp32_modules) if stays_whole(memory) else None
     return HostModel(worker, model, memory, frozen_sha256, frozen)
 
@@ -87,3 +90,9 @@ def _precompute(worker: Worker, loaded: Loaded) -> None:
     task.precompute(lambda: loaded.model, worker.device)
     if group.rank == 0 and job.keep and set(task.precomputed) != kept:
         write_checked(RunFolder(job.run_dir).reference, task.precomputed)
+
+
+def _recompute_other_stages(model: nn.Module, own: range) -> None:
+    """Keep no activations of other stages' blocks, which only trial passes run. The plan has no room."""
+    names = {module: glob.escape(name) for name, module in model.named_modules()}
+    checkpoint_modules(model, [names[each] for at, each in enumerate(blocks_of(model)) if at not in own])

@@ -7,7 +7,7 @@ measured alike. What changes only speed, such as the shares and the size of a pa
 import contextlib
 import socket
 import time
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -61,7 +61,7 @@ def measure(worker: Worker, loaded: Loaded, host_model: HostModel) -> Measured:
             probe, choice = trials.choose_precision_that_fits()
             measured = trials.describe(probe, choice)
             if host_model.memory.sharding == "pipeline":
-                cut = trials.cut_stage(probe.precision(choice.name))
+                cut = trials.cut_stage(probe.precision(choice.name), measured.live_buffers)
         effects = SplitEffects()
         if worker.group.rank == 0 and runs_users_code(worker.job.config):
             batch, precision = loaded.order.batch(loaded.trial_step), probe.precision(choice.name)
@@ -176,10 +176,8 @@ class _Trials:
         loader_workers = self._loader_workers(probe, choice.name)
         known = self._source.lengths is not None or self._source.tokens_per_sample is not None
         if loader_workers and not known and config.train.micro_batch_tokens == "auto":
-            self._by_tokens, self._budget = (
-                False,
-                None,
-            )  # or every sample would be loaded here, for its length
+            # Or every sample would be loaded here, for its length.
+            self._by_tokens, self._budget = False, None
         plan = WorkerPlan(
             rank=worker.group.rank,
             host=socket.gethostname(),
@@ -211,7 +209,7 @@ class _Trials:
             fixed_seconds=self._fixed_seconds(probe, choice.name),
         )
 
-    def cut_stage(self, precision: Precision) -> Cut | str:
+    def cut_stage(self, precision: Precision, live_buffers: Collection[str]) -> Cut | str:
         """Return this worker's stage of the model, or why the model cannot be cut there."""
         loaded, own, trial = self._loaded, self._memory, self._pass.micro_batch
         # Two kinds of GPU may draw other numbers from one seed, so there no draw may precede the blocks.
@@ -229,7 +227,7 @@ class _Trials:
                 return micro_batch.forward()
 
         blocks = range(own.first_block, own.first_block + own.blocks)
-        return check_stage(loaded.model, blocks, self._worker.device, run)
+        return check_stage(loaded.model, blocks, self._worker.device, run, live_buffers)
 
     def _choose(self, indices: np.ndarray) -> tuple[Probe, Choice]:
         probe, self._pass = self._probe(indices)
@@ -271,7 +269,9 @@ class _Trials:
             few = self._device.is_host and self._config.model.hf and not runs_users_code(self._config)
             return indices[: max(least, CPU_TRIAL_SAMPLES)] if few else indices
         tokens = min(self._budget.tokens, CPU_TRIAL_TOKENS) if self._device.is_host else self._budget.tokens
-        if self._worker.job.check or (compares and self._device.native_halves()):
+        # A stage has room for a whole pass through its own blocks, and a trial goes through all of them.
+        is_stage = self._host_model.memory.sharding == "pipeline"
+        if not is_stage and (self._worker.job.check or (compares and self._device.native_halves())):
             return replace(self._budget, tokens=tokens).cut(indices, None, least)[-1]
         return indices[np.argsort(self._source.lengths_of(indices), kind="stable")[:least]]
 
@@ -324,9 +324,8 @@ class _Trials:
         if source.in_memory or not self._spare_cores() or not source.suits_loaders():
             return 0
         start = time.perf_counter()
-        source.fetch(
-            indices if source.size else indices + len(indices), 0
-        )  # a stream remembers its first ones
+        # A stream remembers its first samples.
+        source.fetch(indices if source.size else indices + len(indices), 0)
         fetch_seconds = time.perf_counter() - start
         return choose_loader_workers(source, fetch_seconds, probe.time(precision), self._spare_cores())
 
