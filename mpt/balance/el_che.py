@@ -57,6 +57,11 @@ class ElChe:
     `min_anchor` is the floor of the overhead rule, by default the starting anchor. With `steady`, one
     stalled window or a slow first sync leaves no lasting mark: a large jump in a reading counts in full
     only when the next window confirms it. Without it every reading is believed at once.
+
+    Each report smooths the workers' seconds a batch, by a weight of 0.1 to 0.8 that grows with the change.
+    The overhead is the sync time over the longest compute time. Above `overhead_target`, the anchor rises to
+    meet it; under half of it, the anchor falls by 1. A steady rise in drift halves the anchor. A worker's
+    count is the anchor times its relative speed, and ignores changes of up to 10% unless the anchor moved.
     """
 
     def __init__(

@@ -1,4 +1,9 @@
-"""How the loss scale moves: arithmetic on the outcome of each step, with no tensors."""
+"""How the loss scale moves: arithmetic on the outcome of each step, with no tensors.
+
+Under `dynamic`, an overflow multiplies the scale by `backoff_factor`, or by its square once overflows
+persist, and `growth_interval` clean steps multiply it by `growth_factor`. `auto` also backs off when the
+largest scaled gradient passes a quarter of fp16's maximum, and does not grow the scale to that point.
+"""
 
 import math
 from dataclasses import asdict, dataclass, fields, replace
