@@ -56,7 +56,7 @@ def write_mix(folder):
 def test_a_mix_with_new_tokens_goes_through_qlora_and_dpo_to_an_export(request, train, mpt, tmp_path, out):
     if out == "merged":
         tokenizer = transformers.AutoTokenizer.from_pretrained(save_family("llama", tmp_path / "bytes"))
-        tokenizer.add_special_tokens({"extra_special_tokens": ["<|im_start|>", "<|im_end|>"]})
+        tokenizer.add_special_tokens({"extra_special_tokens": ["<end>"]})
         tokenizer.chat_template = TEMPLATES["qwen2"]
     else:
         tokenizer = request.getfixturevalue("smol").tokenizer  # the converter takes only those it knows
@@ -85,5 +85,5 @@ def test_a_mix_with_new_tokens_goes_through_qlora_and_dpo_to_an_export(request, 
         CHATS[0]["messages"][:1], add_generation_prompt=True, return_tensors="pt"
     )
     tokens = transformers.AutoModelForCausalLM.from_pretrained(out).generate(**inputs, max_new_tokens=12)
-    assert saved.decode(tokens[0, inputs["input_ids"].shape[1] :]) == f"{ANSWER}<|im_end|>"
+    assert saved.decode(tokens[0, inputs["input_ids"].shape[1] :]) == f"{ANSWER}<end>"
     assert len(load_file(f"{out}/model.safetensors")["lm_head.weight"]) == len(tokenizer) + 2

@@ -2,7 +2,7 @@
 name: chat
 model:
   hf: HuggingFaceTB/SmolLM2-135M-Instruct  # a hub name or a folder; this one is a 270 MB download
-  lora: {rank: 8, alpha: 16}  # remove this to train every weight, with an lr near 2e-5
+  lora: {rank: 8, alpha: 16, targets: all-linear}  # remove this to train every weight, with an lr near 2e-5
 data:
   train: chats.jsonl  # model-written examples. Alpaca and ShareGPT records work too
   val_fraction: 0.15
