@@ -11,6 +11,7 @@ from torch import Tensor
 
 from mpt.config import Config
 from mpt.devices.cores import core_budget
+from mpt.devices.kinds import is_host
 from mpt.devices.local import device_for
 
 _BUFFERS, _BUFFER_ELEMENTS = 2, 2**23
@@ -62,7 +63,7 @@ def update_threads(config: Config, offloaded: bool) -> int | None:
     """Return the threads for an update on the host, or None where the worker's own number stands."""
     workers = config.distributed.workers
     listed = workers if isinstance(workers, list) else []
-    if not offloaded or any(each.threads or each.device == "cpu" for each in listed):
+    if not offloaded or any(each.threads or is_host(each.device) for each in listed):
         return None
     # A GPU worker has few threads, to leave cores to the loaders, which have little to do during an update.
     return max(torch.get_num_threads(), core_budget() // int(os.environ.get("LOCAL_WORLD_SIZE", 1)))
