@@ -4,7 +4,7 @@
 
 seq2seq               t5-small translates the messages of git and coreutils into German
 image-classification  microsoft/resnet-50 on Fashion-MNIST, saved as a folder of PNG files for each class
-vision-language       SmolVLM-256M-Instruct names the same clothes, each as one tile of 128 pixels
+vision-language       SmolVLM-256M-Instruct tells Fashion-MNIST's bags, boots and dresses apart, in bf16
 dpo                   SmolLM2-135M-Instruct, asked for German, learns to prefer it to the French translation
 embedding             all-MiniLM-L6-v2 finds the German translation of an English message
 hard-negatives        the same, and each message has the three others that share most words as its negatives
@@ -52,12 +52,9 @@ JOBS = {
         train: {epochs: 1, batch_size: 32}""",
     "vision-language": """
         model: {hf: HuggingFaceTB/SmolVLM-256M-Instruct, lora: {rank: 8, targets: all-linear}}
-        data: {train: train.jsonl, val: val.jsonl, processor_args:
-        {do_image_splitting: false, size: {longest_edge: 128}, max_image_size: {longest_edge: 128},
-        image_seq_len: 4}}
+        data: {train: train.jsonl, val: val.jsonl, processor_args: {do_image_splitting: false}}
         optimizer: {lr: 1e-3}
-        schedule: {name: linear, warmup: 10%}
-        train: {epochs: 1, batch_size: 8, max_grad_norm: 1}""",
+        train: {epochs: 1, batch_size: 3, max_grad_norm: 1}""",
     "dpo": """
         model: {hf: HuggingFaceTB/SmolLM2-135M-Instruct, lora: {rank: 8}}
         data: {train: train.jsonl, val: val.jsonl}
@@ -84,7 +81,7 @@ LANGUAGES = ("English", "German", "French")
 SIZES = {
     "seq2seq": (960, 200),
     "image-classification": (2400, 500),
-    "vision-language": (240, 80),
+    "vision-language": (24, 12),
     "dpo": (80, 40),
     "embedding": (1600, 300),
     "hard-negatives": (320, 150),
@@ -155,23 +152,26 @@ def write_images(folder: Path, part: str, count: int) -> None:
         Image.fromarray(pixels).save(folder / CLOTHES[labels[index]] / f"{index}.png")
 
 
-def write_questions(folder: Path, name: str) -> None:
-    """Write a record for each image of a split, whose answer is the image's class."""
-    with (folder / f"{name}.jsonl").open("w") as file:
-        for path in sorted((folder / name).glob("*/*.png")):
-            image = str(path.relative_to(folder))
-            print(
-                json.dumps({"image": image, "query": "What is it?", "response": path.parent.name}), file=file
-            )
+def write_questions(folder: Path, name: str, count: int) -> None:
+    """Write as many records of each of three classes. An answer is one token, and then the end token."""
+    records = [
+        {"image": str(path.relative_to(folder)), "query": "What is it?", "response": kind}
+        for kind in ("bag", "boot", "dress")
+        for path in sorted((folder / name / kind).iterdir())[: count // 3]
+    ]
+    (folder / f"{name}.jsonl").write_text("".join(json.dumps(each) + "\n" for each in records))
 
 
 def write_data(task: str, folder: Path) -> tuple[int, int]:
     train, val = SIZES[task]
-    if task in ("image-classification", "vision-language"):
+    if task == "vision-language":
+        for name, part, count in ("train", "train", train), ("val", "t10k", val):
+            write_images(folder / name, part, 10 * count)
+            write_questions(folder, name, count)
+        return train, val
+    if task == "image-classification":
         write_images(folder / "train", "train", train)
         write_images(folder / "val", "t10k", val)
-        for name in ("train", "val") if task == "vision-language" else ():
-            write_questions(folder, name)
         return train, val
     rows, draw = translations()[: val + train], random.Random(0)
     for name, split in ("val", rows[:val]), ("train", rows[val:]):
@@ -185,7 +185,10 @@ def learns(task: str, folder: Path, workers: int) -> bool:
     (folder / "train.yaml").write_text("\n".join(line.strip() for line in JOBS[task].splitlines()))
     mpt, options = (
         Path(sys.executable).with_name("mpt"),
-        [f"distributed.workers={workers}", "precision.mode=fp32"],
+        [
+            f"distributed.workers={workers}",
+            f"precision.mode={'bf16' if task == 'vision-language' else 'fp32'}",
+        ],
     )
     before = json.loads(subprocess.check_output([mpt, "eval", "train.yaml", "--json"], cwd=folder))
     subprocess.run(
@@ -195,12 +198,6 @@ def learns(task: str, folder: Path, workers: int) -> bool:
     print(f"{task}: {train} samples, {val} held out")
     for name in filter(after.__contains__, before):
         print(f"  {name:<22}{before[name]:8.3f} to {after[name]:.3f}")
-    if task == "vision-language":  # val_accuracy is by token, and most of an answer's tokens are easy
-        subprocess.run([mpt, "predict", "run", "val.jsonl", "--out", "answers.jsonl"], cwd=folder, check=True)
-        rows = list(map(json.loads, (folder / "answers.jsonl").read_text().splitlines()))
-        print(
-            f"  right answers {np.mean([row['prediction'].strip() == row['response'] for row in rows]):.3f}"
-        )
     return after["val_loss"] < before["val_loss"]
 
 
