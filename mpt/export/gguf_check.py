@@ -195,7 +195,8 @@ class _WidenedOnUse(TorchFunctionMode):
         self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
         if func is F.linear and len(args[1]) > _HEAD_ROWS:
-            inputs, weight, bias = (*args, (kwargs or {}).get("bias"))[:3]
+            inputs, weight = args[:2]
+            bias = args[2] if len(args) > 2 else (kwargs or {}).get("bias")
             parts = []
             for rows in weight.split(_HEAD_ROWS):
                 parts.append(F.linear(inputs.float(), rows.float()))

@@ -7,6 +7,7 @@ at the moment when its weights are written.
 import collections
 import copy
 import functools
+import itertools
 from collections.abc import Callable
 from typing import Any
 
@@ -17,8 +18,10 @@ from mpt.checkpoint.export import cast_weight
 from mpt.checkpoint.tensors import LazyTensor
 from mpt.errors import InputError
 from mpt.models.lora import is_transformers_model
-from mpt.models.mapped import release_pages
+from mpt.models.mapped import release_pages, unmap_read_pages
 from mpt.models.quantize import marked_layers, round_layers
+
+_SWEEP_EVERY = 8  # tensors
 
 
 class LastGroup:
@@ -61,7 +64,14 @@ def merge_lazily(model: Any) -> tuple[Any, dict[str, LazyTensor]]:
         wrappers = [changed[owners[name][0]] for name in (first, *others) if name in owners]
         if wrappers and not all(_equal(weights[first].load(), weights[name].load()) for name in others):
             _untie(plain, by_lora=any(hasattr(type(wrapper), "get_base_layer") for wrapper in wrappers))
-    return plain, weights
+    stored, count = list(plain.parameters()), itertools.count(1)
+
+    def load(name: str) -> Tensor:
+        if next(count) % _SWEEP_EVERY == 0:  # reading a tensor also maps some pages of its neighbours
+            unmap_read_pages(stored)
+        return weights[name].load()
+
+    return plain, {n: LazyTensor(w.shape, w.dtype, functools.partial(load, n)) for n, w in weights.items()}
 
 
 def lazy_weight(tensor: Tensor) -> LazyTensor:

@@ -23,6 +23,7 @@ CASES = {
     "dora": ("llama", ATTENTION | {"use_dora": True, "use_rslora": True}, None),
     "nf4": ("llama", ATTENTION | {"modules_to_save": ["norm"]}, "nf4"),
     "experts": ("qwen3-moe", ATTENTION | EXPERTS, None),
+    "nf4-experts": ("qwen3-moe", ATTENTION | EXPERTS, "nf4"),
     "multimodal": ("gemma3", ATTENTION, None),
     "tied-rows": ("gpt2", {"trainable_token_indices": {"wte": [3, 260]}}, None),
     "tied-copy": ("gpt2", {"modules_to_save": ["lm_head"]}, None),
@@ -45,7 +46,7 @@ def test_shards_hold_what_peft_merges_and_transformers_saves(tmp_path, monkeypat
             weight.data = weight.data + torch.randn(weight.shape) / 10
     if quantize:
         pytest.importorskip("bitsandbytes")
-        mark_layers(model, quantize, (), ())
+        mark_layers(model, quantize, (), (), experts=True)
     round_layers(whole := copy.deepcopy(model).float())
     whole.merge_and_unload().save_pretrained(tmp_path / "expected")
 
