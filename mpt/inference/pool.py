@@ -86,7 +86,7 @@ class InferencePool(Generic[State]):
             yield _run(function, self._state, item, self._specs[0])
 
     def _load_state(self) -> None:
-        self._loaded, reasons, alone = True, {}, int(self._first_alone)
+        self._loaded, reasons, alone = True, dict[int, LeftOut](), int(self._first_alone)
         for turn in (self._workers[:alone], self._workers[alone:]):
             for worker in turn:
                 _send(worker, self._load)
