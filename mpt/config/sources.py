@@ -16,7 +16,7 @@ SourceFormat = Literal[
 
 def _other_name(meaning: str) -> Any:
     """Unset, and not the standard name, so that a run saved without this key resumes with no change."""
-    return Field(None, description=f"The field of a record that holds {meaning}, if it has another name.")
+    return Field(None, description=f"The field with {meaning}.")
 
 
 class FieldNames(BaseModel):
@@ -24,11 +24,11 @@ class FieldNames(BaseModel):
 
     model_config = ConfigDict(frozen=True, extra="forbid", coerce_numbers_to_str=True)
 
-    text: str = Field("text", description="The field of a record that holds its text.")
-    label: str = Field("label", description="The field of a record that holds its class, a number or a word.")
-    prompt: str = Field("prompt", description="The field of a record that holds the prompt.")
-    completion: str = Field("completion", description="The field of a record that holds the completion.")
-    messages: str = Field("messages", description="The field of a record that holds a conversation.")
+    text: str = Field("text", description="The field with the text.")
+    label: str = Field("label", description="The field with the class, a number or a word.")
+    prompt: str = Field("prompt", description="The field with the prompt.")
+    completion: str = Field("completion", description="The field with the completion.")
+    messages: str = Field("messages", description="The field with a conversation.")
     text_pair: str | None = _other_name("the second text of a pair")
     tokens: str | None = _other_name("the words to tag")
     tags: str | None = _other_name("a tag for each word")

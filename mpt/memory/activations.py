@@ -1,4 +1,7 @@
-"""How much memory and arithmetic one forward and backward pass takes, learnt by tracing it without data."""
+"""How much memory and arithmetic one forward and backward pass takes, learnt by tracing it without data.
+
+One block of each kind is traced, beside the first and the last, and the others replay its cost.
+"""
 
 import contextlib
 import copy

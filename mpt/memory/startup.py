@@ -1,4 +1,9 @@
-"""Planning a run's memory before the model is placed, and asking for a step down if the plan was wrong."""
+"""Planning a run's memory before the model is placed, and asking for a step down if the plan was wrong.
+
+With no `memory` key and a state under half of every device, a run skips the trace and trains unsharded,
+unless the config asks for sharding or offload, or summing the gradients would be slow. The devices and the
+link are timed only if the choice depends on them.
+"""
 
 import contextlib
 import os

@@ -1,4 +1,9 @@
-"""Direct preference optimization (Rafailov et al., 2023), on prompts with a chosen and a rejected answer."""
+"""Direct preference optimization (Rafailov et al., 2023), on prompts with a chosen and a rejected answer.
+
+Unless the reference is the model with a new adapter off, a host's devices score all the data before the first
+step. A full fine-tune is scored in fp32, before any sharding. Where the model does not fit on a GPU, its
+blocks go there one at a time, and where that fails too, the worker scores on the CPU and warns.
+"""
 
 import contextlib
 import functools

@@ -1,6 +1,8 @@
 """`sharding: optimizer`: each tensor's master weight, gradient and optimizer state have one owner.
 
-This is ZeRO-2 (Rajbhandari et al., 2020), with parts of any size, down to nothing.
+This is ZeRO-2 (Rajbhandari et al., 2020), with parts of any size, down to nothing. Gradients go to their
+owners during the backward pass, and the owners send the new weights back. Workers with no room to add up
+whole gradients over a step's passes send them after every pass, which is slower.
 """
 
 import contextlib
