@@ -70,7 +70,8 @@ class Shell:
 
     def __init__(self, block, request, slow):
         self.block, self.request, self.slow = block, request, slow
-        self.needs_hub = False  # from then on, commands only have their arguments checked
+        # Once a job needs the hub, commands only have their arguments checked.
+        self.needs_hub = block.page.name == "big-model.md"  # its config is in a block of its own
         self.stock, self.monkeypatch = map(request.getfixturevalue, ("stock", "monkeypatch"))
         self.monkeypatch.chdir(request.getfixturevalue("tmp_path"))
         if not any(words[1:2] == ["init"] for words in block.commands):
@@ -93,6 +94,8 @@ class Shell:
             self.launch(arguments, options)
         elif name == "plan" and load_config(options["config"], options["overrides"] or ()).model.hf:
             self.needs_hub = True
+        elif any(word.endswith(".gguf") for word in arguments):
+            return  # it needs llama.cpp, and tests/export runs it
         elif not self.needs_hub and (self.slow or not is_slow(arguments, self.block)):
             if "wgpu" in arguments:
                 require_adapter()
