@@ -3,7 +3,7 @@
     python benchmarks/pooled_memory.py [--only NAME] [--keep FOLDER] [--train-only]
 
 Each job trains, saves and resumes. Then `mpt eval`, `mpt predict`, `mpt chat` and both exports use the run
-under the same caps. A worker's peak is the kernel's count, set-up included.
+under the same caps. A worker's peak is the kernel's count, set-up included. The GGUF needs llama.cpp.
 
 The large model is SmolLM2-360M-Instruct, made deeper until its fp32 files take 2 GiB. The added blocks
 start as the identity, so it answers as the pretrained model does.
@@ -81,9 +81,9 @@ def training_rows(config: Path, case: Case) -> list[list[str]]:
     return rows
 
 
-def highest_peak(*arguments: object, typed: str = "") -> int:
-    """Run mpt, and return the highest peak of any one of its processes."""
-    peak = 0
+def peaks_of(*arguments: object, typed: str = "") -> list[int]:
+    """Run mpt, and return the peaks of its processes, the highest first."""
+    peaks: dict[int, int] = {}
     with tempfile.TemporaryFile("w+") as log:
         command = psutil.Popen([MPT, *map(str, arguments)], stdin=subprocess.PIPE, stdout=log, stderr=log)
         command.stdin.write(typed.encode())
@@ -92,25 +92,31 @@ def highest_peak(*arguments: object, typed: str = "") -> int:
             with contextlib.suppress(psutil.Error, OSError, IndexError):
                 for process in (command, *command.children(recursive=True)):
                     status = Path(f"/proc/{process.pid}/status").read_text()
-                    peak = max(peak, int(status.split("VmHWM:")[1].split()[0]) * 1024)
+                    peak = int(status.split("VmHWM:")[1].split()[0]) * 1024
+                    peaks[process.pid] = max(peaks.get(process.pid, 0), peak)
             time.sleep(0.05)
         log.seek(0)
         if command.returncode:
             raise RuntimeError(f"mpt {arguments[0]} failed:\n{log.read()}")
-    return peak
+    return sorted(peaks.values(), reverse=True)
 
 
 def using_row(config: Path, case: Case) -> list[str]:
     run, questions = config.with_name("run"), config.with_name("questions.jsonl")
     questions.write_text(json.dumps({"messages": [{"role": "user", "content": QUESTION}]}) + "\n")
+    short, workers = ("--max-new-tokens", 8), len(case.caps)
     peaks = [
-        highest_peak("eval", run),
-        highest_peak("predict", run, questions, "--out", config.with_name("answers.jsonl")),
-        highest_peak("chat", run, typed=f"{QUESTION}\n"),
-        highest_peak("export", run, config.with_name("merged"), "--merge"),
-        highest_peak("export", run, config.with_name("model.gguf")),
+        peaks_of("eval", run)[:workers],
+        peaks_of("predict", run, questions, "--out", config.with_name("answers.jsonl"), *short)[:workers],
+        peaks_of("chat", run, *short, typed=f"{QUESTION}\n")[:1],
+        peaks_of("export", run, config.with_name("merged"), "--merge")[:1],
+        peaks_of("export", run, config.with_name("model.gguf"))[:1],
     ]
-    return [case.name, case.caps[0], *(f"{peak / MIB:,.0f}" for peak in peaks)]
+    return [
+        case.name,
+        " + ".join(case.caps),
+        *(" + ".join(f"{p / MIB:,.0f}" for p in each) for each in peaks),
+    ]
 
 
 def main() -> None:
@@ -134,7 +140,7 @@ def main() -> None:
     header = ["MiB", "fits one", "blocks", "cap", "plan", "peak", "against the plan", "held"]
     show(make_console(), table(header, trained))
     if used:
-        show(make_console(), table(["MiB", "largest cap", "eval", "predict", "chat", "merge", "GGUF"], used))
+        show(make_console(), table(["MiB", "caps", "eval", "predict", "chat", "merge", "GGUF"], used))
 
 
 if __name__ == "__main__":
