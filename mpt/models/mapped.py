@@ -5,7 +5,7 @@ import ctypes
 import mmap
 import os
 import tempfile
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -18,6 +18,7 @@ from mpt.cache import cache_dir
 from mpt.errors import InputError
 from mpt.precision.emulation import EagerMode
 
+_PIECE_ELEMENTS = 2**22
 _PAGEMAP = "/proc/self/pagemap"  # Linux's table of this process's pages, with 64 bits for each
 _PRESENT, _SWAPPED, _OF_A_FILE = (np.uint64(1 << bit) for bit in (63, 62, 61))
 
@@ -61,6 +62,19 @@ def release_pages(tensors: Iterable[Tensor]) -> None:
     for tensor in filter(is_mapped, tensors):
         if os.access(_PAGEMAP, os.R_OK):
             _release(tensor.untyped_storage().data_ptr(), tensor.untyped_storage().nbytes())
+
+
+def in_pieces(tensor: Tensor) -> Iterator[Tensor]:
+    """Yield a tensor's values a few megabytes at a time. A file's pages are released after each piece."""
+    for piece in tensor.detach().reshape(-1).split(_PIECE_ELEMENTS):
+        yield piece
+        release_pages([tensor])
+
+
+def same_values(own: Tensor, other: Tensor) -> bool:
+    """Return whether `other` equals `own` in that one's type, without holding all of a mapped one."""
+    pieces = zip(in_pieces(own), in_pieces(other), strict=True)
+    return own.shape == other.shape and all(torch.equal(a, b.to(a)) for a, b in pieces)
 
 
 def unmap_read_pages(tensors: Iterable[Tensor]) -> None:

@@ -1,9 +1,9 @@
 """Putting a run's weights into a model that was built from its description."""
 
-import torch
 from torch import Tensor, nn
 
 from mpt.errors import InputError
+from mpt.models.mapped import same_values
 from mpt.precision.emulation import widen
 
 
@@ -29,7 +29,7 @@ def fill_weights(model: nn.Module, weights: dict[str, Tensor], whole: bool, as_s
     for name, weight in empty.items():
         first = given[id(weight)]
         # transformers leaves two weights untied if its files held different values for them.
-        untied = name != first and name in weights and not torch.equal(weights[name], weights[first])
+        untied = name != first and name in weights and not same_values(weights[name], weights[first])
         source = name if untied else first
         if source not in made:
             value = weights[source] if as_stored else widen(weights[source]).clone()

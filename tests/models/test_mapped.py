@@ -8,7 +8,7 @@ from safetensors.torch import load_file, save_file
 from torch import nn
 
 from mpt.memory.model_size import held_bytes
-from mpt.models.mapped import releasing_files, unmap_read_pages
+from mpt.models.mapped import releasing_files, same_values, unmap_read_pages
 
 MIB = 2**20
 
@@ -33,6 +33,16 @@ def test_weights_that_were_read_leave_the_resident_size_and_can_be_read_again(ma
     released = resident_mib(tmp_path)
     assert [weight.max().item() for weight in mapped] == first == list(range(8))
     assert released < 16 and resident_mib(tmp_path) >= 32
+
+
+def test_comparing_a_tied_table_with_its_copy_holds_only_a_piece_of_each(tmp_path, monkeypatch):
+    table, held, equal = torch.arange(16.0 * MIB), [], torch.equal
+    other = table.clone().index_fill(0, torch.tensor(16 * MIB - 1), 0)
+    save_file({"table": table, "copy": table.clone(), "other": other}, tmp_path / "model.safetensors")
+    stored = load_file(tmp_path / "model.safetensors")
+    monkeypatch.setattr(torch, "equal", lambda a, b: (equal(a, b), held.append(resident_mib(tmp_path)))[0])
+    assert same_values(stored["table"], stored["copy"]) and not same_values(stored["table"], stored["other"])
+    assert max(held) < 64
 
 
 def test_weights_that_were_quantized_leave_the_resident_size(mapped, tmp_path):

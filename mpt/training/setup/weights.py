@@ -15,6 +15,7 @@ from mpt.distributed.checkpoint_reader import CheckpointReader
 from mpt.distributed.group import Group
 from mpt.engine.weights import extra_state, frozen_weights, load_extra_state, saved_tensors
 from mpt.errors import InputError
+from mpt.models.mapped import in_pieces, same_values
 from mpt.models.migration import without_packed
 from mpt.models.spec import SavedModel
 from mpt.runs.events import Note
@@ -79,7 +80,7 @@ def load_initial_weights(
     if group.rank == 0 and job.checkpoint and checkpoint:
         checksum = checkpoint.state["frozen_sha256"]
         stored = without_packed(folder, read_frozen(folder, checksum)) if checksum else {}
-        stored = {name: t for name, t in stored.items() if not _same_values(frozen[name], t)}
+        stored = {name: t for name, t in stored.items() if not same_values(frozen[name], t)}
         saved = without_packed(folder, read_tensors(job.checkpoint / "model.safetensors"))
         later = {name for name, weight in module.named_parameters() if sharded and weight.requires_grad}
         module.load_state_dict(stored | {n: t for n, t in saved.items() if n not in later}, strict=False)
@@ -104,22 +105,20 @@ def load_initial_weights(
 
 def _share_differing(tensors: dict[str, torch.Tensor], group: Group) -> None:
     """Send rank 0's values of the tensors that some worker has otherwise. Most come from the same files."""
-    # Each is copied first, since a file's pages are released only after torch has read them.
-    copies = (t.detach().to("cpu", copy=True).contiguous() for t in tensors.values())
-    first, *others = group.gather(
-        [zlib.crc32(copy.reshape(-1).view(torch.uint8).numpy().data) for copy in copies]
-    )
+    first, *others = group.gather([_checksum(tensor) for tensor in tensors.values()])
     for number, tensor in enumerate(tensors.values()):
         if any(other[number] != first[number] for other in others):
             received = tensor.detach().clone()
             group.broadcast_tensor(received)
-            if not _same_values(tensor, received):
+            if not same_values(tensor, received):  # a write turns a mapped file into the worker's memory
                 tensor.detach().copy_(received)
 
 
-def _same_values(own: torch.Tensor, other: torch.Tensor) -> bool:
-    """Asked before writing to a weight, which turns its mapped file into the worker's memory."""
-    return torch.equal(own, other.to(own.device, own.dtype))
+def _checksum(tensor: torch.Tensor) -> int:
+    checksum = 0
+    for piece in in_pieces(tensor):
+        checksum = zlib.crc32(piece.cpu().contiguous().view(torch.uint8).numpy().data, checksum)
+    return checksum
 
 
 def unsaved_state(model: nn.Module) -> list[Note]:
