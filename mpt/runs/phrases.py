@@ -20,7 +20,7 @@ PHASES = {
 
 def phase(run: Run) -> str:
     """Return what the workers of the latest launch are doing to start."""
-    current = run.starting and run.launched and run.starting.time >= run.launched.time
+    current = run.starting and (not run.launched or run.starting.time >= run.launched.time)
     return PHASES[run.starting.phase if run.starting and current else "imports"]
 
 

@@ -9,7 +9,7 @@ from mpt.config import Interval
 def test_defaults(load, tmp_path):
     config = load()
     assert (config.name, config.seed, config.workdir) == ("train", 0, tmp_path)
-    assert (config.train.epochs, config.train.steps, config.train.batch_size) == (1, None, 64)
+    assert (config.train.epochs, config.train.steps, config.train.batch_size) == (1, None, "auto")
     assert config.train.eval_every.steps(7, 100) == 7
     assert config.checkpoint.every.seconds == config.distributed.timeout == 600
     assert (config.precision.mode, config.distributed.policy) == ("auto", "balanced")
@@ -78,7 +78,7 @@ def test_intervals(written, steps, seconds):
         ("train: {eval_every: 120%}", "more than the whole run"),
         ("train: {max_time: 12:30}", "train.max_time: expected a time such as"),
         ("train: {epochs: true}", "train.epochs: expected a number, got true"),
-        ("train: {batch_size: 0}", "train.batch_size: expected greater than or equal to 1, got 0"),
+        ("train: {batch_size: 0}", "train.batch_size: expected auto or a whole number from 1, got 0"),
         ("train: {micro_batch_size: lots}", "expected auto or a whole number from 1, got 'lots'"),
         ("train: {epochs: 2, steps: 5}", "train.steps: cannot be given with train.epochs"),
         ("train: {micro_batch_size: 2, min_micro_batch_size: 4}", "is above train.micro_batch_size"),

@@ -1,6 +1,7 @@
 """Data is read as what it is: splits stay apart, labels keep their spelling, and no part is dropped."""
 
 import json
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -18,7 +19,7 @@ from mpt.tasks.reference_cache import cached_rows
 from tests.support.building import configure, data_of, whole
 from tests.support.formats import save_jsonl, saved
 
-TEMPLATED = type("Pretrained", (), {"tokenizer": type("Tokenizer", (), {"chat_template": "any"})})
+TEMPLATED = SimpleNamespace(tokenizer=SimpleNamespace(chat_template="any"), takes_pictures=False)
 
 
 def said(role, content, **rest):

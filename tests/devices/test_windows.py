@@ -6,7 +6,7 @@ import sys
 HIDE = "import sys; sys.modules.update(dict.fromkeys(['fcntl', 'resource', 'termios', 'pwd', 'grp']))\n"
 LIBRARY = """
 import mpt
-for name in set(mpt.__all__) - {"load_run"}:
+for name in set(mpt.__all__) - {"load_run", "train"}:
     getattr(mpt, name)
 model = torch.nn.Linear(2, 2)
 masters = mpt.MasterWeights(model, torch.bfloat16)

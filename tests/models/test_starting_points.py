@@ -211,14 +211,15 @@ def test_an_export_keeps_the_files_of_its_base_and_drops_the_outdated(pool, tmp_
     base = Path(save_family("bart", tmp_path / "base"))
     kept, dropped = (
         {"LICENSE", "preprocessor_config.json"},
-        {"README.md", "trainer_state.json", "tf_model.h5"},
+        {"trainer_state.json", "tf_model.h5"},
     )
-    for name in kept | dropped:
+    for name in {*kept, *dropped, "README.md"}:
         (base / name).write_text("{}")
     model = {"hf": str(base), "args": {"token": "hf_secret"}}
     run = pool.train(job(tmp_path, "seq2seq", model), tmp_path / "run")
     mpt("export", run.folder, out := tmp_path / "out")
     assert {file.name for file in out.iterdir()} & (kept | dropped) == kept
+    assert (out / "README.md").read_text() != "{}"  # the card of the export has taken its place
     assert not {"min_length", "no_repeat_ngram_size"} & set(
         json.loads((out / "generation_config.json").read_text())
     )

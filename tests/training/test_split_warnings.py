@@ -12,7 +12,7 @@ BUDGETS = pytest.mark.parametrize(("tokens", "divided"), [(24, True), (10_000, F
 
 
 def warnings_of(pool, folder, model, tokens, **keys):
-    config = fine_tunes.records_job(folder, {"hf": model}, RECORDS, RECORDS[:2]) | keys
+    config = fine_tunes.records_job(folder, {"hf": model}, RECORDS, [{"text": RECORDS[0]["text"] * 2}]) | keys
     config["distributed"] = {"workers": 1}
     config["train"] |= {"steps": 1, "micro_batch_tokens": tokens}
     run = pool.train(config, folder / "run", check=True)

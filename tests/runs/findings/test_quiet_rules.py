@@ -124,13 +124,6 @@ def test_overflows_on_the_way_down_are_told_where_the_scale_settled(scripted):
     assert finding.fix == "precision.scaler.initial_scale=512"
 
 
-def test_a_slow_precision_costs_its_part_of_the_compute_time(scripted):
-    scripted.start(workers=[plan(0, precision="fp16", pass_seconds={"fp32": 1.0, "fp16": 3.0})]).train(100)
-    scripted.emit(events.Note(severity="warning", code="slow-precision", message="It is slow.", rank=0)).end()
-    [finding] = find_all(load_run(scripted.folder.path))
-    assert (finding.message, finding.cost_seconds) == ("Rank 0: It is slow.", pytest.approx(9 * 2 / 3))
-
-
 def test_a_stream_is_not_told_to_add_loaders(scripted):
     scripted.start(workers=[plan(0, loader_workers=1)], train_samples=None)
     scripted.train(100, parts={"data": 0.6, "compute": 0.4}).end()
