@@ -33,6 +33,7 @@ from mpt.tasks.task import Task
 from mpt.worker.memory_plan import slot_count, streamed_indices
 
 PASS_SHARE = 0.06  # of a device's room, the least that is kept for a pass
+CPU_FIRST_PASS_BYTES = 96 * 2**20  # the code that a first pass imports, and the check of the fast path
 WIDEST_COPIES = 4  # of a block's widest activation, that a forward pass holds at one time
 
 
@@ -108,6 +109,7 @@ class Needs:
             matrix = self.size.largest_quantizable
             quantizing = (CPU_QUANTIZING_BYTES if room.is_host else QUANTIZING_BYTES) * matrix
             passing = max(quantizing, passing + FP32 * matrix)  # a weight is widened to compute
+        passing += CPU_FIRST_PASS_BYTES * room.is_capped_cpu
         spare = room.free_bytes * (1 - HEADROOM) - max(passing, room.free_bytes * PASS_SHARE)
         return self.weight_bytes(room, blocks, streamed) <= spare
 

@@ -82,6 +82,8 @@ class DataFlow:
     def see(self, func: Any, args: Sequence[Any], kwargs: dict[str, Any], result: Any) -> None:
         """Take note of one operation, other than a view."""
         name = func.overloadpacket.__name__
+        if name == "set_" and len(args) == 2 and args[0] is args[1]:
+            return  # as torch's `parametrize` does, with which peft adapts a mixture's experts
         self._read_a_value |= name == "_local_scalar_dense"
         reads_shapes = name.startswith("new_") or name.endswith("_like")
         derived = [not reads_shapes and self._read(tensor) for tensor in _tensors((args, kwargs))]

@@ -23,7 +23,7 @@ from tests.models.test_round_trip import RECORDS
 from tests.support.building import configure, data_of, everything_of, whole
 from tests.support.families import EXPERTS, save_family
 from tests.support.fine_tunes import export
-from tests.support.staged import lm_job, stages, streaming
+from tests.support.staged import lm_job, streaming
 from tests.support.tiny_hf import write_records
 from tests.support.tiny_lms import chat_batch, gradients_of, own_loss
 
@@ -95,8 +95,8 @@ def test_stages_streaming_a_resume_and_a_merge_agree(pool, tmp_path):
     assert alone.events("started")[0]["model_origin"]["quantized_experts"]
     capped = config | {"distributed": {"workers": [{"device": "cpu", "memory": "64GiB"}]}}
     pool.train(capped, tmp_path / "run", plan=streaming(3, 2, recomputes=False), stop_after=2)
-    two = config | {"distributed": {"workers": 2}}
-    run = pool.train(two, tmp_path / "run", plan=stages(2, 1), resume=True)
+    two = config | {"distributed": {"workers": 2, "sharding": "pipeline"}}  # which the planner must allow
+    run = pool.train(two, tmp_path / "run", resume=True)
     torch.testing.assert_close(run.weights(), alone.weights(), atol=1e-5, rtol=0)
 
     merged = transformers.AutoModelForCausalLM.from_pretrained(export(run, tmp_path / "out", merge=True))
