@@ -23,6 +23,7 @@ import psutil
 from memory_plan import LARGER_LLAMA, LLAMA, MIB, MPT, chat_job, train, write_job
 
 DEPTH = 50
+LLAMA_CPP = ("llama-", "convert_hf_to_gguf")
 QUESTION = "What is the capital of France?"
 
 
@@ -70,20 +71,23 @@ def fits_one_worker(config: Path, case: Case) -> bool:
 
 def training_rows(config: Path, case: Case) -> list[list[str]]:
     first, resumed = train(config, *case.keys), train(config, "train.steps=3")
+    restarts = str(resumed["launches"] - 2)
     alone, rows = "yes" if fits_one_worker(config, case) else "no", []
     for worker, again in zip(first["workers"], resumed["workers"], strict=True):
         cap, plan = worker["memory_bytes"], worker["planned_peak_bytes"]
         peak = max(worker["peak_bytes"], again["peak_bytes"])
-        held = peak <= cap and resumed["steps"] == 3 and resumed["launches"] == 2
+        held = peak <= cap and resumed["steps"] == 3
         blocks = f"{worker['blocks']} ({worker['streamed_blocks']} streamed)"
         sizes = (f"{size / MIB:,.0f}" for size in (cap, plan, peak))
-        rows.append([case.name, alone, blocks, *sizes, f"{peak / plan - 1:+.0%}", "yes" if held else "NO"])
+        rows.append(
+            [case.name, alone, blocks, *sizes, f"{peak / plan - 1:+.0%}", restarts, "yes" if held else "NO"]
+        )
     return rows
 
 
-def peaks_of(*arguments: object, typed: str = "") -> list[int]:
-    """Run mpt, and return the peaks of its processes, the highest first."""
-    peaks: dict[int, int] = {}
+def peaks_of(*arguments: object, typed: str = "") -> tuple[list[int], dict[str, int]]:
+    """Run mpt. Return the peaks of its own processes, the highest first, and those of llama.cpp's by name."""
+    peaks: dict[tuple[int, str], int] = {}
     with tempfile.TemporaryFile("w+") as log:
         command = psutil.Popen([MPT, *map(str, arguments)], stdin=subprocess.PIPE, stdout=log, stderr=log)
         command.stdin.write(typed.encode())
@@ -93,12 +97,15 @@ def peaks_of(*arguments: object, typed: str = "") -> list[int]:
                 for process in (command, *command.children(recursive=True)):
                     status = Path(f"/proc/{process.pid}/status").read_text()
                     peak = int(status.split("VmHWM:")[1].split()[0]) * 1024
-                    peaks[process.pid] = max(peaks.get(process.pid, 0), peak)
+                    names = [Path(word).name for word in process.cmdline()[:3]]
+                    key = process.pid, next((each for each in names if each.startswith(LLAMA_CPP)), "")
+                    peaks[key] = max(peaks.get(key, 0), peak)
             time.sleep(0.05)
         log.seek(0)
         if command.returncode:
             raise RuntimeError(f"mpt {arguments[0]} failed:\n{log.read()}")
-    return sorted(peaks.values(), reverse=True)
+    own = sorted((peak for (_, tool), peak in peaks.items() if not tool), reverse=True)
+    return own, {tool: peak for (_, tool), peak in sorted(peaks.items(), key=lambda item: item[1]) if tool}
 
 
 def using_row(config: Path, case: Case) -> list[str]:
@@ -106,17 +113,15 @@ def using_row(config: Path, case: Case) -> list[str]:
     questions.write_text(json.dumps({"messages": [{"role": "user", "content": QUESTION}]}) + "\n")
     short, workers = ("--max-new-tokens", 8), len(case.caps)
     peaks = [
-        peaks_of("eval", run)[:workers],
-        peaks_of("predict", run, questions, "--out", config.with_name("answers.jsonl"), *short)[:workers],
-        peaks_of("chat", run, *short, typed=f"{QUESTION}\n")[:1],
-        peaks_of("export", run, config.with_name("merged"), "--merge")[:1],
-        peaks_of("export", run, config.with_name("model.gguf"))[:1],
+        peaks_of("eval", run)[0][:workers],
+        peaks_of("predict", run, questions, "--out", config.with_name("answers.jsonl"), *short)[0][:workers],
+        peaks_of("chat", run, *short, typed=f"{QUESTION}\n")[0][:1],
+        peaks_of("export", run, config.with_name("merged"), "--merge")[0][:1],
     ]
-    return [
-        case.name,
-        " + ".join(case.caps),
-        *(" + ".join(f"{p / MIB:,.0f}" for p in each) for each in peaks),
-    ]
+    own, tools = peaks_of("export", run, config.with_name("model.gguf"), "--quantize", "q8_0")
+    sizes = (" + ".join(f"{peak / MIB:,.0f}" for peak in each) for each in (*peaks, own[:1]))
+    theirs = ", ".join(f"{tool} {peak / MIB:,.0f}" for tool, peak in tools.items())
+    return [case.name, " + ".join(case.caps), *sizes, theirs]
 
 
 def main() -> None:
@@ -137,10 +142,13 @@ def main() -> None:
             print(case.name, config, flush=True)
             trained += training_rows(config, case)
             used += [] if options.train_only else [using_row(config, case)]
-    header = ["MiB", "fits one", "blocks", "cap", "plan", "peak", "against the plan", "held"]
+    header = ["MiB", "fits one", "blocks", "cap", "plan", "peak", "against the plan", "restarts", "held"]
     show(make_console(), table(header, trained))
     if used:
-        show(make_console(), table(["MiB", "caps", "eval", "predict", "chat", "merge", "GGUF"], used))
+        show(
+            make_console(),
+            table(["MiB", "caps", "eval", "predict", "chat", "merge", "GGUF", "llama.cpp"], used),
+        )
 
 
 if __name__ == "__main__":
