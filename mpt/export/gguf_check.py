@@ -16,7 +16,7 @@ from mpt.data.records.conversations import Conversation
 from mpt.data.text.chat import ChatTemplate
 from mpt.errors import MptError
 from mpt.export.llama_cpp import Ask, LlamaCpp
-from mpt.models.mapped import release_pages
+from mpt.models.mapped import release_pages, unmap_read_pages
 from mpt.models.merge import fp32_copy
 from mpt.models.restore import RunModel
 from mpt.models.stop_tokens import stop_ids, stop_text
@@ -185,7 +185,11 @@ def _logits(saved: RunModel, tokens: list[int]) -> Tensor:
 
 
 def _forward_on_copy(block: nn.Module, *args: Any, **kwargs: Any) -> Any:
-    return type(block).forward(fp32_copy(block), *args, **kwargs)
+    output = type(block).forward(copy := fp32_copy(block), *args, **kwargs)
+    for weight in copy.parameters():  # the copy lies in a cycle, and would wait for the garbage collector
+        weight.data = weight.new_empty(0)
+    unmap_read_pages(block.parameters())
+    return output
 
 
 class _WidenedOnUse(TorchFunctionMode):

@@ -21,7 +21,7 @@ from mpt.memory.model_size import measure_size
 from mpt.memory.planner.budget import HEADROOM
 from mpt.memory.planner.estimate import CPU_QUANTIZING_BYTES, FP32, QUANTIZING_BYTES
 from mpt.memory.planner.inputs import ModelSize, Weights
-from mpt.models.mapped import is_mapped
+from mpt.models.mapped import is_mapped, unmap_read_pages
 from mpt.models.quantize import quantize_layers
 from mpt.models.streaming import BlockStreamer, blocks_of, move_to_host, own_tensors, weight_tensors
 from mpt.precision.emulation import widen
@@ -195,6 +195,7 @@ def place_model(model: nn.Module, placement: Placement, fp32_modules: Sequence[s
     _settle(model, left, main.precision, fp32_modules)
     streamer.pin(main.precision.dtype)
     if main.is_capped_cpu:  # a mapped weight would join the resident size unseen, during the first pass
+        unmap_read_pages(model.parameters())
         for tensor in filter(is_mapped, left):
             tensor.data = tensor.data.clone()
 

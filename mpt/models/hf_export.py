@@ -11,6 +11,7 @@ from torch import Tensor
 
 from mpt.checkpoint.tensors import read_tensors
 from mpt.data.pretrained import ADAPTER_CONFIG, ORIGIN, Pretrained, quietly, read_origin
+from mpt.devices.heap import free_large_blocks_at_once
 from mpt.errors import InputError
 from mpt.extras import require
 from mpt.models.base_files import CLASS_NAMES
@@ -39,6 +40,7 @@ def export_pretrained(
     Returns what the user must know to use it.
     """
     require("transformers", "hf", "exporting a Hugging Face model")
+    free_large_blocks_at_once()
     run = RunFolder(run_dir)
     origin = read_origin(run)
     _refuse_impossible(run, origin, merge)

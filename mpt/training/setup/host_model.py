@@ -9,6 +9,7 @@ from torch import nn
 
 from mpt.devices.kinds import is_host
 from mpt.memory.startup import releasing_files_if_capped
+from mpt.models.mapped import unmap_read_pages
 from mpt.models.quantize import quantize_layers
 from mpt.models.streaming import blocks_of, move_to_host, visiting
 from mpt.precision.modules import checkpoint_modules, keep_fp32
@@ -72,6 +73,8 @@ def prepare_model(worker: Worker, loaded: Loaded, memory: MemoryPlan) -> HostMod
                 move_to_host(block, worker.is_capped_cpu and own.streamed_blocks > 0)
         else:
             quantize_layers(model, device)
+    if worker.is_capped_cpu:  # reading a tensor also maps some pages of its neighbours
+        unmap_read_pages(model.parameters())
     keep_fp32(model, section.fp32_modules)
     if recomputed := section.gradient_checkpointing or own.gradient_checkpointing:
         checkpoint_modules(model, recomputed)
