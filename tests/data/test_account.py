@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 from mpt import cache
+from mpt.data.records.labels import label_warnings
 from mpt.errors import InputError
 from tests.support.building import data_of, whole
 from tests.support.formats import save_jsonl, saved
@@ -138,3 +139,9 @@ def test_a_folders_strays_are_left_out_and_named(tmp_path, kept, left, severity)
     assert data_of(tmp_path / "docs" / "**").fingerprint == data.fingerprint
     (note,) = data.notes
     assert note.severity == severity and all(name in note.message for name in left)
+
+
+def test_the_tags_of_one_entity_are_not_taken_for_slips():
+    labels = {"O": (3000, "a:1"), "I-French": (2500, "a:1"), "B-French": (400, "a:1"), "I-Frnech": (2, "a:9")}
+    [warning] = label_warnings(labels)
+    assert '"I-Frnech"' in warning.message

@@ -223,6 +223,8 @@ def label_warnings(labels: Mapping[str, tuple[int, str]]) -> Iterator[Note]:
         count, place = labels[name]
         common = [other for other in commonest if labels[other][0] >= 5 * count]
         rivals = [other for other in commonest[: commonest.index(name)] if other.lower() != name.lower()]
+        if tag := re.fullmatch("[BIESLU](-.+)", name):  # the tags of one entity differ by a letter
+            common = [other for other in common if other[1:] != tag[1]]
         meant = _meant(name, rivals, common)
         if meant or (count == 1 and typical >= 10):
             advice = f'If it means "{meant}", correct it.' if meant else "Correct it if it is a slip."
