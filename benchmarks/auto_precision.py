@@ -27,7 +27,7 @@ STEPS, BATCH_SIZE, LENGTH, LR = 12, 8, 64, 5e-5
 MODELS = {
     "ResNet-50": ("microsoft/resnet-50", "image-classification", hf.AutoModelForImageClassification),
     "ViT": ("google/vit-base-patch16-224", "image-classification", hf.AutoModelForImageClassification),
-    "BERT": ("google-bert/bert-base-uncased", "text-classification", hf.AutoModelForSequenceClassification),
+    "BERT": ("google-bert/bert-base-uncased", "classification", hf.AutoModelForSequenceClassification),
     "T5": ("google-t5/t5-small", "seq2seq", hf.AutoModelForSeq2SeqLM),
     "SmolLM2": (LLAMA, "causal-lm", hf.AutoModelForCausalLM),
 }
@@ -43,7 +43,7 @@ def write_records(folder: Path, task: str) -> list[dict]:
                 path := folder / f"{number}.png"
             )
             records.append({"image": str(path), "label": int(digit)})
-    elif task == "text-classification":
+    elif task == "classification":
         records = [{"text": asked, "label": int(asked.startswith("What"))} for asked, _ in turns]
     elif task == "seq2seq":
         records = [{"prompt": asked, "completion": answer} for asked, answer in turns]
@@ -66,7 +66,7 @@ def batch_of(processor, task: str, records: list[dict]) -> dict:
     if task == "causal-lm":
         return encode("text") | {"labels": labels(encode("text"))}
     classes = {"labels": torch.tensor([each["label"] for each in records])}
-    if task == "text-classification":
+    if task == "classification":
         return encode("text") | classes
     images = [Image.open(each["image"]).convert("RGB") for each in records]
     return dict(processor(images, return_tensors="pt")) | classes

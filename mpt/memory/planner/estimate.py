@@ -11,6 +11,7 @@ BUCKET_BYTES = 25 * 2**20  # of gradients on their way to their owner
 REPLAYABLE_PASSES = 2  # whose boundary tensors a stage keeps, to diagnose an overflow
 # For each element of the weight in hand. On a CPU, bitsandbytes quantizes through several fp32 copies.
 QUANTIZING_BYTES, CPU_QUANTIZING_BYTES = 5, 17
+CPU_QUANTIZED_BYTES = 48 * 2**20  # what a CPU worker with quantized layers takes beyond its tensors
 
 
 @dataclass(frozen=True)
@@ -58,6 +59,7 @@ def pass_bytes(workload: Workload, device: PlannedDevice, role: Role, samples: f
     if not model.quantized:
         return activations
     quantizing = (CPU_QUANTIZING_BYTES if device.is_cpu else QUANTIZING_BYTES) * model.largest_quantizable
+    activations += CPU_QUANTIZED_BYTES * device.is_cpu
     return max(quantizing, activations + FP32 * model.largest_quantizable)  # a weight is widened to compute
 
 
