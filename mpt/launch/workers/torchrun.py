@@ -40,6 +40,8 @@ CAPPED_ALLOCATOR = {"MALLOC_MMAP_THRESHOLD_": str(2**17), "GLIBC_TUNABLES": _HUG
 # oneDNN compiles and keeps a bf16 kernel of up to a megabyte for each shape, and every pass has new ones.
 # Its default is 1,024. The cache must hold one pass's kernels, of which ResNet-50 has 169.
 SMALL_KERNEL_CACHE = {"ONEDNN_PRIMITIVE_CACHE_CAPACITY": "256", "LRU_CACHE_CAPACITY": "256"}
+# OpenMP's threads spin for milliseconds between operations, and on busy cores hold up the one that has work.
+SHORT_SPIN = {"GOMP_SPINCOUNT": "2000"}
 
 # Schedulers signal every process of a job, and torchrun would answer by killing workers in mid-checkpoint.
 IGNORING_SIGNALS = ["/bin/sh", "-c", "trap '' INT TERM HUP USR1; exec \"$@\"", "sh"]
@@ -105,6 +107,7 @@ def entry_script(inherited: Mapping[str, str], job: Job, command: Sequence[str])
     exports = []
     for rank, spec in enumerate(job.workers):
         wanted = allocator_for(spec, job) | kind_of(spec.device).environment(inherited)
+        wanted |= SHORT_SPIN if is_host(spec.device) and "OMP_WAIT_POLICY" not in inherited else {}
         settings = [f"{name}={value}" for name, value in wanted.items() if name not in inherited]
         if settings:
             exports.append(f"{rank}) export {shlex.join(settings)} ;;")
