@@ -23,6 +23,7 @@ from datetime import timedelta
 from pathlib import Path
 
 from conversations import conversations
+from huggingface_hub import snapshot_download
 from memory_plan import LLAMA, MPT
 
 SLOWDOWN = 2.3
@@ -35,6 +36,8 @@ STAGES = {"sharding": "pipeline"}
 class Job:
     def __init__(self, folder: Path, options: argparse.Namespace) -> None:
         self._folder, self._options = folder, options
+        # Now, since the namespaces cannot reach the hub.
+        snapshot_download(LLAMA, allow_patterns=["*.json", "*.txt", "model.safetensors"])
         lines = (json.dumps(record) + "\n" for record in conversations()[:400])
         (folder / "chats.jsonl").write_text("".join(lines))
 
@@ -59,7 +62,7 @@ class Job:
         command = [MPT, "train", folder / "train.yaml", "--run-dir", folder / "run"]
         node = ["--nnodes", "2", "--rdzv-endpoint", f"{ADDRESSES[0]}:29400", "--node-rank"]
         commands = [["ip", "netns", "exec", host, *command, *node, str(n)] for n, host in enumerate(hosts)]
-        environment = os.environ | {"MPT_JOIN_TOKEN": secrets.token_hex(16)}
+        environment = os.environ | {"MPT_JOIN_TOKEN": secrets.token_hex(16), "HF_HUB_OFFLINE": "1"}
         with (folder / "log").open("w") as log:
             running = [
                 subprocess.Popen(each, stdout=log, stderr=log, env=environment)
@@ -140,6 +143,7 @@ def main() -> None:
     parser.add_argument("--batch-size", type=int, default=32)
     parser.add_argument("--tokens", type=int, default=256, help="in a pass, and in a conversation at most")
     parser.add_argument("--precision", default="auto")
+    parser.add_argument("--sharding", nargs="+", default=["full", "pipeline", "none", "auto"])
     parser.add_argument("--full", action="store_true", help="train every weight, with no LoRA")
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch, contextlib.ExitStack() as undo:
@@ -165,7 +169,7 @@ def main() -> None:
             workers = [ONE] if keys else [ONE, ONE]
             cases = {
                 f"sharding: {name}": ({"workers": workers, "sharding": name}, keys)
-                for name in ("full", "pipeline", "none", "auto")
+                for name in options.sharding
             }
         compare(Job(Path(scratch), options), cases, options.rounds)
 
