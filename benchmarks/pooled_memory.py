@@ -116,7 +116,7 @@ def using_row(config: Path, case: Case) -> list[str]:
         peaks_of("eval", run)[0][:workers],
         peaks_of("predict", run, questions, "--out", config.with_name("answers.jsonl"), *short)[0][:workers],
         peaks_of("chat", run, *short, typed=f"{QUESTION}\n")[0][:1],
-        peaks_of("export", run, config.with_name("merged"), "--merge")[0][:1],
+        peaks_of("export", run, config.with_name("merged"), *["--merge"] * case.lora)[0][:1],
     ]
     own, tools = peaks_of("export", run, config.with_name("model.gguf"), "--quantize", "q8_0")
     sizes = (" + ".join(f"{peak / MIB:,.0f}" for peak in each) for each in (*peaks, own[:1]))
