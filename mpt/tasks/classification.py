@@ -180,8 +180,13 @@ class Classification(TextScoring):
 
     @classmethod
     def snippet(cls, spec: ModelSpec, load: str) -> str:
+        load += "tokenizer = transformers.AutoTokenizer.from_pretrained(path)\n"
+        if len(spec.args.get("id2label", ())) == 1:  # a reranker's head, whose one score is a logit
+            return load + (
+                'inputs = tokenizer("Your query", "Your passage", truncation=True, return_tensors="pt")\n'
+                "print(model(**inputs).logits.sigmoid().item())  # the chance of model.config.id2label[0]\n"
+            )
         return load + (
-            "tokenizer = transformers.AutoTokenizer.from_pretrained(path)\n"
             'inputs = tokenizer("Your text", truncation=True, return_tensors="pt")\n'
             "print(model.config.id2label[model(**inputs).logits.argmax().item()])\n"
         )

@@ -10,6 +10,9 @@ import torch
 from mpt.tasks.table import TASKS
 from tests.support.families import save_family
 from tests.support.tiny_hf import save_distilbert, save_gpt, sentences, write_records
+from tests.support.tiny_vlms import save_vlm
+from tests.tasks.test_text_scoring import save_bert
+from tests.tasks.test_vision_language import PICTURE, turn
 
 transformers = pytest.importorskip("transformers")
 hub = pytest.importorskip("huggingface_hub")
@@ -36,6 +39,11 @@ def tagged(text, name):
     return {"tokens": text.split(), "tags": ["O"] * (len(text.split()) - 1) + [f"B-{name}"]}
 
 
+def pictured(text, name):
+    turns = [turn("user", PICTURE, "What is this?"), turn("assistant", "zebra")]
+    return {"messages": turns, "images": ["image.png"]}
+
+
 # Each task's base, its record, and the record that the snippet's own input stands for.
 CASES = {
     "causal-lm": (save_gpt, chat, {"prompt": "Hello!"}),
@@ -55,6 +63,11 @@ CASES = {
         {"image": "image.png"},
     ),
     "embedding": (save_distilbert, lambda t, n: {"anchor": t, "positive": t[::-1]}, {"text": "Your text"}),
+    "vision-language": (
+        lambda folder: save_vlm("llava", folder),
+        pictured,
+        {"prompt": "What is this?", "images": ["image.png"]},
+    ),
 }
 
 
@@ -79,6 +92,8 @@ def test_a_cards_snippet_predicts_as_the_run_does(tmp_path, train, mpt, capsys, 
         data = {"path": str(tmp_path / "images")}
     model = {"hf": base, "lora": {"rank": 2, "targets": ["all-linear"]}, "args": {"token": SECRET}}
     settings = {"steps": 2, "batch_size": 4, "eval_every": None, "eval_at_start": True}
+    if task == "vision-language":  # untaught, it writes special tokens, which only the snippet leaves out
+        settings["steps"] = 40
     run = train(model, {"train": data, "val": data}, train=settings, log={"answers": 0})
     source = "image.png" if "image" in asked else write_records(tmp_path / "ask.jsonl", [asked])["path"]
     options = ["--max-new-tokens", 64] if "prompt" in asked else []
@@ -111,6 +126,19 @@ def test_a_cards_snippet_predicts_as_the_run_does(tmp_path, train, mpt, capsys, 
             assert sorted(ast.literal_eval(printed)) == sorted(predicted)
         else:
             assert printed == predicted
+
+
+def test_a_rerankers_snippet_prints_the_chance_of_a_match(tmp_path, train, mpt, capsys, monkeypatch):
+    base = save_bert(tmp_path / "base", "BertForSequenceClassification", num_labels=1)
+    records = [{"text": text, "text_pair": text[::-1], "label": at % 2} for at, text in enumerate(TEXTS)]
+    run = train({"hf": base}, {"train": write_records(tmp_path / "data.jsonl", records)})
+    asked = write_records(tmp_path / "ask.jsonl", [{"text": "Your query", "text_pair": "Your passage"}])
+    logit = mpt.rows("predict", run.folder, asked["path"])[0]["logit"]
+    mpt("export", run.folder, out := tmp_path / "out")
+    monkeypatch.chdir(out)
+    capsys.readouterr()
+    exec((out / "example.py").read_text(), {})
+    assert float(capsys.readouterr().out) == pytest.approx(torch.tensor(logit).sigmoid().item(), abs=1e-4)
 
 
 def test_an_adapters_snippet_gives_its_base_the_runs_rounding_and_new_tokens(
