@@ -10,7 +10,7 @@ from mpt.errors import InputError
 
 # What each extra of pyproject.toml installs. mpt is on no index, so `pip install mpt-train[hf]` would fail.
 EXTRAS = {
-    "hf": ("transformers>=5", "peft>=0.22", "datasets>=4", "pyarrow>=21", "pillow>=10.1"),
+    "hf": ("transformers>=5.27", "peft>=0.22", "datasets>=4", "pyarrow>=21", "pillow>=10.1"),
     "gguf": ("sentencepiece>=0.2",),
     "xlsx": ("openpyxl>=3.1", "defusedxml>=0.7"),
     "wgpu": ("wgpu>=0.33",),

@@ -38,6 +38,7 @@ from mpt.worker.job import WorkerSpec
 Result = TypeVar("Result")
 
 DATA_KEY = "--data"
+NEIGHBOURING_PAGES = 2**24  # bytes that the kernel maps around a block's own
 
 
 @dataclass(frozen=True)
@@ -120,7 +121,8 @@ def load_model(
     if not (cap and main.is_host):
         return LoadedModel(trained, main.precision, val)
     # The pages of a streamed block's file are resident while it runs, and no allocation shows them.
-    return LoadedModel(trained, main.precision, val, cap - needs.file_bytes * bool(placement.streamed))
+    unseen = (needs.file_bytes + NEIGHBOURING_PAGES) * bool(placement.streamed)
+    return LoadedModel(trained, main.precision, val, cap - unseen)
 
 
 def _one_for_each_device(workers: Sequence[WorkerSpec]) -> list[WorkerSpec]:
