@@ -20,6 +20,7 @@ from mpt.tasks.output import ROWS
 from mpt.tasks.prediction import Prediction
 
 PAIRS = f"{ROWS}.regression"  # among the sums: each sample's prediction and its label
+WITH_SIGMOID = "multi_label_classification"  # transformers' name for logits that `bce` has trained
 
 
 def _number(label: Any) -> float | None:
@@ -55,10 +56,11 @@ class Regression(TextScoring):
 
     @classmethod
     def snippet(cls, spec: ModelSpec, load: str) -> str:
+        squashed = ".sigmoid()" if spec.args.get("problem_type") == WITH_SIGMOID else ""
         return load + (
             "tokenizer = transformers.AutoTokenizer.from_pretrained(path)\n"
             'inputs = tokenizer("Your text", truncation=True, return_tensors="pt")\n'
-            "print(model(**inputs).logits[0].tolist())\n"
+            f"print(model(**inputs).logits[0]{squashed}.tolist())\n"
         )
 
     @classmethod
@@ -82,7 +84,8 @@ class Regression(TextScoring):
 
     def output_args(self, train: Source) -> dict[str, Any]:
         labels = next(labels_of(train, 1))
-        return {"num_labels": 1 if labels is None else labels.numel(), "problem_type": "regression"}
+        kind = WITH_SIGMOID if self.criterion.loss == "bce" else "regression"
+        return {"num_labels": 1 if labels is None else labels.numel(), "problem_type": kind}
 
     def stand_in_labels(self, tokens: Tensor, outputs: int) -> Tensor:
         return torch.ones(len(tokens), outputs)

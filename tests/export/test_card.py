@@ -8,7 +8,10 @@ import pytest
 import torch
 
 from mpt.tasks.table import TASKS
+from tests.support import lora_models
+from tests.support.building import everything_of, whole
 from tests.support.families import save_family
+from tests.support.oracle import toy
 from tests.support.tiny_hf import save_distilbert, save_gpt, sentences, write_records
 from tests.support.tiny_vlms import save_vlm
 from tests.tasks.test_text_scoring import save_bert
@@ -157,3 +160,33 @@ def test_an_adapters_snippet_gives_its_base_the_runs_rounding_and_new_tokens(
         exec((out / "example.py").read_text(), names := {})
         logits.append(names["model"](**names["tokenizer"]("a cat<7>", return_tensors="pt")).logits)
     torch.testing.assert_close(*logits, rtol=0, atol=1e-3)
+
+
+def test_a_regressions_snippet_prints_a_probability_where_bce_trained_it(
+    tmp_path, train, mpt, capsys, monkeypatch
+):
+    records = [{"text": text, "label": (at + 1) / 5} for at, text in enumerate(TEXTS)]
+    data = {"train": write_records(tmp_path / "data.jsonl", records)}
+    run = train({"hf": save_distilbert(tmp_path / "base")}, data, loss="bce")
+    asked = write_records(tmp_path / "ask.jsonl", [{"text": "Your text"}])
+    predicted = mpt.rows("predict", run.folder, asked["path"])[0]["prediction"]
+    mpt("export", run.folder, out := tmp_path / "out")
+    monkeypatch.chdir(out)
+    capsys.readouterr()
+    exec((out / "example.py").read_text(), {})
+    assert ast.literal_eval(capsys.readouterr().out) == pytest.approx([predicted], abs=1e-4)
+
+
+@pytest.mark.parametrize("options", [[], ["--merge"]])
+def test_the_snippet_for_a_model_from_a_target_loads_what_was_trained(
+    tmp_path, train, mpt, monkeypatch, options
+):
+    base, user = save_gpt(tmp_path / "base"), lora_models.__name__
+    model = {"target": f"{user}:language_model", "args": {"folder": base}, "lora": {"targets": ["c_attn"]}}
+    run = train(model, {"train": toy("sentences"), "val": toy("sentences")}, step=f"{user}:step")
+    mpt("export", run.folder, out := tmp_path / "out", *options)
+    monkeypatch.chdir(out)
+    (snippet,) = re.findall(r"```python\n(.*?)```", (out / "README.md").read_text(), re.DOTALL)
+    exec(snippet, names := {} if options else {"model": lora_models.language_model(base)})
+    loss = lora_models.step(names["model"], whole(everything_of(toy("sentences"))[0].train))
+    assert loss.item() == pytest.approx(run.metrics["val_loss"], abs=1e-5)
