@@ -19,7 +19,7 @@ class Cuda(Device):
     """Its memory in use is that of this process's tensors."""
 
     profiler_activities = ("CPU", "CUDA")
-    has_varlen_attention = fuses_rms_norm = True
+    has_varlen_attention = fuses_rms_norm = runs_triton = True
     collectives = "nccl"
 
     def describe(self) -> DeviceInfo:

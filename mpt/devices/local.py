@@ -56,6 +56,7 @@ class Device:
     profiler_activities: tuple[str, ...] = ("CPU",)  # names in `torch.profiler.ProfilerActivity`
     has_varlen_attention = False  # whether torch's attention over samples of unlike lengths may run here
     fuses_rms_norm = False  # whether `F.rms_norm` is one kernel
+    runs_triton = False
     collectives = "gloo"  # the best torch.distributed backend between devices of this kind
 
     def __init__(self, device: torch.device) -> None:

@@ -15,6 +15,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from mpt.devices.attention import let_flash_take_fp32
+from mpt.devices.local import device_for
 from mpt.errors import InputError
 from mpt.fastpath import layers
 from mpt.fastpath.attention import can_go_per_sample, laid_out, set_per_sample_attention
@@ -127,8 +128,9 @@ class FastPath:
         # Llama 4 scales queries by their place in the row, but only after thousands of tokens.
         joins = not getattr(self._settings, "attn_temperature_tuning", False)
         # A joined row's layout lies on one card, and inference may divide the blocks among several.
-        joins &= len({weight.device for weight in self.model.parameters() if not weight.is_cpu}) < 2
-        on_gpu = any(weight.is_cuda for weight in self.model.parameters())
+        devices = list(map(device_for, {weight.device for weight in self.model.parameters()}))
+        joins &= sum(not device.is_host for device in devices) < 2
+        triton = any(device.runs_triton for device in devices)
         applies = {
             Optimization.COUNTED_HEAD: self._head is not None,
             Optimization.CHUNKED_HEAD: self._head is not None and is_plain_linear(_head_parts(self._head)[0]),
@@ -139,7 +141,7 @@ class FastPath:
             Optimization.NORM: not compiled,
             Optimization.MLP: not compiled,
             Optimization.ROTARY: not compiled,
-            Optimization.LIGER: not compiled and on_gpu and bool(importlib.util.find_spec("liger_kernel")),
+            Optimization.LIGER: not compiled and triton and bool(importlib.util.find_spec("liger_kernel")),
             Optimization.LAST_MLP: not compiled and bool(self._down_to_last_mlp()),
         }
         return [optimization for optimization in Optimization if applies[optimization]]
