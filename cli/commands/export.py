@@ -108,10 +108,12 @@ def export(
     if checkpoint == "final" and not run.model.is_file():
         raise InputError(f"{run_dir} has no final weights, as it has not finished; try --checkpoint latest")
 
-    from mpt.checkpoint.weights import load_weights
+    from mpt.checkpoint.weights import load_weights, read_extra_state
     from mpt.devices.local import DTYPES
+    from mpt.engine.weights import extra_state_entries
 
     weights, remarks = load_weights(run_dir, checkpoint, ema), []
+    others = extra_state_entries(read_extra_state(run, checkpoint))
     if chosen == "gguf":
         from mpt.export.gguf import export_gguf
 
@@ -125,14 +127,20 @@ def export(
             remarks = export_pretrained(run_dir, weights, draft, DTYPES[dtype], merge)
             write_card(run, weights, draft, out.resolve().name, checkpoint, ema)
     else:
-        from mpt.checkpoint.export import write_weights
+        from mpt.checkpoint.export import write_state_dict
+        from mpt.checkpoint.tensors import write_tensors
         from mpt.models.merge import cast_lazily, lazy_weight, merge_lazily
         from mpt.models.restore import RunModel
 
         lazy = {name: lazy_weight(weight) for name, weight in weights.items()}
         if merge:
             _, lazy = merge_lazily(RunModel.read(run, weights).mapped())
-        write_weights(out, cast_lazily(lazy, DTYPES[dtype]), chosen)
+        if chosen == "safetensors":
+            write_tensors(out, cast_lazily(lazy, DTYPES[dtype]))
+        else:
+            write_state_dict(out, cast_lazily(lazy, DTYPES[dtype]), others)
+    if others and chosen != "state-dict":
+        remarks.append(f"{next(iter(others))} is not a tensor, so only an export to a .pt file holds it.")
     for remark in remarks:
         print(f"info: {remark}")
     lora = ", with the LoRA adapter merged in" if merge else ", the LoRA adapter alone" if adapter else ""

@@ -6,7 +6,7 @@ from pathlib import Path
 import torch
 
 from mpt.checkpoint.durable import atomic_file
-from mpt.checkpoint.tensors import LazyTensor, write_tensors
+from mpt.checkpoint.tensors import LazyTensor
 from mpt.errors import InputError
 
 
@@ -23,10 +23,7 @@ def cast_weight(name: str, tensor: torch.Tensor, dtype: torch.dtype) -> torch.Te
     return cast
 
 
-def write_weights(path: Path, weights: Mapping[str, LazyTensor], file_format: str) -> None:
-    """Write `safetensors`, or a `state-dict` that `torch.load` reads with `weights_only=True`."""
-    if file_format == "safetensors":
-        write_tensors(path, weights)
-        return
+def write_state_dict(path: Path, weights: Mapping[str, LazyTensor], others: Mapping[str, object]) -> None:
+    """Write a file for `torch.load`, with the `others` of the state dict, which are no tensors."""
     with atomic_file(path) as file:
-        torch.save({name: lazy.load() for name, lazy in weights.items()}, file)
+        torch.save({**{name: lazy.load() for name, lazy in weights.items()}, **others}, file)

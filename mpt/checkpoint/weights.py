@@ -1,5 +1,6 @@
 """A run's weights, under the names of the user's own `state_dict`."""
 
+import json
 from pathlib import Path
 
 import torch
@@ -32,6 +33,13 @@ def load_weights(run_or_file: Path, checkpoint: str = "final", ema: bool = False
         advice = f"its newest checkpoint is {saved[-1]}" if saved else "it has no checkpoint either"
         raise InputError(f"{path} is not a finished run, as it has no {run.model.name}; {advice}")
     return _read(path, ema)
+
+
+def read_extra_state(run: RunFolder, checkpoint: str = "final") -> dict[str, str]:
+    """Read the model's state that is no tensor, as `mpt.engine.weights.extra_state` gave it."""
+    if checkpoint != "final":
+        return store.read_named(run.checkpoints, checkpoint, store.read_state).get("extra_state", {})
+    return json.loads(run.extra_state.read_bytes()) if run.extra_state.is_file() else {}
 
 
 def _from_checkpoint(run: RunFolder, path: Path, ema: bool) -> dict[str, torch.Tensor]:

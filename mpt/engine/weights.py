@@ -43,6 +43,14 @@ def load_extra_state(model: nn.Module, saved: dict[str, str]) -> None:
             module.set_extra_state(deserialize(base64.b64decode(saved[name])))
 
 
+def extra_state_entries(saved: dict[str, str]) -> dict[str, object]:
+    """Return what `extra_state` took from the modules, under its names in a `state_dict`."""
+    return {
+        f"{name}._extra_state".removeprefix("."): deserialize(base64.b64decode(text))
+        for name, text in saved.items()
+    }
+
+
 class SavedWeights:
     """Leaves frozen weights out, unless the user's step changes them, as it does a teacher's."""
 

@@ -10,6 +10,7 @@ from typing import Any, TypeVar
 import torch
 from torch import nn
 
+from mpt.checkpoint.weights import read_extra_state
 from mpt.config import Config, FileSource, Target
 from mpt.data.readers import ArrayReader
 from mpt.data.record_set import RecordSet
@@ -18,6 +19,7 @@ from mpt.devices.errors import OutOfMemory
 from mpt.devices.heap import free_large_blocks_at_once
 from mpt.devices.kinds import is_host
 from mpt.devices.local import DTYPES, device_for, is_out_of_memory, typed_errors
+from mpt.engine.weights import load_extra_state
 from mpt.errors import InputError
 from mpt.inference.inputs import plainer_sources
 from mpt.inference.placement import Needs, Placement, Room, place_model, plan_placement
@@ -30,6 +32,7 @@ from mpt.memory.model_size import held_bytes
 from mpt.models.mapped import releasing_files, unmap_read_pages
 from mpt.precision.mode import Precision
 from mpt.precision.placement import stored_precision
+from mpt.runs.folder import RunFolder
 from mpt.runs.units import memory
 from mpt.tasks.build import build_data, build_model
 from mpt.tasks.trained import Trained, load_trained
@@ -143,7 +146,9 @@ def _on_host(
     as_stored = config.model.hf is not None and "dtype" not in config.model.args
     if request.run_dir is not None:
         which = request.checkpoint, request.ema
-        return load_trained(request.run_dir, *which, data, config, as_stored, releases_files=capped), None
+        trained = load_trained(request.run_dir, *which, data, config, as_stored, releases_files=capped)
+        load_extra_state(trained.model, read_extra_state(RunFolder(request.run_dir), request.checkpoint))
+        return trained, None
     if data is not None:
         settings = config.data.model_copy(update={"val": data, "val_fraction": 0})
         config = config.model_copy(update={"data": settings})

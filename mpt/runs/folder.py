@@ -40,6 +40,11 @@ class RunFolder:
         return self.path / "ema.safetensors"
 
     @property
+    def extra_state(self) -> Path:
+        """What the final model's `get_extra_state` gave, where that is no tensor."""
+        return self.path / "extra_state.json"
+
+    @property
     def frozen(self) -> Path:
         """Frozen weights, saved once a run and left out of checkpoints."""
         return self.path / "frozen.safetensors"

@@ -1,6 +1,7 @@
 """Saving a run's checkpoints and its final weights."""
 
 import contextlib
+import json
 import math
 import time
 from collections import deque
@@ -8,6 +9,7 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from mpt.checkpoint import store
+from mpt.checkpoint.durable import atomic_file
 from mpt.checkpoint.manifest import read_manifest
 from mpt.checkpoint.saver import Saver, Snapshot
 from mpt.checkpoint.tensors import Tensors, load_each, read_tensors, read_widened, write_tensors
@@ -116,12 +118,14 @@ class CheckpointManager:
     def has_final(self, step: int) -> bool:
         return step == self._final_step
 
-    def write_final(self, step: int, files: dict[str, Tensors], frozen_sha256: str | None) -> None:
+    def write_final(
+        self, step: int, files: dict[str, Tensors], extra_state: dict[str, str], frozen_sha256: str | None
+    ) -> None:
         """Write the "model" and "ema" weights, with the run's frozen weights if a checksum is given."""
         self._final_step = step
         self.wait()
         if self._saver:
-            self._write_weights(files, frozen_sha256)
+            self._write_weights(files, extra_state, frozen_sha256)
         else:
             _send_to_writer(files.values())
 
@@ -132,11 +136,17 @@ class CheckpointManager:
         if best:
             paths = {name: best / f"{name}.safetensors" for name in ("model", "ema")}
             self._folder.ema.unlink(missing_ok=True)  # a resume may have turned `ema` on after the best step
-            self._write_weights({n: read_tensors(p) for n, p in paths.items() if p.is_file()}, frozen_sha256)
+            files = {name: read_tensors(path) for name, path in paths.items() if path.is_file()}
+            self._write_weights(files, store.read_state(best).get("extra_state", {}), frozen_sha256)
             self._events.announce(Restored(step=read_manifest(best).step))
         return self._group.broadcast(best is not None)
 
-    def _write_weights(self, files: Mapping[str, Tensors], frozen_sha256: str | None) -> None:
+    def _write_weights(
+        self, files: Mapping[str, Tensors], extra_state: dict[str, str], frozen_sha256: str | None
+    ) -> None:
+        if extra_state:
+            with atomic_file(self._folder.extra_state) as file:
+                file.write(json.dumps(extra_state).encode())
         stored = read_frozen(self._folder, frozen_sha256) if frozen_sha256 else {}
         for name, tensors in files.items():
             frozen = {

@@ -16,6 +16,7 @@ from mpt.distributed.step_stats import SECONDS, Column, StepStats
 from mpt.engine.base import Engine
 from mpt.engine.clock import Clock
 from mpt.engine.rounds import Round, RoundResult
+from mpt.engine.weights import extra_state
 from mpt.runs.events import Validated
 from mpt.training.checkpointing import CheckpointManager
 from mpt.training.monitoring.metrics import MetricsRecorder, Total
@@ -200,7 +201,8 @@ class Trainer:
 
     def _write_final(self) -> None:
         if not self.checkpoints.has_final(self.step):
-            self.checkpoints.write_final(self.step, self.engine.weight_files(), self.state.frozen_to_export)
+            files, extra = self.engine.weight_files(), extra_state(self.state.model)
+            self.checkpoints.write_final(self.step, files, extra, self.state.frozen_to_export)
 
     def _catch_up(self) -> None:
         """Bring rank 0 the seconds and events that no sync has carried yet, and all workers one model."""

@@ -11,8 +11,9 @@ from safetensors.torch import load_file
 
 from mpt.checkpoint.weights import load_weights
 from mpt.models.hf_export import export_pretrained
-from tests.support import tiny_hf
+from tests.support import tiny_hf, toys
 from tests.support.cli import read_report, run_mpt
+from tests.support.oracle import toy
 from tests.support.tiny_hf import write_records
 
 STORED = Path(__file__).parents[1] / "promises" / "format-1"
@@ -176,3 +177,15 @@ def test_two_workers_keep_the_order_and_standard_output_holds_only_rows(stored):
     scores = [json.loads(line)["score"] for line in done.stdout.splitlines()]
     assert scores == pytest.approx(model(inputs).softmax(1).amax(1).tolist())
     assert "loading" in done.stderr
+
+
+@pytest.mark.parametrize("checkpoint", ["final", "latest"])
+def test_extra_state_that_is_no_tensor_reaches_eval_and_the_export(train, mpt, tmp_path, checkpoint):
+    run = train(toy("Warming"), {"train": toy("points"), "val": toy("points", seed=1)}, steps=5)
+    (scores,) = mpt.rows("eval", run.folder, "--checkpoint", checkpoint, "--json")
+    assert scores["val_loss"] == pytest.approx(run.metrics["val_loss"], abs=1e-6)
+
+    mpt("export", run.folder, tmp_path / "model.pt", "--checkpoint", checkpoint)
+    (model := toys.Warming()).load_state_dict(torch.load(tmp_path / "model.pt"))
+    assert model.passes == 5
+    assert "only an export to a .pt file" in mpt("export", run.folder, tmp_path / "model.safetensors")

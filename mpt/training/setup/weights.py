@@ -13,7 +13,13 @@ from mpt.config import Config
 from mpt.devices.local import device_for
 from mpt.distributed.checkpoint_reader import CheckpointReader
 from mpt.distributed.group import Group
-from mpt.engine.weights import extra_state, frozen_weights, load_extra_state, saved_tensors
+from mpt.engine.weights import (
+    extra_state,
+    extra_state_entries,
+    frozen_weights,
+    load_extra_state,
+    saved_tensors,
+)
 from mpt.errors import InputError
 from mpt.models.mapped import in_pieces, same_values
 from mpt.models.migration import without_packed
@@ -123,11 +129,10 @@ def _checksum(tensor: torch.Tensor) -> int:
 
 def unsaved_state(model: nn.Module) -> list[Note]:
     names = [name for name, value in model.state_dict().items() if not isinstance(value, torch.Tensor)]
-    files = "model.safetensors and exports"
-    if len(extra_state(model)) < len(names):
-        files = f"checkpoints, {files}"
+    saved = extra_state_entries(extra_state(model))
+    names = [name for name in names if name not in saved]
     message = (
-        f"The model's state {', '.join(names[:3])} is not a tensor, so {files} leave it out. "
-        "Keep it in a buffer, or have get_extra_state return a tensor."
+        f"The model's state {', '.join(names[:3])} is neither a tensor nor plain data, so it is not saved. "
+        "Keep it in a buffer, or have get_extra_state return numbers, text, lists or dicts."
     )
     return [Note(severity="warning", code="unsaved-state", message=message)] if names else []
