@@ -186,11 +186,14 @@ class Pretrained:
 
     def file(self, name: str) -> Path | None:
         """One of the model's files, downloaded if need be, or None if it has none of that name."""
-        from huggingface_hub import errors, hf_hub_download
+        from huggingface_hub import errors, hf_hub_download, try_to_load_from_cache
 
         if Path(self.files).is_dir():
             return path if (path := Path(self.files, name)).is_file() else None
         with self.loading(name), contextlib.suppress(errors.EntryNotFoundError):
+            # The cache also knows what a commit lacks. Without a network, asking again takes half a minute.
+            if known := try_to_load_from_cache(self.name, name, self.hub.get("cache_dir"), self.revision):
+                return Path(known) if isinstance(known, str) else None
             bar = _download_bar()
             return Path(hf_hub_download(self.name, name, revision=self.revision, tqdm_class=bar, **self.hub))
         return None

@@ -189,6 +189,18 @@ def test_an_unreachable_hub_is_named(tmp_path, monkeypatch):
             Pretrained.find("someone/model", None, False)
 
 
+def test_the_hub_is_not_asked_for_what_the_cache_knows(tmp_path, monkeypatch):
+    commit, model = "a" * 40, tmp_path / "models--someone--model"
+    known = {"snapshots": "config.json", ".no_exist": "chat_template.json"}
+    for kind, name in known.items():
+        (model / kind / commit).mkdir(parents=True)
+        (model / kind / commit / name).write_text("{}")
+    monkeypatch.setattr("huggingface_hub.hf_hub_download", lambda *args, **options: pytest.fail("asked"))
+    pretrained = Pretrained("someone/model", commit, False, {"cache_dir": str(tmp_path)})
+    assert pretrained.file("config.json") == model / "snapshots" / commit / "config.json"
+    assert pretrained.file("chat_template.json") is None
+
+
 def test_no_layer_is_swapped_for_a_kernel_from_the_hub(tmp_path, gpt):
     _, built, _ = everything_of(write_records(tmp_path / "a.jsonl", [{"text": "a cat"}]), model={"hf": gpt})
     assert not built.module.use_kernels
