@@ -2,7 +2,7 @@
 
     python benchmarks/pooled_memory.py [--only NAME] [--keep FOLDER] [--train-only]
 
-Each job trains, saves and resumes. Then `mpt eval`, `mpt predict`, `mpt chat` and both exports use the run
+Each job trains, saves and resumes. Then `mpt eval`, `mpt predict`, `mpt chat` and the exports use the run
 under the same caps. A worker's peak is the kernel's count, set-up included. The GGUF needs llama.cpp.
 
 The large model is SmolLM2-360M-Instruct, made deeper until its fp32 files take 2 GiB. The added blocks
@@ -85,11 +85,11 @@ def training_rows(config: Path, case: Case) -> list[list[str]]:
     return rows
 
 
-def peaks_of(*arguments: object, typed: str = "") -> tuple[list[int], dict[str, int]]:
-    """Run mpt. Return the peaks of its own processes, the highest first, and those of llama.cpp's by name."""
+def peaks_of(*arguments: object, typed: str = "") -> tuple[list[int], dict[str, int], str]:
+    """Run mpt. Return its own processes' peaks, the highest first, llama.cpp's by name, and its output."""
     peaks: dict[tuple[int, str], int] = {}
-    with tempfile.TemporaryFile("w+") as log:
-        command = psutil.Popen([MPT, *map(str, arguments)], stdin=subprocess.PIPE, stdout=log, stderr=log)
+    with tempfile.TemporaryFile("w+") as log, tempfile.TemporaryFile("w+") as output:
+        command = psutil.Popen([MPT, *map(str, arguments)], stdin=subprocess.PIPE, stdout=output, stderr=log)
         command.stdin.write(typed.encode())
         command.stdin.close()
         while command.poll() is None:
@@ -102,26 +102,36 @@ def peaks_of(*arguments: object, typed: str = "") -> tuple[list[int], dict[str, 
                     peaks[key] = max(peaks.get(key, 0), peak)
             time.sleep(0.05)
         log.seek(0)
+        output.seek(0)
         if command.returncode:
             raise RuntimeError(f"mpt {arguments[0]} failed:\n{log.read()}")
+        printed = output.read()
     own = sorted((peak for (_, tool), peak in peaks.items() if not tool), reverse=True)
-    return own, {tool: peak for (_, tool), peak in sorted(peaks.items(), key=lambda item: item[1]) if tool}
+    tools = {tool: peak for (_, tool), peak in sorted(peaks.items(), key=lambda item: item[1]) if tool}
+    return own, tools, printed
 
 
 def using_row(config: Path, case: Case) -> list[str]:
     run, questions = config.with_name("run"), config.with_name("questions.jsonl")
     questions.write_text(json.dumps({"messages": [{"role": "user", "content": QUESTION}]}) + "\n")
     short, workers = ("--max-new-tokens", 8), len(case.caps)
+    scoring, _, printed = peaks_of("eval", run, "--json")
     peaks = [
-        peaks_of("eval", run)[0][:workers],
+        scoring[:workers],
         peaks_of("predict", run, questions, "--out", config.with_name("answers.jsonl"), *short)[0][:workers],
         peaks_of("chat", run, *short, typed=f"{QUESTION}\n")[0][:1],
+        peaks_of("export", run, config.with_name("adapter"))[0][:1] if case.lora else [],
         peaks_of("export", run, config.with_name("merged"), *["--merge"] * case.lora)[0][:1],
     ]
-    own, tools = peaks_of("export", run, config.with_name("model.gguf"), "--quantize", "q8_0")
-    sizes = (" + ".join(f"{peak / MIB:,.0f}" for peak in each) for each in (*peaks, own[:1]))
+    own, tools, _ = peaks_of("export", run, config.with_name("model.gguf"), "--quantize", "q8_0")
+    peaks.append(own[:1])
+    report = json.loads((run / "report.json").read_text())
+    caps = sorted((worker["memory_bytes"] for worker in report["workers"]), reverse=True)
+    held = all(peak <= cap for each in peaks for peak, cap in zip(each, caps, strict=False))
+    difference = json.loads(printed)["val_loss"] - report["final"]["val_loss"]
+    sizes = (" + ".join(f"{peak / MIB:,.0f}" for peak in each) for each in (caps, *peaks))
     theirs = ", ".join(f"{tool} {peak / MIB:,.0f}" for tool, peak in tools.items())
-    return [case.name, " + ".join(case.caps), *sizes, theirs]
+    return [case.name, *sizes, "yes" if held else "NO", f"{difference:+.0e}", theirs]
 
 
 def main() -> None:
@@ -145,10 +155,9 @@ def main() -> None:
     header = ["MiB", "fits one", "blocks", "cap", "plan", "peak", "against the plan", "restarts", "held"]
     show(make_console(), table(header, trained))
     if used:
-        show(
-            make_console(),
-            table(["MiB", "caps", "eval", "predict", "chat", "merge", "GGUF", "llama.cpp"], used),
-        )
+        commands = ["eval", "predict", "chat", "adapter", "merge", "GGUF"]
+        header = ["MiB", "caps", *commands, "held", "eval's loss less the report's", "llama.cpp"]
+        show(make_console(), table(header, used))
 
 
 if __name__ == "__main__":
