@@ -74,8 +74,10 @@ class CostModel:
         (few, short), (many, long) = (map(median_low, zip(*part, strict=True)) for part in (small, large))
         if many < few * SURPRISE or long <= short:
             return False
-        fixed = short - few * (long - short) / (many - few)
-        if fixed < -0.1 * short:
+        slope, (units, seconds) = (long - short) / (many - few), self.history[-1]
+        fixed = short - few * slope
+        # A reading from around a change of speed can tilt the line, so the latest one must bear it out.
+        if fixed < -0.1 * short or fixed + units * slope > seconds * SURPRISE:
             return False
         self.fixed = max(fixed, 0.0)
         self._pass_through(*((few, short) if sizes[-1] < middle else (many, long)))

@@ -181,3 +181,15 @@ def test_any_timings_give_exact_splits_and_survive_a_resume(steps, fixed, minimu
         assert splitter.shares == resumed.shares
         assert sum(splitter.shares) == pytest.approx(1)
         assert min(splitter.shares) >= 0
+
+
+def test_a_step_during_which_the_speeds_changed_leaves_nobody_idle():
+    splitter = BatchSplitter(2)
+    fast, slow = 0.0006, 0.0018
+    splitter.report([20, 20], [20 * fast, 20 * slow])
+    splitter.report([30, 10], [15 * (fast + slow), 10 * slow])
+    for first in (29, 27):
+        splitter.report([first, 40 - first], [first * slow, (40 - first) * slow])
+    for first in (20, 19, 19, 10):
+        splitter.report([first, 40 - first], [first * slow, (40 - first) * fast])
+    assert splitter.split(40) == [10, 30]
