@@ -37,6 +37,7 @@ from mpt.distributed.group import lone_group
 from mpt.distributed.reducer import BufferSizes
 from mpt.distributed.step_stats import StepStats
 from mpt.fastpath.varlen import choose_kernel
+from mpt.memory.planner.inputs import Speeds
 from mpt.precision.emulation import EagerMode
 from tests.support import pretend_kernels
 from tests.support.pool import StandInContext, train_on_rank
@@ -539,6 +540,8 @@ def train_on_own_card(group, job, cards):
         PretendGpu(**cards[group.rank]).installed(),
         mock.patch.object(dist, "destroy_process_group"),
         mock.patch("mpt.memory.devices.CUDA_WORKSPACE_BYTES", 0),
+        # A card's proportions, and not those of the CPU that acts it, so that the plan is the same anywhere.
+        mock.patch("mpt.memory.startup.measure_speeds", lambda *_: Speeds()),
         mock.patch("mpt.distributed.probe._ELEMENTS", (8, 2**10)),
     ):
         return train_on_rank(group, job)
