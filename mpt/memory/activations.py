@@ -52,7 +52,8 @@ class PassTracer:
 
     `loss_of` gives the loss function for a copy of the model. `batches` holds a batch of the longest
     samples for each size to trace. Sizes beyond the first that takes over `ceiling` bytes are skipped.
-    Of the blocks that compute alike, one is traced and the others replay its cost.
+    Of the blocks that compute alike, one is traced and the others replay its cost. A usual pass does
+    `head_share` of the traced arithmetic after the blocks.
     """
 
     def __init__(
@@ -64,12 +65,13 @@ class PassTracer:
         *,
         on_gpu: bool,
         ceiling: int,
+        head_share: float = 1.0,
         say: Callable[[str], None] = lambda _: None,
     ) -> None:
         self.failure: str | None = None  # why the model cannot be traced, once that is known
         self.traced_blocks = 0  # calls of blocks that were traced, in all passes
         self._model, self._loss_of, self._batches, self._precision = model, loss_of, batches, precision
-        self._on_gpu, self._ceiling, self._say = on_gpu, ceiling, say
+        self._on_gpu, self._ceiling, self._head_share, self._say = on_gpu, ceiling, head_share, say
         self._traced: dict[tuple[Compute, bool], PassCost | None] = {}
         self._seen = Behaviour()
         self._blocks = outermost(repeated_blocks(model))
@@ -195,6 +197,7 @@ class PassTracer:
             flow.finish()
         self.traced_blocks += costs.traced
         peak, parts = costs.finish()
+        parts[-1] = parts[-1]._replace(flops=self._head_share * parts[-1].flops)
         return _Traced(samples, peak + batch_bytes(batch), costs.boundary, parts)
 
 

@@ -103,7 +103,8 @@ def _from_data(config: Config) -> _Sketch:
     sources = [data.train] if data.val is None else [data.train, data.val]
     model = build_on_meta(config, data.task.model_spec(sources), data.pretrained)
     batches = longest_batches(data.train, smallest_pass(config, model), data.task.batch_size)
-    return _Sketch(PlanningJob(config, model, data.task, token_lengths(config, data.train)), batches, [])
+    job = PlanningJob(config, model, data.task, token_lengths(config, data.train), source=data.train)
+    return _Sketch(job, batches, [])
 
 
 def _lacks_tokens(config: Config, pretrained: Pretrained) -> bool:

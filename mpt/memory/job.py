@@ -8,6 +8,7 @@ from typing import Any
 from torch import nn
 
 from mpt.config import Config
+from mpt.data.source import Source
 from mpt.fastpath.path import Optimization
 from mpt.memory.activations import Loss, PassTracer
 from mpt.memory.data_flow import Behaviour
@@ -16,7 +17,7 @@ from mpt.memory.obstacles import SKIPPED_BLOCKS, find_obstacles
 from mpt.memory.planner.decision import Decision, decide
 from mpt.memory.planner.inputs import Compute, Obstacle, PassCost, PlannedDevice, TokenLengths, Workload
 from mpt.memory.planner.workload import workload_of
-from mpt.memory.samples import has_batch_norm, smallest_pass
+from mpt.memory.samples import all_counted, counted_share, has_batch_norm, smallest_pass
 from mpt.tasks.objective import Objective
 from mpt.tasks.task import Task
 
@@ -30,6 +31,7 @@ class PlanningJob:
     task: Task
     lengths: TokenLengths | None
     obstacles: tuple[Obstacle, ...] = ()  # that are known without a trace
+    source: Source | None = None  # the training data, where it could be read
 
     def plan(
         self,
@@ -39,6 +41,12 @@ class PlanningJob:
         say: Callable[[str], None] = lambda _: None,
     ) -> Decision:
         """Trace passes on `batches`, and plan by them. The task stays prepared for a copy of the model."""
+        share = None
+        if self.source is not None and self.task.takes_fast_path and self.config.train.fast_path:
+            share = counted_share(self.source)
+        # The head runs on counted tokens. Its memory is that of the worst pass, and its time of a usual one.
+        if share is not None:
+            batches = {size: all_counted(batch) for size, batch in batches.items()}
         tracer = PassTracer(
             self.model,
             self._loss_function,
@@ -46,6 +54,7 @@ class PlanningJob:
             self.config.precision,
             on_gpu=not all(device.is_cpu for device in devices),
             ceiling=max(device.memory_bytes for device in devices),
+            head_share=1.0 if share is None else share,
             say=say,
         )
         precision = self.config.precision

@@ -1,19 +1,20 @@
 """The batches that a pass is traced on."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
 from torch import Tensor, nn
 
 from mpt.config import Config
-from mpt.data.batches import leaves
+from mpt.data.batches import IGNORE, leaves
 from mpt.data.images.processor import is_per_token
-from mpt.data.source import Source
+from mpt.data.source import Source, spread
 from mpt.memory.planner.inputs import TokenLengths
 
 GROWTH = 8  # from one traced size to the next
 MOST_BYTES = 2**23  # no batch is fetched after one this large; a pass is linear in its size by then
+SURVEYED = 256  # samples, from which the share of counted tokens is estimated
 
 
 def longest_batches(source: Source, least: int, batch_size: int) -> dict[int, Any]:
@@ -38,6 +39,21 @@ def _lengthened(batch: dict[str, Tensor], length: int) -> dict[str, Tensor]:
     """Return the batch with each row's last token repeated up to that length."""
     columns = np.arange(length).clip(max=batch["input_ids"].shape[1] - 1)
     return {name: value[:, columns] if is_per_token(name) else value for name, value in batch.items()}
+
+
+def all_counted(batch: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """Return a language model's batch with a label for every token, as the head's memory must allow for."""
+    return {**batch, "labels": batch["input_ids"].masked_fill(batch["attention_mask"] == 0, IGNORE)}
+
+
+def counted_share(source: Source) -> float | None:
+    """Return the share of a language model's tokens that count in the loss, for text of uneven length."""
+    if source.lengths is None or source.picture_pixels is not None:
+        return None
+    batch = source.fetch(spread(len(source.lengths), SURVEYED), 0)
+    if not isinstance(batch, Mapping) or not {"input_ids", "attention_mask", "labels"} <= batch.keys():
+        return None  # as a user's collate function may have it
+    return float((batch["labels"] != IGNORE).sum() / batch["attention_mask"].sum())
 
 
 def batches_of(fetch: Callable[[int], Any], least: int, batch_size: int) -> dict[int, Any]:

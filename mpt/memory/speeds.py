@@ -14,6 +14,7 @@ from mpt.distributed.group import Group, as_peer_lost
 from mpt.memory.planner.inputs import Speeds
 
 _LONG_ENOUGH_SECONDS = 0.002  # a timing this short is seldom interrupted, even on a busy machine
+_ROUNDS = 6  # of timed products. Other load comes in bursts, which can outlast a round
 _LINK_SECONDS = 0.02
 _FIRST_BYTES, _MOST_BYTES = 2**18, 2**26
 _REPEATS = 3
@@ -24,7 +25,8 @@ def measure_speeds(device: Device, half: bool, slowdown: float, room: int) -> Sp
     """Time products and copies on a device, with tensors of at most `room` bytes in all."""
     place, host = device.torch_device, torch.device("cpu")
     precision = min(device.native_halves(), default="fp32") if half else "fp32"
-    flops = 1e9 * matmul_gflops(place, precision, _LONG_ENOUGH_SECONDS, largest=int((room / 12) ** 0.5))
+    largest = int((room / 12) ** 0.5)
+    flops = 1e9 * max(matmul_gflops(place, precision, _LONG_ENOUGH_SECONDS, largest) for _ in range(_ROUNDS))
     in_host = _copy_speed(device, host, host, room)
     if device.is_host:
         return Speeds(flops=flops / slowdown, memory=2 * in_host / slowdown, upload=in_host, host=2 * in_host)

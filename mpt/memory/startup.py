@@ -62,7 +62,7 @@ def plan_memory(
     specs, found = zip(*group.gather((spec, _own_device(config, spec, model, local_workers))), strict=True)
     devices, capped = requiring_first_host(_named(found)), any(each.memory_bytes for each in specs)
     known = tuple(Obstacle(retry.no_stages, STAGES) for retry in retries if retry.no_stages)
-    job = PlanningJob(config, model, data.task, token_lengths(config, data.train), known)
+    job = PlanningJob(config, model, data.task, token_lengths(config, data.train), known, data.train)
     workload = job.without_activations(devices)
     if group.broadcast(needs_timing(workload, devices)):
         devices, link_speed = _timed(devices, spec, group, backend.handle)

@@ -13,6 +13,9 @@ from mpt.memory.planner.choice import any_fits
 from mpt.memory.planner.decision import decide
 from mpt.memory.planner.inputs import PassBytes, PassCost
 from mpt_cli.main import app
+from tests.support.chat_templates import TEMPLATES, byte_tokenizer
+from tests.support.tiny_hf import write_records
+from tests.support.tiny_lms import tiny_lm
 
 GIB = 2**30
 # Llama 2 7B's width, in two layers.
@@ -103,6 +106,33 @@ def test_a_slow_link_gets_stages_and_the_plan_says_what_else_it_priced(plan):
     assert found["sharding"] == "pipeline" and "The runner-up, sharding: optimizer" in found["timing"]
     assert [(each["blocks"], each["streamed_blocks"]) for each in found["workers"]] == [(1, 0), (1, 0)]
     assert found["step_bytes"] == 2 * 4 * 255 * 4096 * 4  # each way, the fp32 hidden states of four samples
+
+
+def test_stages_are_cut_by_what_a_usual_sample_asks_of_the_head(tmp_path):
+    tokenizer = byte_tokenizer(TEMPLATES["qwen2"])
+    tokenizer.save_pretrained(tmp_path / "base")
+    sizes = {"hidden_size": 256, "intermediate_size": 1024, "head_dim": 32, "num_hidden_layers": 12}
+    # The head has about six blocks' weights.
+    tiny_lm("llama", vocab_size=22_000, **sizes).config.save_pretrained(tmp_path / "base")
+
+    def blocks(*lengths):
+        turns = [[("user", "q" * asked), ("assistant", "a" * answered)] for asked, answered in lengths]
+        records = [{"messages": [{"role": role, "content": text} for role, text in each]} for each in turns]
+        keys = {
+            "model": {"hf": "./base", "lora": {"rank": 2}},
+            "data": {"train": write_records(tmp_path / "chats.jsonl", records)},
+            "optimizer": {"lr": 1e-4},
+            "train": {"batch_size": 32, "micro_batch_tokens": 512},
+            "distributed": {"workers": ["cpu", "cpu"], "sharding": "pipeline"},
+        }
+        (tmp_path / "train.yaml").write_text(yaml.safe_dump(keys))
+        result = CliRunner().invoke(app, ["plan", str(tmp_path / "train.yaml"), "--json"])
+        assert result.exit_code == 0, result.output
+        return [each["blocks"] for each in json.loads(result.stdout)["workers"]]
+
+    long_answers, short_answers = [(1, 300)] * 31, [(300, 1)] * 31
+    assert blocks(*long_answers, (340, 1)) == [9, 3]
+    assert blocks(*short_answers, (1, 340)) == [6, 6]
 
 
 def test_blocks_that_do_not_add_up_are_refused(plan):
