@@ -41,6 +41,7 @@ def test_speed_is_that_after_the_warm_up_and_every_steps_loss_must_agree(job, tm
     assert any("memory is 0.25×" in note for note in report.notes)
 
 
+@pytest.mark.long
 def test_tuned_peers_train_a_llama_whose_base_is_in_bf16(job, tmp_path):
     """A Llama's fp32 norms hand fp32 values to the bf16 layers after them, which only autocast allows."""
     pytest.importorskip("trl")

@@ -82,6 +82,7 @@ def test_a_run_stopped_again_and_again_equals_the_uninterrupted_one_bit_for_bit(
     assert any(newest.name in finding["message"] for finding in ours["findings"])
 
 
+@pytest.mark.long
 def test_a_requeued_job_goes_on_with_other_workers_and_then_for_more_epochs(project):
     project.train("--auto-resume", "train.max_time=1s", "train.epochs=2", status=75)
     assert project.report()["status"] == "interrupted"

@@ -89,7 +89,9 @@ def test_unequal_hosts_survive_a_remote_crash_and_match_one_process(project, rem
         assert "already complete" in second.wait().output
 
 
-@pytest.mark.parametrize("sharding", ["optimizer", pytest.param("full", marks=needs_fsdp)])
+@pytest.mark.parametrize(
+    "sharding", ["optimizer", pytest.param("full", marks=[needs_fsdp, pytest.mark.long])]
+)
 def test_a_run_that_is_sharded_over_two_hosts_matches_one_process(project, remote, endpoint, sharding):
     with remote.start(f"distributed.sharding={sharding}", *node(1, endpoint)) as second:
         project.train(f"distributed.sharding={sharding}", *node(0, endpoint))
