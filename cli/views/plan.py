@@ -51,7 +51,7 @@ def _plan(forecast: Forecast) -> Iterator[RenderableType]:
     if words := "\n".join(filter(None, [decision.message, *decision.caveats])):
         yield text(f"\n{words}")
     if decision.timing:
-        yield text("These times assume the devices' speeds. A run measures them, and the link's.", "dim")
+        yield text("These times use assumed speeds. A run measures the devices and the link.", "dim")
 
 
 def _row(device: PlannedDevice, worker: WorkerMemory) -> list[str]:

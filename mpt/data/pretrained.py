@@ -367,8 +367,13 @@ def _commit_of(name: str, revision: str | None, hub: Mapping[str, Any]) -> str:
     except errors.RepositoryNotFoundError:
         problem = "is not a folder, and the hub has no such model. If it is private, run `hf auth login`."
     except Exception as error:
-        if isinstance(error, errors.HfHubHTTPError):
-            problem = f"has no config.json that the hub will give (HTTP {error.response.status_code})."
+        # After a refusal, the hub's client looks in the cache, and raises that the file is not there.
+        answers = [each for each in (error, error.__cause__) if isinstance(each, errors.HfHubHTTPError)]
+        if answers:
+            problem = (
+                f"has no config.json that the hub at {constants.ENDPOINT} will give (HTTP "
+                f"{answers[0].response.status_code}). Check the name, your token's permissions and any proxy."
+            )
         else:
             problem = (
                 f"is not a folder and is not cached, and the hub at {constants.ENDPOINT} cannot be reached "

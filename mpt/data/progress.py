@@ -21,7 +21,7 @@ class ProgressBar:
         self._done += amount
         share, now = min(self._done / self._total, 1.0), time.monotonic()
         waited = now - self._drawn_at
-        if waited >= 1 and (self._redraws or waited >= 30 or share - (self._drawn or 0) >= 0.1):
+        if waited >= 1 and share < 1 and (self._redraws or waited >= 30 or share - (self._drawn or 0) >= 0.1):
             left = (now - self._started) * (1 - share) / max(share, 1e-9)
             self._draw(share, f"{left:.0f} s left", "\r" if self._redraws else "\n")
 

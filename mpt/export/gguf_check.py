@@ -86,14 +86,18 @@ def check_gguf(tools: LlamaCpp, file: Path, plain: Path, saved: RunModel, expect
             "In llama.cpp, a prompt's token ids, the start of an answer and the stop are the run's.",
         ]
     if file != plain:  # quantizing may change an answer, and converting may not
-        changed = f"{decode(answer)!r}, where the run's begins {decode(parting)!r}"
+        changed = (
+            f"Quantizing changed the answer to {_TEXTS[0]!r}: the file says {decode(answer)!r}, and the "
+            f"run's model begins {decode(parting)!r}. A type with more bits stays closer."
+        )
         with tools.serving(plain, context) as ask:
             answer = _complete(ask, prompt, ANSWER_TOKENS)["tokens"]
         if (parting := _parting(saved, prompt, answer)) is None:
             return [
                 *remarks,
-                "In llama.cpp, a prompt's token ids and the stop are the run's. So was the start of an "
-                f"answer before quantizing, which changed it to {changed}. More bits stay closer.",
+                "In llama.cpp, a prompt's token ids and the stop are the run's, and so was the start of an "
+                "answer before quantizing.",
+                changed,
             ]
     raise _differs(
         f"the answer differs. To {_TEXTS[0]!r}, llama.cpp answers {decode(answer)!r}, and the run's model "

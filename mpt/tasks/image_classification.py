@@ -37,7 +37,8 @@ class ImageClassification(Classification):
     def snippet(cls, spec: ModelSpec, load: str) -> str:
         return load + (
             "processor = transformers.AutoImageProcessor.from_pretrained(path)\n"
-            'inputs = processor(transformers.image_utils.load_image("image.png"), return_tensors="pt")\n'
+            'picture = input("The path of a picture: ")\n'
+            'inputs = processor(transformers.image_utils.load_image(picture), return_tensors="pt")\n'
             "print(model.config.id2label[model(**inputs).logits.argmax().item()])\n"
         )
 

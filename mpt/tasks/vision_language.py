@@ -40,7 +40,8 @@ class VisionLanguage(CausalLM):
     def snippet(cls, spec: ModelSpec, load: str) -> str:
         return load + (
             "processor = transformers.AutoProcessor.from_pretrained(path)\n"
-            'parts = [{"type": "image", "path": "image.png"}, {"type": "text", "text": "What is this?"}]\n'
+            'picture = input("The path of a picture: ")\n'
+            'parts = [{"type": "image", "path": picture}, {"type": "text", "text": "What is this?"}]\n'
             "inputs = processor.apply_chat_template(\n"
             '    [{"role": "user", "content": parts}],\n'
             '    add_generation_prompt=True, tokenize=True, return_dict=True, return_tensors="pt",\n'

@@ -76,6 +76,9 @@ class Shell:
         self.monkeypatch.chdir(request.getfixturevalue("tmp_path"))
         if not any(words[1:2] == ["init"] for words in block.commands):
             sandbox.write_project(Path.cwd())
+        if self.needs_hub:
+            *_, pair = (each for each in blocks("yaml") if each.page == block.page)
+            Path("pair.yaml").write_text(pair.text)
 
     def run(self):
         for words in self.block.commands:

@@ -117,7 +117,7 @@ def test_a_cards_snippet_predicts_as_the_run_does(tmp_path, train, mpt, capsys, 
         assert snippet == (out / "example.py").read_text()
 
         monkeypatch.chdir(out)
-        image.save("image.png")
+        monkeypatch.setattr("builtins.input", lambda prompt: str(tmp_path / "image.png"))
         capsys.readouterr()
         exec(snippet, names := {})
         printed = capsys.readouterr().out.removesuffix("\n")

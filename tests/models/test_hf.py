@@ -1,7 +1,9 @@
+import http.server
 import importlib.util
 import json
 import shutil
 import socket
+import threading
 from pathlib import Path
 
 import pytest
@@ -187,6 +189,23 @@ def test_an_unreachable_hub_is_named(tmp_path, monkeypatch):
         monkeypatch.setattr("time.sleep", lambda seconds: None)
         with pytest.raises(InputError, match=f"the hub at {endpoint} cannot be reached"):
             Pretrained.find("someone/model", None, False)
+
+
+def test_a_hub_that_refuses_is_not_called_unreachable(tmp_path, monkeypatch):
+    from huggingface_hub import constants
+
+    class Refusing(http.server.BaseHTTPRequestHandler):
+        def do_HEAD(self):
+            self.send_error(403)
+
+    with http.server.HTTPServer(("127.0.0.1", 0), Refusing) as server:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        endpoint = f"http://127.0.0.1:{server.server_port}"
+        template = constants.HUGGINGFACE_CO_URL_TEMPLATE.replace(constants.ENDPOINT, endpoint)
+        monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
+        with pytest.raises(InputError, match="HTTP 403"):
+            Pretrained.find("someone/model", None, False, {"cache_dir": str(tmp_path)})
+        server.shutdown()
 
 
 def test_the_hub_is_not_asked_for_what_the_cache_knows(tmp_path, monkeypatch):

@@ -7,4 +7,4 @@ data:
   train: chats.jsonl  # model-written examples. Alpaca and ShareGPT records work too
   val_fraction: 0.15
 optimizer: {lr: 2e-3}
-train: {epochs: 4, batch_size: 8, max_grad_norm: 1, eval_at_start: true}
+train: {epochs: 2, batch_size: 8, max_grad_norm: 1, eval_at_start: true}
