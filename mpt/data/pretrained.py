@@ -8,7 +8,7 @@ import os
 import sys
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cache, cached_property
 from pathlib import Path
 from typing import Any
 
@@ -43,7 +43,7 @@ class Pretrained:
     name: str
     revision: str | None  # the hub's commit; None for a folder
     trust_remote_code: bool
-    hub: Mapping[str, Any] = field(default_factory=dict, repr=False, compare=False)  # HUB_ARGS
+    hub_args: Mapping[str, Any] = field(default_factory=dict, repr=False, compare=False)  # HUB_ARGS
     folder: Path | None = None  # a run's copy of all but the weights, which is read in their place
     adapter: "Pretrained | None" = None  # the peft adapter that model.hf names. This model is its base
     # The tokens that its tokenizer lacked, and for each whether it is new to model.init_from too.
@@ -75,6 +75,15 @@ class Pretrained:
         trusted, hub = origin["trust_remote_code"], _hub_args(config.model.args)
         adapter = cls(named, origin["adapter"]["revision"], trusted, hub) if origin.get("adapter") else None
         return cls(name, origin["revision"], trusted, hub, run.pretrained, adapter)
+
+    @property
+    def hub(self) -> Mapping[str, Any]:
+        """For every download. Without a network, the hub's client would try each file for half a minute."""
+        from huggingface_hub import constants
+
+        is_local = Path(self.files).is_dir() or self.hub_args.get("local_files_only")
+        offline = not is_local and not _answers(constants.ENDPOINT)
+        return {**self.hub_args, "local_files_only": True} if offline else self.hub_args
 
     @property
     def options(self) -> dict[str, Any]:
@@ -191,8 +200,8 @@ class Pretrained:
         if Path(self.files).is_dir():
             return path if (path := Path(self.files, name)).is_file() else None
         with self.loading(name), contextlib.suppress(errors.EntryNotFoundError):
-            # The cache also knows what a commit lacks. Without a network, asking again takes half a minute.
-            if known := try_to_load_from_cache(self.name, name, self.hub.get("cache_dir"), self.revision):
+            folder = self.hub_args.get("cache_dir")  # which also knows what a commit lacks
+            if known := try_to_load_from_cache(self.name, name, folder, self.revision):
                 return Path(known) if isinstance(known, str) else None
             bar = _download_bar()
             return Path(hf_hub_download(self.name, name, revision=self.revision, tqdm_class=bar, **self.hub))
@@ -304,7 +313,7 @@ def _base_of(adapter: Pretrained) -> Pretrained:
         if not name:
             raise InputError("it names none.")
         revision = None if Path(name).is_dir() else revision
-        base = Pretrained.find(name, revision, adapter.trust_remote_code, adapter.hub)
+        base = Pretrained.find(name, revision, adapter.trust_remote_code, adapter.hub_args)
     except InputError as error:
         raise InputError(
             f"model.hf: {adapter.name} is an adapter, and its base cannot be loaded: "
@@ -316,6 +325,16 @@ def _base_of(adapter: Pretrained) -> Pretrained:
 
 def _hub_args(args: Mapping[str, Any]) -> dict[str, Any]:
     return {key: args[key] for key in HUB_ARGS if key in args}
+
+
+@cache
+def _answers(endpoint: str) -> bool:
+    from huggingface_hub import constants, get_session
+
+    with contextlib.suppress(Exception):  # whichever its HTTP library raises. A status raises none
+        get_session().head(endpoint, timeout=constants.HF_HUB_ETAG_TIMEOUT)
+        return True
+    return False
 
 
 def _runs_on_text_alone(model_class: Any) -> bool:

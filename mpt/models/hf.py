@@ -63,7 +63,9 @@ def load_base(args: dict[str, Any], spec: ModelSpec, pretrained: Pretrained, as_
         # A few workers may each load it, and leave room for all else.
         is_large = sum(file.stat().st_size for file in files) > psutil.virtual_memory().available / 4
         with _spilling_experts() if as_stored and is_large else contextlib.nullcontext():
-            model, report = loader.from_pretrained(published.name, **args, output_loading_info=True)
+            # An auto class looks for an adapter first, and takes the hub's arguments for that apart.
+            asked = {"adapter_kwargs": dict(published.hub), **args, "output_loading_info": True}
+            model, report = loader.from_pretrained(published.name, **asked)
         if stored:
             initialize_in_fp32(model, generator_state)
     fresh = sorted({*report["missing_keys"], *(entry[0] for entry in report["mismatched_keys"])})

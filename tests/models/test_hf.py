@@ -189,6 +189,7 @@ def test_an_unreachable_hub_is_named(tmp_path, monkeypatch):
         monkeypatch.setattr("time.sleep", lambda seconds: None)
         with pytest.raises(InputError, match=f"the hub at {endpoint} cannot be reached"):
             Pretrained.find("someone/model", None, False)
+        assert Pretrained("someone/model", "a" * 40, False).options["local_files_only"]
 
 
 def test_a_hub_that_refuses_is_not_called_unreachable(tmp_path, monkeypatch):
@@ -203,8 +204,10 @@ def test_a_hub_that_refuses_is_not_called_unreachable(tmp_path, monkeypatch):
         endpoint = f"http://127.0.0.1:{server.server_port}"
         template = constants.HUGGINGFACE_CO_URL_TEMPLATE.replace(constants.ENDPOINT, endpoint)
         monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
+        monkeypatch.setattr(constants, "ENDPOINT", endpoint)
         with pytest.raises(InputError, match="HTTP 403"):
             Pretrained.find("someone/model", None, False, {"cache_dir": str(tmp_path)})
+        assert "local_files_only" not in Pretrained("someone/model", "a" * 40, False).options
         server.shutdown()
 
 
