@@ -19,7 +19,7 @@ from mpt.devices.local import device_for
 from mpt.memory.data_flow import Behaviour
 from mpt.memory.model_size import measure_size
 from mpt.memory.planner.budget import HEADROOM
-from mpt.memory.planner.estimate import CPU_QUANTIZING_BYTES, FP32, QUANTIZING_BYTES
+from mpt.memory.planner.estimate import CPU_QUANTIZED_BYTES, CPU_QUANTIZING_BYTES, FP32, QUANTIZING_BYTES
 from mpt.memory.planner.inputs import ModelSize, Weights
 from mpt.models.mapped import is_mapped, unmap_read_pages
 from mpt.models.quantize import quantize_layers
@@ -109,6 +109,7 @@ class Needs:
             matrix = self.size.largest_quantizable
             quantizing = (CPU_QUANTIZING_BYTES if room.is_host else QUANTIZING_BYTES) * matrix
             passing = max(quantizing, passing + FP32 * matrix)  # a weight is widened to compute
+            passing += CPU_QUANTIZED_BYTES * room.is_host
         passing += CPU_FIRST_PASS_BYTES * room.is_capped_cpu
         spare = room.free_bytes * (1 - HEADROOM) - max(passing, room.free_bytes * PASS_SHARE)
         return self.weight_bytes(room, blocks, streamed) <= spare
