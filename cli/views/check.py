@@ -87,7 +87,7 @@ def choice(plan: WorkerPlan) -> str:
     fast_path = ", ".join(plan.fast_path)
     fast_path = fast_path and (
         "The fast path skips needless work, and gave the model's own loss. "
-        f"The manual's page on it explains its parts: {fast_path}."
+        f"Its parts here, which the manual explains under Fast path: {fast_path}."
     )
     return "\n".join(filter(None, (plan.hardware, precision, fast_path)))
 

@@ -78,11 +78,11 @@ class Pretrained:
 
     @property
     def hub(self) -> Mapping[str, Any]:
-        """For every download. Without a network, the hub's client would try each file for half a minute."""
+        """The arguments for every download. Without a network they ask for the cache, to spare retries."""
         from huggingface_hub import constants
 
         is_local = Path(self.files).is_dir() or self.hub_args.get("local_files_only")
-        offline = not is_local and not _answers(constants.ENDPOINT)
+        offline = not is_local and not _is_reachable(constants.ENDPOINT)
         return {**self.hub_args, "local_files_only": True} if offline else self.hub_args
 
     @property
@@ -200,7 +200,8 @@ class Pretrained:
         if Path(self.files).is_dir():
             return path if (path := Path(self.files, name)).is_file() else None
         with self.loading(name), contextlib.suppress(errors.EntryNotFoundError):
-            folder = self.hub_args.get("cache_dir")  # which also knows what a commit lacks
+            # The cache also remembers which files a commit lacks, and gives no path for those.
+            folder = self.hub_args.get("cache_dir")
             if known := try_to_load_from_cache(self.name, name, folder, self.revision):
                 return Path(known) if isinstance(known, str) else None
             bar = _download_bar()
@@ -328,10 +329,10 @@ def _hub_args(args: Mapping[str, Any]) -> dict[str, Any]:
 
 
 @cache
-def _answers(endpoint: str) -> bool:
+def _is_reachable(endpoint: str) -> bool:
     from huggingface_hub import constants, get_session
 
-    with contextlib.suppress(Exception):  # whichever its HTTP library raises. A status raises none
+    with contextlib.suppress(Exception):  # only a failed connection raises, and no HTTP status does
         get_session().head(endpoint, timeout=constants.HF_HUB_ETAG_TIMEOUT)
         return True
     return False
@@ -387,11 +388,11 @@ def _commit_of(name: str, revision: str | None, hub: Mapping[str, Any]) -> str:
         problem = "is not a folder, and the hub has no such model. If it is private, run `hf auth login`."
     except Exception as error:
         # After a refusal, the hub's client looks in the cache, and raises that the file is not there.
-        answers = [each for each in (error, error.__cause__) if isinstance(each, errors.HfHubHTTPError)]
-        if answers:
+        refusals = [each for each in (error, error.__cause__) if isinstance(each, errors.HfHubHTTPError)]
+        if refusals:
             problem = (
                 f"has no config.json that the hub at {constants.ENDPOINT} will give (HTTP "
-                f"{answers[0].response.status_code}). Check the name, your token's permissions and any proxy."
+                f"{refusals[0].response.status_code}). Check the name, your token's rights and any proxy."
             )
         else:
             problem = (

@@ -87,7 +87,7 @@ def check_gguf(tools: LlamaCpp, file: Path, plain: Path, saved: RunModel, expect
         ]
     if file != plain:  # quantizing may change an answer, and converting may not
         changed = (
-            f"Quantizing changed the answer to {_TEXTS[0]!r}: the file says {decode(answer)!r}, and the "
+            f"Quantizing changed an answer. To {_TEXTS[0]!r}, the file says {decode(answer)!r}, and the "
             f"run's model begins {decode(parting)!r}. A type with more bits stays closer."
         )
         with tools.serving(plain, context) as ask:

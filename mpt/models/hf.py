@@ -63,7 +63,7 @@ def load_base(args: dict[str, Any], spec: ModelSpec, pretrained: Pretrained, as_
         # A few workers may each load it, and leave room for all else.
         is_large = sum(file.stat().st_size for file in files) > psutil.virtual_memory().available / 4
         with _spilling_experts() if as_stored and is_large else contextlib.nullcontext():
-            # An auto class looks for an adapter first, and takes the hub's arguments for that apart.
+            # An auto class first looks for an adapter, and that lookup reads only `adapter_kwargs`.
             asked = {"adapter_kwargs": dict(published.hub), **args, "output_loading_info": True}
             model, report = loader.from_pretrained(published.name, **asked)
         if stored:
