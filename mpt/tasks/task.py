@@ -140,6 +140,7 @@ class Task(ABC):
             model,
             lambda: self.loss(model, batch, 2, False).loss,
             lambda: self.model_loss(model, batch, 2).loss,
+            may_grow=True,
         )
 
     def probe_batch(self, model: Any) -> dict[str, Tensor] | None:

@@ -1,5 +1,8 @@
 """Terms that a model adds to its own loss are trained."""
 
+import json
+from pathlib import Path
+
 import pytest
 import torch
 
@@ -32,8 +35,10 @@ def penalize(module, args, kwargs, output):
         output.loss = output.loss + penalty(output.logits)
 
 
-def prepared(folder, base, task, hook=None, **train):
-    config = configure(write_records(folder / "a.jsonl", RECORDS[task]), model={"hf": base})
+def prepared(folder, base, task, hook=None, trusted=False, **train):
+    config = configure(
+        write_records(folder / "a.jsonl", RECORDS[task]), model={"hf": base, "trust_remote_code": trusted}
+    )
     config = config.model_copy(update={"train": config.train.model_copy(update=train)})
     data = build_data(config)
     built = build_model(config, data)
@@ -93,3 +98,52 @@ def test_a_run_trains_bambas_z_loss(pool, tmp_path):
     batch = whole(data_of(tmp_path / "val.jsonl", model={"hf": base}).train)
     expected = fine_tunes.plain_losses(model, lambda _: model(**batch, use_cache=False).loss, records)
     assert run.series("loss") == pytest.approx(expected, abs=1e-4)
+
+
+def hinge(module, args, kwargs, output):
+    if kwargs.get("labels") is not None:
+        output.loss = output.loss + (output.logits - 30).relu().mean()
+
+
+def ramp(module, args, kwargs, output):
+    if kwargs.get("labels") is not None:
+        output.loss = torch.stack([output.loss, 0.0 * penalty(output.logits)]).sum()
+
+
+@pytest.mark.parametrize("task", ["causal-lm", "classification"])
+@pytest.mark.parametrize("hook", [hinge, ramp])
+def test_a_term_that_is_zero_at_the_start_is_found(tmp_path, gpt, task, hook):
+    assert prepared(tmp_path, gpt, task, hook)[1].task.has_own_terms
+
+
+LATE_TERM = """
+from transformers import GPT2LMHeadModel
+
+
+class Late(GPT2LMHeadModel):
+    passes = 0
+
+    def forward(self, input_ids=None, attention_mask=None, labels=None, return_dict=True, **others):
+        output = super().forward(input_ids, attention_mask=attention_mask, labels=labels, **others)
+        self.passes += 1
+        if labels is not None and self.passes > 2:
+            {}
+        return output if return_dict else (output.loss,) + (output.logits,)
+"""
+
+
+@pytest.mark.parametrize(
+    "line",
+    ["output.loss += output.logits.mean()", "output['loss'] = output['loss'] + output.logits.mean()", "pass"],
+)
+def test_a_term_that_a_checkpoints_code_adds_only_later_is_trained(tmp_path, monkeypatch, line):
+    monkeypatch.setattr("transformers.dynamic_module_utils.HF_MODULES_CACHE", str(tmp_path / "modules"))
+    base, module = Path(tiny_hf.save_gpt(tmp_path / "base")), f"late_{len(line)}"
+    (base / f"{module}.py").write_text(LATE_TERM.format(line))
+    config = json.loads((base / "config.json").read_text())
+    config["auto_map"] = {"AutoModelForCausalLM": f"{module}.Late"}
+    (base / "config.json").write_text(json.dumps(config))
+    model, objective, batch = prepared(tmp_path, str(base), "causal-lm", trusted=True)
+    assert objective.task.has_own_terms == (line != "pass")
+    first, _, third = (objective.train(model, batch, 4).loss.item() for _ in range(3))
+    assert third - first == pytest.approx(model(**batch).logits.mean().item() * (line != "pass"), abs=1e-5)
