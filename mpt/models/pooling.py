@@ -1,7 +1,7 @@
 """How an embedding model turns its tokens' states into one vector, as sentence-transformers stores that."""
 
 import json
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +13,7 @@ from mpt.data.pretrained import Pretrained
 from mpt.errors import InputError
 
 SETTINGS = "sentence_bert_config.json"
-PROMPTS = "config_sentence_transformers.json"
+ENCODING = "config_sentence_transformers.json"
 # Each mode's flag in the older files, which every release of sentence-transformers reads.
 FLAGS = {
     "cls": "pooling_mode_cls_token",
@@ -32,7 +32,8 @@ class Pooling:
     width: int
     max_length: int | None = None
     lower_case: bool = False
-    prompts: dict[str, Any] | None = None  # the model's own PROMPTS file
+    encoding: dict[str, Any] = field(default_factory=dict)  # the model's own ENCODING file
+    include_prompt: bool = True  # whether the prompt's tokens are pooled too
 
     @classmethod
     def read(cls, pretrained: Pretrained) -> "Pooling | None":
@@ -57,20 +58,41 @@ class Pooling:
             pretrained.config.get_text_config().hidden_size,
             settings.get("max_seq_length"),
             settings.get("do_lower_case", False),
-            pretrained.read_json(PROMPTS),
+            pretrained.read_json(ENCODING) or {},
+            (pooling or {}).get("include_prompt", True),
         )
 
-    def __call__(self, states: Tensor, attention_mask: Tensor) -> Tensor:
+    @property
+    def default_prompt(self) -> str:
+        return (self.encoding.get("prompts") or {}).get(self.encoding.get("default_prompt_name")) or ""
+
+    @property
+    def truncate_dim(self) -> int | None:
+        """How many of a vector's first values the model hands out. All of them train."""
+        return self.encoding.get("truncate_dim")
+
+    def prepared(self, text: str) -> str:
+        """Return the text as the tokenizer gets it: after the default prompt, unless it has a prompt."""
+        if prompt := self.default_prompt:
+            # Only the default prompt's length is known to a pooling that leaves the prompt out.
+            known = filter(None, self.encoding["prompts"].values()) if self.include_prompt else [prompt]
+            text = text if text.startswith(tuple(known)) else prompt + text
+        return text.lower() if self.lower_case else text
+
+    def __call__(self, states: Tensor, attention_mask: Tensor, prompt_tokens: int = 0) -> Tensor:
         """One fp32 vector for each row of `states`, which is padded on the right."""
         states, mask = states.float(), attention_mask[..., None].float()
+        places = mask.cumsum(1)
+        if not self.include_prompt:  # a row keeps its last token, even if the text has joined the prompt's
+            mask = mask * (places > (places[:, -1:] - 1).clamp(max=prompt_tokens))
         if self.mode == "cls":
-            vectors = states[:, 0]
+            vectors = states[torch.arange(len(states), device=states.device), mask[..., 0].argmax(1)]
         elif self.mode == "lasttoken":
             vectors = states[torch.arange(len(states), device=states.device), attention_mask.sum(1) - 1]
         elif self.mode == "max":
             vectors = states.masked_fill(mask == 0, -torch.inf).amax(1)
         else:
-            weights = mask.cumsum(1) * mask if self.mode == "weightedmean" else mask
+            weights = places * mask if self.mode == "weightedmean" else mask
             total = weights.sum(1)
             vectors = (states * weights).sum(1) / (
                 total.sqrt() if self.mode == "mean_sqrt_len_tokens" else total
@@ -82,6 +104,7 @@ class Pooling:
             {"Normalize": "2_Normalize"} if self.normalize else {}
         )
         flags = {flag: mode == self.mode for mode, flag in FLAGS.items()}
+        flags |= {} if self.include_prompt else {"include_prompt": False}
         files = {
             "modules.json": [
                 {
@@ -94,7 +117,7 @@ class Pooling:
             ],
             "1_Pooling/config.json": {"word_embedding_dimension": self.width, **flags},
             SETTINGS: {"max_seq_length": self.max_length, "do_lower_case": self.lower_case},
-            PROMPTS: self.prompts or {"similarity_fn_name": "cosine"},
+            ENCODING: self.encoding or {"similarity_fn_name": "cosine"},
         }
         Path(folder, "1_Pooling").mkdir(parents=True, exist_ok=True)
         for name, content in files.items():

@@ -27,6 +27,7 @@ EARLIER_DEFAULTS: dict[str, Any] = {
     "train.own_loss_terms": False,
     "train.keep_score_head": False,
     "train.mask_duplicates": False,
+    "train.default_prompt": False,
     "train.quantize_reference": False,
 }
 

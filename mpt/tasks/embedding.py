@@ -52,13 +52,14 @@ def _columns(positives: int, negatives: int) -> tuple[str, ...]:
 class PairEncoding(RecordEncoding):
     positives: int  # the most that any record of the source has
     negatives: int
-    lower_case: bool
+    pooling: Pooling
 
     def examples(self, fields: dict[str, Any]) -> list[Example]:
         positives, negatives = _texts_of(fields)
         roles = {"anchor": [fields["anchor"]], "positive": positives, "negative": negatives}
         return [
-            Example(text.lower() if self.lower_case else text, label=role if role != "anchor" else None)
+            # A blank text stays blank, so that its record is left out.
+            Example(text.strip() and self.pooling.prepared(text), label=role if role != "anchor" else None)
             for role, texts in roles.items()
             for text in texts
         ]
@@ -137,16 +138,22 @@ class Embedding(Task):
             )
             message = f"{self.pretrained.name} names no pooling, so its vectors are made by {mode} pooling."
             self.notes.append(Note(severity="info", code="pooling", message=message))
-        elif prompt := (pooling.prompts or {}).get("default_prompt_name"):
+        elif pooling.default_prompt and not self.config.train.default_prompt:
+            pooling = dataclasses.replace(pooling, encoding=pooling.encoding | {"default_prompt_name": None})
+        elif pooling.default_prompt:
             message = (
-                f'For this model, sentence-transformers puts the prompt "{prompt}" before each text. '
-                "mpt does not, so write it into the records. The export has no default prompt."
+                f"Each text gets the model's default prompt, {pooling.default_prompt!r}, as in the export."
             )
-            self.notes.append(Note(severity="warning", code="default-prompt", message=message))
-            pooling = dataclasses.replace(
-                pooling, prompts={**(pooling.prompts or {}), "default_prompt_name": None}
-            )
+            self.notes.append(Note(severity="info", code="default-prompt", message=message))
         return pooling
+
+    @cached_property
+    def _prompt_tokens(self) -> int:
+        """How many tokens the default prompt takes, with the markers before it."""
+        if self.pretrained is None or not self.pooling.default_prompt:
+            return 0
+        tokens = self.encoder.encode([Example(self.pooling.prepared(""))], special=True)[0].tokens
+        return len(tokens) - (len(tokens) and tokens[-1] in self.pretrained.tokenizer.all_special_ids)
 
     def length_limit(self, pack: bool = False) -> int:
         if self.max_length is None and self.config.data.max_length is None:
@@ -159,17 +166,13 @@ class Embedding(Task):
             raise records.refuse("pairs with a score and pairs without one cannot be in one run")
         self._scored = scored
         if scored:
-            how = ScoredPairEncoding(
-                self.encoder, records.kind, self.length_limit(), 1, 0, self.pooling.lower_case
-            )
+            how = ScoredPairEncoding(self.encoder, records.kind, self.length_limit(), 1, 0, self.pooling)
             store = self.tokenize(records, how, sequences=3)
             return ScoredPairSource(store, ("anchor", "positive", "score"), self.encoder.pad_id)
         positives, negatives = _most_texts(records)
         self._positives, self._negatives = max(self._positives, positives), max(self._negatives, negatives)
         columns, limit = _columns(positives, negatives), self.length_limit()
-        encoding = PairEncoding(
-            self.encoder, records.kind, limit, positives, negatives, self.pooling.lower_case
-        )
+        encoding = PairEncoding(self.encoder, records.kind, limit, positives, negatives, self.pooling)
         return ColumnSource(self.tokenize(records, encoding, len(columns)), columns, self.encoder.pad_id)
 
     def adapt(self, built: BuiltModel) -> None:
@@ -213,6 +216,10 @@ class Embedding(Task):
     def metrics(self, means: dict[str, float], sums: dict[str, Tensor]) -> dict[str, float]:
         count = sum(name.startswith(FEATURES) for name in sums)
         features = [sums[f"{FEATURES}.{number}"] for number in range(count)]
+        features = [
+            each[:, : self.pooling.truncate_dim] if each.is_floating_point() and each.ndim == 2 else each
+            for each in features
+        ]
         if features and self._scored:
             return correlations(F.cosine_similarity(features[0], features[1]).double(), features[2].double())
         return retrieval_metrics(self._candidates(features)) if features else {}
@@ -229,15 +236,15 @@ class Embedding(Task):
         texts = [record.get("text", record.get("anchor")) for record in records]
         if not all(isinstance(text, str) for text in texts):
             raise BadRecord("an embedding needs a text or an anchor. Name its field, as in --field text=body")
-        texts = [text.lower() for text in texts] if self.pooling.lower_case else texts
-        rows, cuts = encode_inputs(self.encoder, texts, self.length_limit())
+        rows, cuts = encode_inputs(self.encoder, list(map(self.pooling.prepared, texts)), self.length_limit())
         tokens = pad_sequence(rows, True, self.encoder.pad_id).to(device_of(model))
         mask = pad_sequence([torch.ones_like(row) for row in rows], True).to(tokens.device)
-        vectors = self._embed(model, tokens, mask).tolist()
+        vectors = self._embed(model, tokens, mask)[:, : self.pooling.truncate_dim].tolist()
         return [{"prediction": vector} | cut for vector, cut in zip(vectors, cuts, strict=True)]
 
     def _embed(self, model: nn.Module, tokens: Tensor, mask: Tensor) -> Tensor:
-        return self.pooling(model(input_ids=tokens, attention_mask=mask).last_hidden_state, mask)
+        states = model(input_ids=tokens, attention_mask=mask).last_hidden_state
+        return self.pooling(states, mask, self._prompt_tokens)
 
 
 def _most_texts(records: RecordSet) -> tuple[int, int]:

@@ -3,8 +3,10 @@
 from pathlib import Path
 
 import numpy as np
+import yaml
 
-from mpt.config import parse_config
+from mpt.config import dump_config, parse_config
+from mpt.runs.migration import read_run_config
 from mpt.tasks.build import build_data, build_model, build_objective
 
 OWN_MODEL = {"target": "torch.nn:Linear", "args": {"in_features": 8, "out_features": 3}}
@@ -31,3 +33,11 @@ def everything_of(train, **keys):
 
 def whole(source):
     return source.fetch(np.arange(source.size), 0)
+
+
+def as_stored_earlier(tmp_path, config):
+    """The config as a release without these keys saved it."""
+    tree = yaml.safe_load(dump_config(config))
+    del tree["data"]["reading"], tree["data"]["mirror"], tree["train"]["default_prompt"]
+    (tmp_path / "config.yaml").write_text(yaml.safe_dump(tree))
+    return read_run_config(tmp_path / "config.yaml")

@@ -1,3 +1,4 @@
+import functools
 import math
 import random
 
@@ -7,11 +8,12 @@ import torch
 from mpt.data.pretrained import Pretrained
 from mpt.errors import InputError
 from mpt.models.pooling import FLAGS, Pooling
+from mpt.tasks.build import build_data
 from mpt.tasks.prediction import Sampling
 from mpt.tasks.ranking import Candidates, retrieval_metrics
 from mpt.tasks.trained import load_trained
 from tests.support import fine_tunes, tiny_hf
-from tests.support.building import data_of, everything_of, whole
+from tests.support.building import as_stored_earlier, configure, data_of, everything_of, whole
 from tests.support.tiny_hf import write_records
 
 st = pytest.importorskip("sentence_transformers")
@@ -204,3 +206,61 @@ def test_minilm_follows_sentence_transformers_for_20_steps(pool, tmp_path):
     expected = their_losses(model, pairs, steps=20, lr=2e-5)
     print("largest gap:", max(abs(a - b) for a, b in zip(run.series("loss"), expected, strict=True)))
     assert run.series("loss") == pytest.approx(expected, abs=1e-4)
+
+
+def save_prompted(folder, bert, mode="mean", include_prompt=True, **options):
+    parts = [modules.Transformer(bert), modules.Pooling(16, mode, include_prompt=include_prompt)]
+    prompts = {"query": "find the tide: ", "document": "a sea: "}
+    model = st.SentenceTransformer(modules=parts, prompts=prompts, default_prompt_name="query", **options)
+    model.save(str(folder), create_model_card=False)
+    return str(folder)
+
+
+def predicted(task, model, texts):
+    with torch.no_grad():
+        rows = task.predict(model.eval(), [{"text": text} for text in texts], Sampling())
+    return torch.tensor([row["prediction"] for row in rows])
+
+
+@pytest.mark.parametrize("include_prompt", [True, False])
+def test_the_default_prompt_is_trained_with_and_exported(pool, tmp_path, bert, include_prompt):
+    base = save_prompted(tmp_path / "base", bert, include_prompt=include_prompt, truncate_dim=10)
+    held_out = RECORDS[24:40]
+    run = pool.train(fine_tunes.records_job(tmp_path, {"hf": base}, RECORDS[:24], held_out), tmp_path / "run")
+    model = st.SentenceTransformer(base, device="cpu")
+    model.preprocess = functools.partial(model.preprocess, prompt="find the tide: ")
+    assert run.series("loss") == pytest.approx(their_losses(model, RECORDS), abs=1e-4)
+
+    exported = st.SentenceTransformer(fine_tunes.export(run, tmp_path / "out"), device="cpu")
+    assert (exported.default_prompt_name, exported[1].include_prompt) == ("query", include_prompt)
+    trained, texts = load_trained(run.folder), [record["anchor"] for record in held_out]
+    vectors = exported.encode(texts, convert_to_tensor=True)
+    torch.testing.assert_close(predicted(trained.task, trained.model, texts), vectors)
+    corpus = list({record[name]: None for record in held_out for name in COLUMNS[1:]})
+    nearest = exported.similarity(vectors, exported.encode(corpus)).argmax(1)
+    hits = [corpus[at] == record["positive"] for at, record in zip(nearest, held_out, strict=True)]
+    assert run.metrics["val_recall_at_1"] == pytest.approx(sum(hits) / len(hits))
+
+
+@pytest.mark.parametrize("mode", FLAGS)
+def test_each_pooling_leaves_out_the_prompt_as_in_sentence_transformers(tmp_path, bert, mode):
+    base, texts = save_prompted(tmp_path / "base", bert, mode, include_prompt=False), ["the cat", "a dog sat"]
+    data, built, _ = everything_of(write_records(tmp_path / "a.jsonl", RECORDS[:4]), model={"hf": base})
+    theirs = st.SentenceTransformer(base, device="cpu").encode(texts, convert_to_tensor=True)
+    torch.testing.assert_close(predicted(data.task, built.module, texts), theirs)
+
+
+def test_a_text_keeps_its_own_prompt_and_a_stored_run_gets_none(tmp_path, bert):
+    base = save_prompted(tmp_path / "base", bert)
+    theirs, file = (
+        st.SentenceTransformer(base, device="cpu"),
+        write_records(tmp_path / "a.jsonl", RECORDS[:4]),
+    )
+    data, built, _ = everything_of(file, model={"hf": base})
+    for name, prompt in theirs.prompts.items():
+        wanted = theirs.encode(["the cat"], prompt_name=name, convert_to_tensor=True)
+        torch.testing.assert_close(predicted(data.task, built.module, [f"{prompt}the cat"]), wanted)
+    task = build_data(as_stored_earlier(tmp_path, configure(file, model={"hf": base}))).task
+    wanted = theirs.encode(["the cat"], prompt="", convert_to_tensor=True)
+    torch.testing.assert_close(predicted(task, built.module, ["the cat"]), wanted)
+    assert task.pooling.encoding["default_prompt_name"] is None
