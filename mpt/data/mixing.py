@@ -63,21 +63,6 @@ class Concatenation(Source):
     def digest(self) -> str:
         return cache.digest([source.digest() for source in self._sources])
 
-    def marks(self) -> np.ndarray | None:
-        marks = [source.marks() for source in self._sources]
-        if all(each is None for each in marks):
-            return None
-        # A sample without a mark gets one of its own, from its source's content and its position.
-        return _joined(
-            [
-                np.arange(source.size or 0, dtype=np.uint64)
-                + np.uint64(int(cache.digest(source.digest())[:15], 16))
-                if own is None
-                else own
-                for source, own in zip(self._sources, marks, strict=True)
-            ]
-        )
-
     def for_training(self) -> Source:
         whole = copy.copy(self)
         whole._sources = [source.for_training() for source in self._sources]

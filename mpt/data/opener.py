@@ -17,6 +17,7 @@ from mpt.data.datasets.arrays import source_from_arrays
 from mpt.data.datasets.collate import Collate, PadTokens, stack
 from mpt.data.datasets.from_targets import source_of
 from mpt.data.datasets.map_style import DatasetSource, Rows
+from mpt.data.holdout import hold_out, overlap_notes
 from mpt.data.loading.order import Draws, Mixture
 from mpt.data.loading.sample_weights import weigh_samples
 from mpt.data.mixing import Concatenation, shares_note
@@ -27,6 +28,7 @@ from mpt.data.records.kinds import Kind
 from mpt.data.records.labels import LabelIndex
 from mpt.data.seeding import seed_like_a_script
 from mpt.data.source import Part, Source, Subset
+from mpt.data.text.packing import PackedSource
 from mpt.errors import InputError, MptError
 from mpt.runs.events import Note
 
@@ -45,16 +47,25 @@ class SourceOpener:
     def train_and_val(self) -> tuple[Source, Source | None]:
         settings = self.config.data
         val_collate = settings.val_collate or settings.collate
-        train = self.open(settings.train, settings.collate, "data.train")
-        if settings.val is not None:
-            return train.for_training(), self.open(settings.val, val_collate, "data.val")
-        if not settings.val_fraction:
-            return train.for_training(), None
-        same = val_collate == settings.collate
-        whole = train if same else self.open(settings.train, val_collate, "data.train")
-        marks = train.marks() if settings.reading.copies == "together" else None
-        kept, held = _hold_out(train.size, settings.val_fraction, marks)
-        return Subset(train.for_training(), kept), Subset(whole, held)
+        entries = self._open_entries(settings.train, settings.collate, "data.train")
+        if settings.val is not None or not settings.val_fraction:
+            train = self._join(entries, settings.train, settings.collate, "data.train").for_training()
+            return train, None if settings.val is None else self.open(settings.val, val_collate, "data.val")
+        entries, held = hold_out(entries, settings.val_fraction, settings.reading.copies == "together")
+        train = whole = self._join(entries, settings.train, settings.collate, "data.train")
+        if val_collate != settings.collate:
+            again = self._open_entries(settings.train, val_collate, "data.train")
+            again = [
+                own if isinstance(own, PackedSource) else new for own, new in zip(entries, again, strict=True)
+            ]
+            whole = self._join(again, settings.train, val_collate, "data.train")
+        return Subset(train.for_training(), np.flatnonzero(~held)), Subset(whole, np.flatnonzero(held))
+
+    def overlap_notes(self, train: Source, val: Source | None) -> list[Note]:
+        """Say how much of the validation data that `train_and_val` gave is a copy of its training data."""
+        if not (self.config.data.val_fraction and isinstance(train, Subset) and isinstance(val, Subset)):
+            return overlap_notes(self.entries["data.train"], self.entries.get("data.val", []))
+        return overlap_notes(self._by_entry(train), self._by_entry(val))
 
     def sample_weights(self, train: Source) -> Draws | None:
         """Return how to draw an epoch from the training source that `train_and_val` gave."""
@@ -86,33 +97,50 @@ class SourceOpener:
         return [shares_note(names, self.entries["data.train"], sizes, drawn)]
 
     def _training_sizes(self, train: Source) -> list[int]:
-        bounds = np.cumsum([0, *(source.size or 0 for source in self.entries["data.train"])])
-        return np.diff(
-            np.searchsorted(train.indices, bounds) if isinstance(train, Subset) else bounds
-        ).tolist()
+        entries = self._by_entry(train) if isinstance(train, Subset) else self.entries["data.train"]
+        return [source.size or 0 for source in entries]
+
+    def _by_entry(self, side: Subset) -> list[Source]:
+        """Return what each entry of `data.train` gives to one side of `val_fraction`."""
+        entries = self.entries["data.train"]
+        starts = np.cumsum([0, *(source.size or 0 for source in entries[:-1])])
+        indices = np.split(side.indices, side.indices.searchsorted(starts[1:]))
+        return [
+            Subset(source, own - start) for source, own, start in zip(entries, indices, starts, strict=True)
+        ]
 
     def open(self, given: Sources, collate: Target | None, key: str) -> Source:
         """Return the samples of one source, or of a list of them in a row."""
+        return self._join(self._open_entries(given, collate, key), given, collate, key)
+
+    def _open_entries(self, given: Sources, collate: Target | None, key: str) -> list[Source]:
         function = None if collate is None else load_target(collate, "data.collate")
-        entries = listed_sources(given)
-        keys = [f"{key}.{at}" for at in range(len(entries))] if isinstance(given, list) else [key]
-        found = dict(zip(keys, map(self._find, entries, keys), strict=True))
-        if len(entries) > 1 and key == "data.train":
+        keys = _keys(given, key)
+        found = dict(zip(keys, map(self._find, listed_sources(given), keys), strict=True))
+        if len(keys) > 1 and key == "data.train":
             self._foresee_labels([each for each in found.values() if isinstance(each, RecordSet)])
         # The first records say what the model is trained on, and one that has seen conversations can chat.
         chats = [own for own in keys if len(keys) > 1 and _kind_of(found[own]) == "messages"]
         chats.sort(key=lambda own: not found[own].has_pictures)
         opened = {own: self._open_one(found[own], function, own) for own in dict.fromkeys([*chats, *keys])}
-        sources = self.entries[key] = [opened[own] for own in keys]
-        if len(sources) == 1:
-            source, self.datasets[key] = sources[0], self.datasets[keys[0]]
-        else:
-            source = self._concatenate(
-                sources, keys, function, all(isinstance(f, RecordSet) for f in found.values())
-            )
-            self.datasets[key] = ConcatDataset([self.datasets[own] for own in keys])
-        stops = np.cumsum([each.size or 0 for each in sources]).tolist()
-        names = [getattr(entry, "name", None) for entry in entries]
+        return [opened[own] for own in keys]
+
+    def _join(self, entries: list[Source], given: Sources, collate: Target | None, key: str) -> Source:
+        function = None if collate is None else load_target(collate, "data.collate")
+        keys, self.entries[key] = _keys(given, key), entries
+        self.datasets.update(
+            {own: Rows(each) for own, each in zip(keys, entries, strict=True) if own in self.opened}
+        )
+        source = entries[0]
+        if len(entries) > 1:
+            source = self._concatenate(entries, keys, function)
+        elif function is not None and keys[0] in self.opened:
+            source = DatasetSource(Rows(entries[0]), function, self.config.seed)
+            source.lengths, source.tokens_per_sample = entries[0].lengths, entries[0].tokens_per_sample
+        datasets = [self.datasets[own] for own in keys]
+        self.datasets[key] = ConcatDataset(datasets) if len(keys) > 1 else datasets[0]
+        stops = np.cumsum([each.size or 0 for each in entries]).tolist()
+        names = [getattr(entry, "name", None) for entry in listed_sources(given)]
         source.parts = list(map(Part, names, [0, *stops], stops))
         return source
 
@@ -144,33 +172,26 @@ class SourceOpener:
 
     def _open_one(self, dataset: Any, collate: Collate | None, key: str) -> Source:
         config = self.config
-        source: Source
         if isinstance(dataset, RecordSet):
-            source = opened = self._open_files(dataset)
-            dataset = Rows(opened)
-            if collate is not None:
-                source = DatasetSource(dataset, collate, config.seed)
-                source.lengths, source.tokens_per_sample = opened.lengths, opened.tokens_per_sample
+            source = self._open_files(dataset)
         else:
             source = source_of(
                 dataset, collate or self._collate, key, config.seed, config.train.batch_size_for()
             )
+            self.datasets[key] = dataset
         if source.size == 0:
             raise InputError(f"{key}: the dataset is empty.")
-        self.datasets[key] = dataset
         return source
 
     @property
     def _collate(self) -> Collate:
         return PadTokens(self.pretrained.pad_id, self.config.step is not None) if self.pretrained else stack
 
-    def _concatenate(
-        self, sources: list[Source], keys: list[str], collate: Collate | None, files: bool
-    ) -> Source:
+    def _concatenate(self, sources: list[Source], keys: list[str], collate: Collate | None) -> Source:
         """Join files by their batches, and anything else by its samples, which one function collates."""
         if streams := [key for key, source in zip(keys, sources, strict=True) if source.size is None]:
             raise InputError(f"{streams[0]} is a stream, which cannot be in a list. Mix it in its own code.")
-        if files and collate is None:
+        if collate is None and all(key in self.opened for key in keys):
             has_text = self.pretrained is not None and any(source.has_lengths() for source in sources)
             whole = Concatenation(sources, self.pretrained.pad_id if self.pretrained and has_text else 0)
             whole.check(keys)
@@ -190,6 +211,10 @@ class SourceOpener:
         return source_from_arrays(inputs, targets)
 
 
+def _keys(given: Sources, key: str) -> list[str]:
+    return [f"{key}.{at}" for at in range(len(given))] if isinstance(given, list) else [key]
+
+
 def _kind_of(found: Any) -> Kind | None:
     return found.kind if isinstance(found, RecordSet) and not isinstance(found.reader, ArrayReader) else None
 
@@ -202,40 +227,6 @@ def fingerprint(train: Source, val: Source | None) -> dict[str, Any]:
         "val_samples": val and val.size,
         "val_content": val and _digest(val, "data.val"),
     }
-
-
-def _hold_out(size: int | None, fraction: float, marks: np.ndarray | None) -> tuple[np.ndarray, np.ndarray]:
-    """Return the samples to train on and those to hold out. Samples with one mark stay on one side."""
-    if size is None:
-        raise InputError("data.val_fraction cannot split a stream. Give data.val.")
-    count = max(1, round(size * fraction))
-    if count >= size:
-        raise InputError(f"data.val_fraction: {fraction} of {size} samples leaves none to train on.")
-    # Not the run's seed, so that runs with different seeds are scored on the same samples. RandomState,
-    # unlike Generator, promises the same numbers in every NumPy version.
-    order = np.random.RandomState(0).permutation(size)
-    if marks is None or (marks == marks[0]).all():
-        return np.sort(order[count:]), np.sort(order[:count])
-    _, firsts, groups, sizes = np.unique(marks, return_index=True, return_inverse=True, return_counts=True)
-    # A group of copies comes where its first sample does, so that its size does not make it likelier.
-    queue = groups[order[firsts[groups[order]] == order]]
-    queue = queue[sizes[queue] <= max(count, sizes.min())][: len(sizes) - 1]
-    held = np.isin(groups, queue[: 1 + np.abs(np.cumsum(sizes[queue]) - count).argmin()])
-    return np.flatnonzero(~held), np.flatnonzero(held)
-
-
-def overlap_notes(train: Source, val: Source | None) -> list[Note]:
-    """Say how many validation samples are copies of training samples, if any are."""
-    if val is None or (held := val.marks()) is None or (trained := train.marks()) is None:
-        return []
-    if not len(copies := np.flatnonzero(np.isin(held, trained))):
-        return []
-    message = (
-        f"{len(copies):,} of {len(held):,} validation samples are copies of training samples, so the "
-        f"validation metrics are too good. The first is sample {copies[0]}. Remove them from one side."
-    )
-    severity: Any = "warning" if len(copies) > 0.01 * len(held) else "info"
-    return [Note(severity=severity, code="validation-copies", message=message)]
 
 
 def _digest(source: Source, key: str) -> str | None:

@@ -44,6 +44,10 @@ class Source(ABC):
         """Return a 64-bit hash of each sample's input, by which its copies are known, if that is cheap."""
         return None
 
+    def find_marks(self) -> np.ndarray | None:
+        """Return the `marks`, even if every sample must be read for them."""
+        return self.marks()
+
     def counted_tokens(self) -> int | None:
         """Return how many tokens of all samples count in the loss, if that is known."""
         return None

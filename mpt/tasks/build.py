@@ -8,12 +8,12 @@ import numpy as np
 
 from mpt.config import Config
 from mpt.data.loading.order import Draws, Mixture
-from mpt.data.opener import SourceOpener, fingerprint, overlap_notes
+from mpt.data.opener import SourceOpener, fingerprint
 from mpt.data.pretrained import Pretrained, find_pretrained
 from mpt.data.record_set import RecordSet
 from mpt.data.records.kinds import Kind
 from mpt.data.records.labels import LabelIndex
-from mpt.data.source import Source
+from mpt.data.source import Source, Subset
 from mpt.errors import InputError
 from mpt.models.build import build_from_spec, refuse_merged_qlora
 from mpt.models.resume import resumed_model, resumed_pretrained
@@ -68,6 +68,8 @@ def build_data(config: Config, saved: SavedModel | None = None) -> Data:
     if train.size is None and config.train.steps is None:
         raise InputError("data.train is a stream, which has no epochs. Set train.steps.")
     marks, weights = fingerprint(train, val), opener.sample_weights(train)
+    if config.data.val_fraction and config.data.reading.copies == "together" and isinstance(val, Subset):
+        marks["held_out"] = zlib.crc32(val.indices.data)
     if isinstance(weights, Mixture):
         marks["mixture"] = weights.counts
     elif weights is not None:
@@ -88,7 +90,8 @@ def build_data(config: Config, saved: SavedModel | None = None) -> Data:
         for records in opener.opened.values()
     ]
     notes = [note for _, warnings in accounts for note in warnings]
-    notes += [*task.notes, *labels.notes, *_idle_keys(config, task, val, kinds), *overlap_notes(train, val)]
+    notes += [*task.notes, *labels.notes, *_idle_keys(config, task, val, kinds)]
+    notes += opener.overlap_notes(train, val)
     if config.data.val_fraction and val and val.size and val.size < FEWEST_HELD_OUT:
         message = (
             f"data.val_fraction holds out only {plural(val.size, 'sample')}, so the metrics mean little."

@@ -11,12 +11,14 @@ from torch import Tensor, nn
 
 from mpt.data.batches import IGNORE, to_device
 from mpt.data.pretrained import Pretrained
+from mpt.data.readers.text import TextReader
 from mpt.data.record_set import RecordSet
 from mpt.data.records.conversations import read_conversation
 from mpt.data.records.kinds import BadRecord, Example
 from mpt.data.records.layouts import PLAIN_ALPACA
 from mpt.data.source import Source
 from mpt.data.text.encoders import Encoded
+from mpt.data.text.packing import PackedSource
 from mpt.data.text.token_source import TokenSource
 from mpt.data.text.tokenizing import RecordEncoding, Sample, within_limit
 from mpt.fastpath.cost import sample_costs
@@ -156,14 +158,12 @@ class CausalLM(Task):
         if self.trained_on is None:
             self.trained_on = "instructions" if records.shape.layout is PLAIN_ALPACA else encoding.kind
         self._has_chats |= encoding.kind == "messages"
-        return TokenSource(
-            store,
-            pad_id=self.encoder.pad_id,
-            named=self.pretrained is not None,
-            window=(settings.max_length or min(length, DEFAULT_LENGTH)) if records.pack else None,
-            classes=None,
-            apart=apart,
-        )
+        pad_id, named = self.encoder.pad_id, self.pretrained is not None
+        if not records.pack:
+            return TokenSource(store, pad_id, named)
+        line_ends = self.encoder.line_ends() if isinstance(records.reader, TextReader) else None
+        window = settings.max_length or min(length, DEFAULT_LENGTH)
+        return PackedSource(store, pad_id, named, window, apart, line_ends)
 
     def model_spec(self, sources: Sequence[Source]) -> ModelSpec:
         stop = new_stop_token(self.pretrained) if self.pretrained and self._has_chats else None

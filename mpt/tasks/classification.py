@@ -220,7 +220,7 @@ class Classification(TextScoring):
         store = self.tokenize(records, LabelledEncoding(self.encoder, "labelled", self.length_limit()))
         indices = self.labels.indices(store.summary.labels, store.summary.samples)
         named = self.pretrained is not None
-        return TokenSource(store, pad_id=self.encoder.pad_id, named=named, window=None, classes=indices)
+        return TokenSource(store, self.encoder.pad_id, named, indices)
 
     @property
     def _has_one_score(self) -> bool:

@@ -6,17 +6,15 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 import torch
-import yaml
 from PIL import Image
 
 from mpt import cache
-from mpt.config import FileSource, dump_config
+from mpt.config import FileSource
 from mpt.data.record_set import RecordSet
 from mpt.errors import InputError
-from mpt.runs.migration import read_run_config
 from mpt.tasks.build import build_data
 from mpt.tasks.reference_cache import cached_rows
-from tests.support.building import configure, data_of, whole
+from tests.support.building import as_stored_earlier, configure, data_of, whole
 from tests.support.formats import save_jsonl, saved
 
 TEMPLATED = SimpleNamespace(tokenizer=SimpleNamespace(chat_template="any"), takes_pictures=False)
@@ -40,14 +38,6 @@ def read(source, key="data.train", **keys):
 
 def texts_of(source):
     return [bytes(row[row > 0].tolist()).decode() for row in whole(source)[0]]
-
-
-def as_stored_earlier(tmp_path, config):
-    """The config as a release without these keys saved it."""
-    tree = yaml.safe_load(dump_config(config))
-    del tree["data"]["reading"], tree["data"]["mirror"]
-    (tmp_path / "config.yaml").write_text(yaml.safe_dump(tree))
-    return read_run_config(tmp_path / "config.yaml")
 
 
 def draw(folder, *names):

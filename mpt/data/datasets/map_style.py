@@ -1,30 +1,25 @@
 """Users' map-style datasets."""
 
 import contextlib
-import hashlib
 import io
 import socket
 import subprocess
-import sys
 from collections.abc import Iterator, Mapping
 from functools import cached_property
 from typing import Any
 
 import numpy as np
-import torch
-from torch import Tensor, nn
-from torch.utils.data import ConcatDataset
+from torch import nn
 
-from mpt.data.batches import TARGET_KEYS, leaves, map_tensors
+from mpt.data.batches import map_tensors
 from mpt.data.datasets.collate import Collate, stack
+from mpt.data.datasets.sample_marks import holds_its_samples, mark_samples
 from mpt.data.seeding import RandomState, borrowed_generators, seed_from
 from mpt.data.source import Source, rough_digest, spread
 from mpt.object_state import ObjectState, restored
 
 # Unlike a file, these cannot be opened again, so a fork would share them. Seekable files are not opaque.
 CONNECTIONS = (socket.socket, subprocess.Popen, io.IOBase)
-# Copies are looked for among so many samples at most, since every one is read at each start.
-MOST_MARKED, MOST_MARKED_BYTES = 50_000, 2**28
 
 
 class DatasetSource(Source):
@@ -50,27 +45,26 @@ class DatasetSource(Source):
         return first if first == second else None
 
     def marks(self) -> np.ndarray | None:
+        return self._sample_marks if holds_its_samples(self.dataset) else None
+
+    def find_marks(self) -> np.ndarray | None:
         return self._sample_marks
 
     @cached_property
     def _sample_marks(self) -> np.ndarray | None:
-        if _holds_its_samples(self.dataset):
-            with contextlib.suppress(TypeError):
-                return np.frombuffer(b"".join(map(_mark, self.dataset)), np.uint64)
-        datasets = self.dataset.datasets if type(self.dataset) is ConcatDataset else [self.dataset]
-        marks = [each.source.marks() if isinstance(each, Rows) else None for each in datasets]
-        known = [each for each in marks if each is not None]
-        return np.concatenate(known) if len(known) == len(marks) else None
-
-    def counted_tokens(self) -> int | None:
-        return self.dataset.source.counted_tokens() if isinstance(self.dataset, Rows) else None
+        if holds_its_samples(self.dataset):
+            return mark_samples(self.dataset)
+        if self.moving_state():  # a sample then does not follow from its index
+            return None
+        with self.preserved():
+            return mark_samples(self.dataset)
 
     def preserved(self, model: nn.Module | None = None) -> contextlib.AbstractContextManager[ObjectState]:
-        first, later = self._marks
+        first, later = self._changes
         return restored(self._objects if first or later else {}, apart_from=model)
 
     def moving_state(self) -> list[str]:
-        return self._marks[1]
+        return self._changes[1]
 
     def suits_loaders(self) -> bool:
         held = ObjectState(self._objects).opaque.values()
@@ -81,7 +75,7 @@ class DatasetSource(Source):
         return {"dataset": self.dataset, "collate": self.collate}
 
     @cached_property
-    def _marks(self) -> tuple[list[str], list[str]]:
+    def _changes(self) -> tuple[list[str], list[str]]:
         """What a first fetch changes in the data set, such as a cache, and what its repetition changes."""
         with restored(self._objects) as before:
             states = [before]
@@ -128,32 +122,6 @@ class DatasetSource(Source):
             samples.append(self.dataset[index])
         before.restore()
         return samples
-
-
-def _holds_its_samples(dataset: Any) -> bool:
-    """Return whether all samples can be read soon, and without running the user's code."""
-    if (datasets := sys.modules.get("datasets")) and type(dataset) is getattr(datasets, "Dataset", None):
-        decoded = any(hasattr(feature, "decode_example") for feature in dataset.features.values())
-        plain = dataset.format["type"] != "custom" and not decoded
-        return plain and len(dataset) <= MOST_MARKED and dataset.data.nbytes <= MOST_MARKED_BYTES
-    return type(dataset) in (list, tuple) and len(dataset) <= MOST_MARKED
-
-
-def _mark(sample: Any) -> bytes:
-    """Hash a sample without any named label. Raises TypeError if it holds anything but plain data."""
-    if isinstance(sample, Mapping):
-        sample = [value for key, value in sample.items() if key not in TARGET_KEYS] or dict(sample)
-    mark = hashlib.blake2b(digest_size=8)
-    for leaf in leaves(sample):
-        if isinstance(leaf, Tensor) and leaf.layout == torch.strided:
-            leaf = leaf.detach().cpu().reshape(-1).clone().view(torch.uint8).numpy()
-        if isinstance(leaf, np.ndarray | np.generic) and leaf.dtype != object:
-            leaf = leaf.tobytes()
-        elif leaf is None or isinstance(leaf, str | int | float):
-            leaf = repr(leaf).encode()
-        mark.update(leaf)
-        mark.update(b"\0")
-    return mark.digest()
 
 
 def collate_seeded(collate: Collate, samples: list[Any], *key: int) -> Any:

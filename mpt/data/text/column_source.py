@@ -16,7 +16,7 @@ class ColumnSource(Source):
     in_memory = True
 
     def __init__(self, store: Tokens, columns: Sequence[str], pad_id: int) -> None:
-        self._sequences = TokenSource(store, pad_id=pad_id, named=True, window=None, classes=None)
+        self._sequences = TokenSource(store, pad_id, named=True)
         self._columns = tuple(columns)
         assert self._sequences.lengths is not None
         self.lengths = self._sequences.lengths.reshape(-1, len(columns)).sum(1, dtype=np.int32)

@@ -1,6 +1,7 @@
 """From text to tokens: bytes for mpt's own and users' models, a Hugging Face model's tokenizer otherwise."""
 
 import hashlib
+import re
 from functools import cached_property
 from typing import Any, NamedTuple, Protocol
 
@@ -8,6 +9,8 @@ import numpy as np
 
 from mpt.data.records.kinds import BadRecord, Example, Span
 from mpt.data.text.chat import ChatTemplate
+
+_LINE_BREAK = re.compile("\n|Ċ|<0x0A>")  # as itself, in byte-level BPE, and as SentencePiece's byte
 
 
 class Encoded(NamedTuple):
@@ -28,6 +31,9 @@ class Encoder(Protocol):
 
     def without_space_after_end(self, text: str) -> str:
         """A chat template may put a line break after its last end token, which would earn a second one."""
+
+    def line_ends(self) -> list[int]:
+        """Return the tokens that end a line: those with a line break, and the markers around a document."""
 
     @property
     def chat(self) -> ChatTemplate:
@@ -57,6 +63,9 @@ class ByteEncoder:
 
     def without_space_after_end(self, text: str) -> str:
         return text
+
+    def line_ends(self) -> list[int]:
+        return [0, ord("\n")]
 
     @property
     def chat(self) -> ChatTemplate:
@@ -107,6 +116,10 @@ class TokenizerEncoder:
     def without_space_after_end(self, text: str) -> str:
         end = self.tokenizer.eos_token
         return text.rstrip() if end and text.rstrip().endswith(end) else text
+
+    def line_ends(self) -> list[int]:
+        breaks = [token for piece, token in self.tokenizer.get_vocab().items() if _LINE_BREAK.search(piece)]
+        return sorted({*breaks, *self.tokenizer.all_special_ids})
 
     @cached_property
     def chat(self) -> ChatTemplate:

@@ -11,53 +11,37 @@ from mpt.data.source import Source
 from mpt.data.text.token_cache import Tokens
 
 
-class TokenSource(Source):
-    """One sample for each record, or with `window`, all tokens joined and cut to that length.
+class CachedText(Source):
+    """Samples that are runs of a store's tokens.
 
     With `named`, a batch is Hugging Face's mapping, whose labels the model shifts. Otherwise it is
-    (input, target), where a language model's target is the input one token later. With `apart`, a
-    window gives a row for each record, or part of one, that lies in it.
+    (input, target), where a language model's target is the input one token later.
     """
 
     in_memory = True
 
-    def __init__(
-        self,
-        store: Tokens,
-        *,
-        pad_id: int,
-        named: bool,
-        window: int | None,
-        classes: np.ndarray | None,
-        apart: bool = False,
-    ) -> None:
-        self._apart = apart
+    def __init__(self, store: Tokens, pad_id: int, named: bool, classes: np.ndarray | None = None) -> None:
         self.store = store
         self.pad_id = pad_id
         self.named = named
         self.classes = classes  # the class index of each of the store's labels
         self.shift = int(not named and classes is None)
-        self.tokens_per_sample = window
-        if window is None:
-            # In place, as there may be tens of millions. Ends past 32 bits wrap, and their differences hold.
-            self.lengths = store.ends.astype(np.int32)
-            np.subtract(self.lengths[1:], store.ends[:-1], out=self.lengths[1:], casting="unsafe")
-            self.lengths -= self.shift
-            self.size = len(self.lengths)
-        else:
-            self.size = -(-(store.summary.tokens - 1) // window)
 
-    def fetch(self, indices: np.ndarray, epoch: int) -> Any:
-        starts, ends = self._bounds(indices.astype(np.int64))
-        if self._apart:
-            starts, ends = self._cut_at_records(starts, ends)
+    def digest(self) -> str:
+        summary = self.store.summary
+        return cache.digest([summary.checksum, summary.tokens, list(summary.labels), self.tokens_per_sample])
+
+    def counted_tokens(self) -> int | None:
+        summary = self.store.summary
+        return None if self.classes is not None else summary.counted or summary.tokens - summary.samples
+
+    def _batch(self, starts: np.ndarray, ends: np.ndarray, labels: np.ndarray | None = None) -> Any:
+        """Return a row for each run of tokens. Without `labels`, its tokens are its labels."""
         positions = starts[:, None] + np.arange((ends - starts).max())
         real = positions < ends[:, None]
-        positions = np.where(real, positions, 0)
+        positions = self._in_store(np.where(real, positions, 0))
         tokens = self.store.tokens[positions].astype(np.int64)
-        if self.classes is not None:
-            labels = self.classes[self.store.labels[indices]]
-        else:
+        if labels is None:
             counted = real & self.store.counted[positions] if len(self.store.counted) else real
             labels = np.where(counted, tokens, IGNORE)
         inputs = np.where(real, tokens, self.pad_id)
@@ -68,27 +52,25 @@ class TokenSource(Source):
             inputs, labels = inputs[:, :-1].copy(), labels[:, 1:].copy()
         return [torch.from_numpy(inputs), torch.from_numpy(labels)]
 
-    def digest(self) -> str:
-        summary = self.store.summary
-        return cache.digest([summary.checksum, summary.tokens, list(summary.labels), self.tokens_per_sample])
+    def _in_store(self, positions: np.ndarray) -> np.ndarray:
+        return positions
 
-    def marks(self) -> np.ndarray | None:
-        return self.store.marks if self.tokens_per_sample is None else None
 
-    def counted_tokens(self) -> int | None:
-        summary = self.store.summary
-        return None if self.classes is not None else summary.counted or summary.tokens - summary.samples
+class TokenSource(CachedText):
+    """One sample for each record."""
 
-    def _cut_at_records(self, starts: np.ndarray, ends: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        joins = self.store.ends
-        cuts = [
-            np.r_[start, joins[joins.searchsorted(start, "right") : joins.searchsorted(end)], end]
-            for start, end in zip(starts, ends, strict=True)
-        ]
-        return np.concatenate([each[:-1] for each in cuts]), np.concatenate([each[1:] for each in cuts])
+    def __init__(self, store: Tokens, pad_id: int, named: bool, classes: np.ndarray | None = None) -> None:
+        super().__init__(store, pad_id, named, classes)
+        # In place, as there may be tens of millions. Ends past 32 bits wrap, and their differences hold.
+        self.lengths = store.ends.astype(np.int32)
+        np.subtract(self.lengths[1:], store.ends[:-1], out=self.lengths[1:], casting="unsafe")
+        self.lengths -= self.shift
+        self.size = len(self.lengths)
 
-    def _bounds(self, indices: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        if self.tokens_per_sample is None:
-            return np.where(indices > 0, self.store.ends[indices - 1], 0), self.store.ends[indices]
-        starts = indices * self.tokens_per_sample
-        return starts, np.minimum(starts + self.tokens_per_sample + self.shift, self.store.summary.tokens)
+    def fetch(self, indices: np.ndarray, epoch: int) -> Any:
+        indices, ends = indices.astype(np.int64), self.store.ends
+        labels = None if self.classes is None else self.classes[self.store.labels[indices]]
+        return self._batch(np.where(indices > 0, ends[indices - 1], 0), ends[indices], labels)
+
+    def marks(self) -> np.ndarray:
+        return self.store.marks
