@@ -35,7 +35,7 @@ def export_gguf(
     saved = RunModel.read(run, weights)
     with draft_folder(out) as draft:
         folder, plain = draft / "model", draft / "plain.gguf"
-        export_pretrained(run.path, weights, folder, dtype, merge=run.adapter_config.is_file())
+        export_pretrained(run.path, weights, folder, dtype, run.adapter_config.is_file(), with_mtp=False)
         write_card(run, weights, folder, out.stem)  # the converter takes the base and the licence from it
         with quietly():
             files = Pretrained(str(folder), None, read_origin(run).get("trust_remote_code", False))
@@ -86,8 +86,6 @@ def suit_converter(folder: Path, expected: Expected) -> None:
     settings["added_tokens_decoder"] = {
         index: token.__getstate__() for index, token in tokenizer.added_tokens_decoder.items()
     }
-    for part in (config, config.get("text_config", {})):
-        part.pop("mtp_num_hidden_layers", None)  # transformers loads no head for multi-token prediction
     for name, content in zip(_READ, (config, settings), strict=True):
         (folder / name).write_text(json.dumps(content, indent=2))
 

@@ -26,6 +26,7 @@ from mpt.models.hf import Base, drop_outdated_settings, empty_base, load_base, m
 from mpt.models.init_from import Start, find_starts, start_from, take_earlier_base
 from mpt.models.lora import add_lora, is_transformers_model, language_modules, restore_lora
 from mpt.models.migration import has_packed_base, without_packed
+from mpt.models.mtp import MtpHead
 from mpt.models.quantize import has_erasable_update, mark_layers, with_quantization
 from mpt.models.spec import CAUSAL_LM, BuiltModel, ModelSpec
 from mpt.models.tokens import is_untrained, plan_rows, reaches_tables, reset_token_layers, start_rows
@@ -65,6 +66,7 @@ def build_from_spec(
     built.assets, dropped = _assets(base.model, spec, pretrained), []
     if pretrained is not None:
         dropped = drop_outdated_settings(base.model, spec, args)
+        built.assets += [MtpHead(pretrained, base.model, args)] if spec.generates else []
     if built.adapter_only:
         task_type, revision = spec.head and spec.head.peft_type, pretrained.revision if pretrained else None
         start = adapter.adapter_config if adapter else None

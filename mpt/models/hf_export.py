@@ -17,6 +17,7 @@ from mpt.extras import require
 from mpt.models.base_files import CLASS_NAMES
 from mpt.models.build import MERGED_FROM, meaningful_args
 from mpt.models.merge import cast_lazily, lazy_weight, merge_lazily
+from mpt.models.mtp import MTP_FILE, declare_no_head
 from mpt.models.pooling import SETTINGS
 from mpt.models.restore import RunModel
 from mpt.models.shards import save_sharded
@@ -33,7 +34,12 @@ QUANTIZED_BASES = {"nf4": 'load_in_4bit=True, bnb_4bit_quant_type="nf4"', "int8"
 
 
 def export_pretrained(
-    run_dir: Path, weights: dict[str, Tensor], out: Path, dtype: torch.dtype | None, merge: bool
+    run_dir: Path,
+    weights: dict[str, Tensor],
+    out: Path,
+    dtype: torch.dtype | None,
+    merge: bool,
+    with_mtp: bool = True,
 ) -> list[str]:
     """Write `weights` and the tokenizer to `out`. A LoRA run gives its adapter, unless merged.
 
@@ -53,9 +59,14 @@ def export_pretrained(
             model, merged = merge_lazily(saved.mapped())
             if origin.get("quantize"):
                 setattr(model.config, MERGED_FROM, origin["quantize"])
-            save_sharded(model, merged, out, dtype or torch.float32)
+            file = run.pretrained / MTP_FILE
+            mtp = read_tensors(file) if with_mtp and file.is_file() else {}
+            unloaded = {name: lazy_weight(tensor) for name, tensor in mtp.items()}
+            save_sharded(model, merged, out, dtype or torch.float32, unloaded)
+            if not mtp:
+                declare_no_head(model, out)
     for file in run.pretrained.iterdir():
-        if file.name not in (*MODEL_FILES, ADAPTER_CONFIG, ORIGIN):
+        if file.name not in (*MODEL_FILES, ADAPTER_CONFIG, ORIGIN, MTP_FILE):
             (shutil.copytree if file.is_dir() else shutil.copyfile)(file, out / file.name)
     _save_input_settings(saved, out)
     if adapter and saved.spec.class_names:

@@ -18,8 +18,14 @@ from mpt.models.merge import LastGroup, cast_lazily
 SHARD_BYTES = 5 * 10**9
 
 
-def save_sharded(model: Any, weights: dict[str, LazyTensor], out: Path, dtype: torch.dtype) -> None:
-    """Write the model's config, and `weights` in place of its `state_dict`."""
+def save_sharded(
+    model: Any,
+    weights: dict[str, LazyTensor],
+    out: Path,
+    dtype: torch.dtype,
+    unloaded: dict[str, LazyTensor] | None = None,
+) -> None:
+    """Write the model's config, `weights` in place of its `state_dict`, and any `unloaded` by their names."""
     from huggingface_hub import split_state_dict_into_shards_factory
 
     model.save_pretrained(str(out), state_dict={})  # its configs, and any code of its own
@@ -29,7 +35,7 @@ def save_sharded(model: Any, weights: dict[str, LazyTensor], out: Path, dtype: t
     tied = {name for name, source in model.all_tied_weights_keys.items() if own.get(name) is own.get(source)}
     left_out = tied | set(model._keys_to_ignore_on_save or ())
     weights = {name: lazy for name, lazy in weights.items() if name not in left_out}
-    weights = _as_published(model, cast_lazily(weights, dtype))
+    weights = _as_published(model, cast_lazily(weights, dtype)) | cast_lazily(unloaded or {}, dtype)
     split = split_state_dict_into_shards_factory(
         weights,
         get_storage_size=_size,
