@@ -10,6 +10,7 @@ from mpt.errors import InputError
 from mpt.runs.events import Note
 
 FORMAT_REPEATS = 10  # a line that comes this many times as often as a usual one may be the text's format
+SENTENCE_TOKENS, SENTENCE_BYTES = 12, 48  # such a line is not short, however long the others are
 PIECES_HELD = 32  # packed records are cut, if whole ones would give validation fewer passages than this
 
 
@@ -79,7 +80,8 @@ def _has_content(passages: Passages, source: PackedSource) -> np.ndarray:
         passages.marks, return_index=True, return_inverse=True, return_counts=True
     )
     lengths = passages.lengths[firsts]
-    long = (lengths >= np.median(lengths) / 2) & (lengths >= min(2, lengths.max()))
+    least = min(np.median(lengths) / 2, SENTENCE_TOKENS if source.named else SENTENCE_BYTES)
+    long = (lengths >= least) & (lengths >= min(2, lengths.max()))
     usual = max(FORMAT_REPEATS * np.median(counts[long]), (source.size or 0) / FORMAT_REPEATS)
     return (long & (counts <= usual))[groups]
 

@@ -65,7 +65,15 @@ class SourceOpener:
         """Say how much of the validation data that `train_and_val` gave is a copy of its training data."""
         if not (self.config.data.val_fraction and isinstance(train, Subset) and isinstance(val, Subset)):
             return overlap_notes(self.entries["data.train"], self.entries.get("data.val", []))
-        return overlap_notes(self._by_entry(train), self._by_entry(val))
+        notes = overlap_notes(self._by_entry(train), self._by_entry(val))
+        own = [each for each in self.entries["data.train"] if isinstance(each, DatasetSource)]
+        if self.config.data.reading.copies == "together" and any(each.find_marks() is None for each in own):
+            message = (
+                "mpt cannot tell copies in data.train, since its samples are random or change with each read. "
+                "If it has any, give data.val in place of data.val_fraction."
+            )
+            notes.append(Note(severity="info", code="validation-copies", message=message))
+        return notes
 
     def sample_weights(self, train: Source) -> Draws | None:
         """Return how to draw an epoch from the training source that `train_and_val` gave."""

@@ -1,6 +1,7 @@
 """Copies stay on one side of `val_fraction`, in packed text and in a user's own data set too."""
 
 import collections
+import functools
 import random
 
 import numpy as np
@@ -139,24 +140,34 @@ def test_packed_validation_text_that_repeats_the_training_text_gets_a_warning(tm
 class Twice(torch.utils.data.Dataset):
     """Each of 20 inputs comes twice."""
 
-    def __init__(self, form="pair"):
-        self.form = form
+    def __init__(self, form="pair", size=40):
+        self.form, self.size, self.generator = form, size, np.random.default_rng(0)
         self.inputs = torch.rand(20, 8, generator=torch.Generator().manual_seed(0))
 
     def __len__(self):
-        return 40
+        return self.size
 
     def __getitem__(self, index):
         x = self.inputs[index % 20]
         if self.form == "augmented":
             return x + torch.randn(8) * random.random(), index % 3
+        if self.form == "own generator":
+            return x + self.generator.random(), index % 3
+        if self.form == "unseeded":
+            return x * np.random.default_rng().choice([-1, 1]), index % 3
+        if self.form == "with a path":
+            return x, index % 3, f"My Photos/{index}.png"
         if self.form == "generated":
             return torch.randn(8) + index % 4, index % 4
         if self.form == "image":
             return Image.fromarray((x * 255).byte().view(2, 4).numpy()), "cat"
         if self.form == "damaged" and index == 7:
             raise OSError("this file cannot be read")
-        return {"id": index, "x": x.numpy(), "label": index % 3} if self.form == "named" else (x, index % 3)
+        return (
+            {"image_id": index, "x": x.numpy(), "label": index % 3}
+            if self.form == "named"
+            else (x, index % 3)
+        )
 
 
 def in_a_subset():
@@ -167,7 +178,9 @@ def held_out(target="Twice", **args):
     return data_of({"target": f"{__name__}:{target}", "args": args}, data={"val_fraction": 0.25}).val.indices
 
 
-@pytest.mark.parametrize("form", ["pair", "named", "augmented", "image", "damaged"])
+@pytest.mark.parametrize(
+    "form", ["pair", "named", "augmented", "image", "damaged", "own generator", "with a path"]
+)
 def test_copies_in_a_users_own_class_stay_on_one_side(form):
     held = set(held_out(form=form).tolist()) - {7, 27}
     assert len(held) >= 8 and held == {(index + 20) % 40 for index in held}
@@ -188,6 +201,42 @@ def test_a_slow_data_set_is_read_once_and_again_if_it_has_changed(monkeypatch):
     monkeypatch.setattr(Twice, "__getitem__", lambda self, index: reads.append(index) or read(self, index))
     dataset = Twice()
     first = sample_marks.mark_samples(dataset)
-    assert (sample_marks.mark_samples(dataset) == first).all() and len(reads) == 4 + 40 + 4
+    assert (sample_marks.mark_samples(dataset) == first).all() and len(reads) == 2 * 4 + 40 + 16 + 2 * 4
     dataset.inputs += 1
     assert not (sample_marks.mark_samples(dataset) == first).any()
+
+
+def test_an_input_that_is_augmented_many_times_stays_on_one_side():
+    held = held_out(form="augmented", size=160)
+    assert set(collections.Counter((held % 20).tolist()).values()) == {8}
+
+
+def test_a_generator_that_cannot_be_seeded_does_not_move_the_split():
+    data = data_of({"target": f"{__name__}:Twice", "args": {"form": "unseeded"}}, data={"val_fraction": 0.25})
+    assert data.val.indices.tolist() == sorted(np.random.RandomState(0).permutation(40)[:10])
+    assert "cannot tell copies" in data.notes[-1].message
+
+
+@functools.cache
+def drawn_once(index):
+    return torch.randn(8)
+
+
+class Cached(torch.utils.data.Dataset):
+    def __len__(self):
+        return 200
+
+    def __getitem__(self, index):
+        return drawn_once(index) + torch.rand(()) * 1e-6, 0
+
+
+def test_a_data_set_that_caches_what_it_draws_keeps_its_different_samples():
+    held_out("Cached")
+    assert len({drawn_once(index)[0].item() for index in range(200)}) == 200
+
+
+def test_a_sentence_is_a_copy_even_beside_far_longer_lines(tmp_path):
+    lines = [f"{line(n)} {'x' * 400}" for n in range(100, 300)]
+    lines += [f"{line(n)} {'y' * 50}" for n in range(100)] * 4
+    data = split(written(tmp_path, lines))
+    assert not found_in(data.train, 100) & found_in(data.val, 100)

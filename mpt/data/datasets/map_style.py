@@ -54,10 +54,10 @@ class DatasetSource(Source):
     def _sample_marks(self) -> np.ndarray | None:
         if holds_its_samples(self.dataset):
             return mark_samples(self.dataset)
-        if self.moving_state():  # a sample then does not follow from its index
-            return None
-        with self.preserved():
-            return mark_samples(self.dataset)
+        with self.preserved() as state:
+            if set(moving := self.moving_state()) - set(state.generators):
+                return None  # a sample then does not follow from its index
+            return mark_samples(self.dataset, self.seed, state if moving else None)
 
     def preserved(self, model: nn.Module | None = None) -> contextlib.AbstractContextManager[ObjectState]:
         first, later = self._changes

@@ -3,9 +3,11 @@
 import dataclasses
 import hashlib
 import os
+import re
 import sys
 import time
-from collections.abc import Mapping, Sequence
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -17,12 +19,14 @@ from mpt.data.batches import TARGET_KEYS, leaves
 from mpt.data.progress import ProgressBar
 from mpt.data.seeding import RandomState, borrowed_generators, seed_from
 from mpt.data.source import spread
+from mpt.object_state import ObjectState
 
 MOST_HELD, MOST_HELD_BYTES = 50_000, 2**28  # of a data set that is cheap to read at each start
 PROBES = 64  # the samples by which a data set is known again
 CACHED_SECONDS = 10.0  # a data set that takes longer to read is read once
-MOST_DRAWN_COPIES = 4  # of an average sample, in a data set that draws random numbers
-ID_KEYS = ("id", "idx", "index", "path", "file", "filename", "file_name")
+FEWEST_DRAWN_INPUTS = 10  # a data set that draws, and has no more different inputs, makes them up
+_ID = re.compile(r"(^|_)(u?id|idx|index|path|file|(file)?name)$", re.IGNORECASE)
+_PATH = re.compile(r"[^\n]{0,255}[/\\][^\n]{1,255}\.\w{2,4}")
 
 
 def holds_its_samples(dataset: Any) -> bool:
@@ -34,68 +38,111 @@ def holds_its_samples(dataset: Any) -> bool:
     return type(dataset) in (list, tuple) and len(dataset) <= MOST_HELD
 
 
-def mark_samples(dataset: Any) -> np.ndarray | None:
-    """Return a hash of each sample's input. All are read with one seed, so copies are augmented alike."""
-    size = len(dataset)
+def mark_samples(dataset: Any, seed: int = 0, own: ObjectState | None = None) -> np.ndarray | None:
+    """Return a hash of each sample's input, or None if equal hashes would not mean copies.
+
+    `own` has any random generators that the data set holds.
+    """
+    size, probes = len(dataset), spread(len(dataset), PROBES).tolist()
     with borrowed_generators():
-        reader, started = _Reader(dataset), time.perf_counter()
-        key = [type(dataset).__qualname__, size, reader.marks(spread(size, PROBES).tolist())]
-        is_slow = (time.perf_counter() - started) * size / PROBES > CACHED_SECONDS
-        if not is_slow or (marks := cache.recall("sample-marks", key)) is None:
-            marks, bar = [], ProgressBar("Looking for copies (data.reading.copies: apart skips this)", size)
-            for start in range(0, size, PROBES):
-                marks += reader.marks(range(start, min(start + PROBES, size)))
-                bar.advance(PROBES)
-            bar.finish()
-            if is_slow:
-                cache.remember("sample-marks", key, marks)
-    # Where samples are made from random numbers, one seed would turn each class into copies of one sample.
-    if reader.draws and size > MOST_DRAWN_COPIES * len(set(marks)):
-        return None
+        reader, started = _Reader(dataset, seed, own or ObjectState({})), time.perf_counter()
+        key = [type(dataset).__qualname__, size, reader.marks(probes)]
+        is_slow = (time.perf_counter() - started) * size / reader.reads > CACHED_SECONDS
+        if reader.marks(probes) != key[-1]:
+            return None
+        if is_slow and (marks := cache.recall("sample-marks", key)):
+            return np.array(marks, np.uint64)
+        marks, bar = [], ProgressBar("Looking for copies (data.reading.copies: apart skips this)", size)
+        for start in range(0, size, PROBES):
+            marks += reader.marks(range(start, min(start + PROBES, size)))
+            bar.advance(PROBES)
+        bar.finish()
+        # A generator that mpt cannot seed may change few samples, and would still move the split each time.
+        counts = Counter(marks)
+        copies = [index for index, mark in enumerate(marks) if counts[mark] > 1][: 4 * PROBES]
+        if reader.marks(copies) != [marks[index] for index in copies] or reader.is_generated(
+            size, len(counts)
+        ):
+            return None
+    if is_slow:
+        cache.remember("sample-marks", key, marks)
     return np.array(marks, np.uint64)
 
 
 class _Reader:
-    def __init__(self, dataset: Any) -> None:
-        self._dataset = dataset
-        self.draws = False  # until it is seen to, it needs no seeding
+    """Reads all samples under one seed, so that copies are augmented alike."""
+
+    def __init__(self, dataset: Any, seed: int, own: ObjectState) -> None:
+        self._dataset, self._seed, self._own = dataset, seed, own
+        self._draws = self._remembers = False
+        self._classes: set[int | str] = set()
+        self.reads = 0
 
     def marks(self, indices: Sequence[int]) -> list[int]:
-        before = RandomState.capture()
-        marks = [self._mark(index) for index in indices]
-        if self.draws or before.is_current():
-            return marks
-        self.draws = True
-        return self.marks(indices)
+        if not self._draws:  # until it is seen to, it needs no seeding
+            self._reseed(indices[0] if indices else None)
+            is_unmoved, marks = self._watch(), list(map(self._mark, indices))
+            if is_unmoved():
+                return marks
+            # One that caches its samples draws less the second time. It would keep the one seed's numbers.
+            is_repeated = self._watch()
+            self._reseed(indices[0])
+            list(map(self._mark, indices))
+            self._draws, self._remembers = True, not is_repeated()
+        marks = []
+        for index in indices:
+            self._reseed(index if self._remembers else None)
+            marks.append(self._mark(index))
+        return marks
+
+    def is_generated(self, size: int, distinct: int) -> bool:
+        """Return whether samples are made from random numbers, so one seed makes each class one sample."""
+        return self._draws and distinct < size and distinct <= max(len(self._classes), FEWEST_DRAWN_INPUTS)
+
+    def _watch(self) -> Callable[[], bool]:
+        """Return a test of whether all generators are as they are now."""
+        shared, own = RandomState.capture(), ObjectState(self._own.generators)
+        return lambda: shared.is_current() and not ObjectState(self._own.generators).changes_since(own)
+
+    def _reseed(self, index: int | None) -> None:
+        """With an index, seed as the first epoch does."""
+        seed_from(*["marks"] if index is None else [self._seed, 0, index])
+        self._own.reseed(0 if index is None else 1 + index)
 
     def _mark(self, index: int) -> int:
-        if self.draws:
-            seed_from("marks")
+        self.reads += 1
         try:
-            sample = self._dataset[index]
-            return index if sample is None else _hash(_input_of(sample))
+            if (sample := self._dataset[index]) is None:
+                return index
+            inputs, labels = _parts_of(sample)
+            labels = [
+                each.tolist() if hasattr(each, "tolist") else each for each in labels[:1] if self._draws
+            ]
+            self._classes.update(each for each in labels if isinstance(each, int | str))
+            return _hash(inputs)
         except Exception:  # it has no known copy, and a real fetch will report any fault
             return index
 
 
-def _input_of(sample: Any) -> Any:
-    """Return a sample without its label, and without any id beside its content."""
+def _parts_of(sample: Any) -> tuple[Any, Sequence[Any]]:
+    """Return a sample's input, without any id beside its content, and what may be its labels."""
     if dataclasses.is_dataclass(sample):
         sample = {field.name: getattr(sample, field.name) for field in dataclasses.fields(sample)}
     if isinstance(sample, Mapping):
-        inputs = [value for key, value in sample.items() if key not in (*TARGET_KEYS, *ID_KEYS)]
-        if any(map(_is_content, inputs)):
-            return inputs
-        return [value for key, value in sample.items() if key not in TARGET_KEYS] or dict(sample)
-    if isinstance(sample, tuple | list) and sample and _is_content(sample[0]) and not _is_content(sample[-1]):
-        return sample[:-1]
-    return sample
+        labels = [value for key, value in sample.items() if key in TARGET_KEYS and not _is_content(value)]
+        fields = {key: value for key, value in sample.items() if key not in TARGET_KEYS}
+        inputs = [value for key, value in fields.items() if _is_content(value) or not _ID.search(str(key))]
+        return inputs if any(map(_is_content, inputs)) else list(fields.values()) or dict(sample), labels
+    if isinstance(sample, tuple | list) and sample and _is_content(sample[0]):
+        end = max(at for at, value in enumerate(sample, 1) if _is_content(value))
+        return sample[:end], sample[end:]
+    return sample, ()
 
 
 def _is_content(value: Any) -> bool:
-    """Return whether a value is an array, an image or some words, and not a mere number or name."""
+    """Return whether a value is an array, an image or some words, and not a mere number, name or path."""
     if isinstance(value, str):
-        return " " in value
+        return " " in value and not _PATH.fullmatch(value)
     return isinstance(value, tuple | list) or bool(
         getattr(value, "ndim", hasattr(value, "__array_interface__"))
     )
