@@ -12,9 +12,11 @@ from typing import Any
 
 from mpt.config.sources import FieldNames
 from mpt.data.records.kinds import BadRecord, Message
-from mpt.data.records.labels import label_name
+from mpt.data.records.labels import as_index, label_name
 from mpt.data.records.limits import (
+    LONG_LABEL,
     MAX_DEPTH,
+    MAX_LABEL_CHARACTERS,
     MAX_LITERAL_CHARACTERS,
     MAX_RECORD_VALUES,
     TOO_DEEP,
@@ -49,6 +51,8 @@ def as_string(value: Any) -> str:
 
 
 def as_label(value: Any) -> str:
+    if isinstance(value, str) and len(value) > MAX_LABEL_CHARACTERS:
+        raise BadRecord(LONG_LABEL)
     usable = isinstance(value, str | int) or (isinstance(value, float) and math.isfinite(value))
     if not usable or not (name := _label_name(value)):
         raise BadRecord(f"must be one number or word, not {shown(value)}")
@@ -57,7 +61,11 @@ def as_label(value: Any) -> str:
 
 def as_labels(value: Any) -> str | list[str]:
     """Return one label, or a list of any number of them."""
-    return list(map(as_label, value)) if isinstance(value, list) else as_label(value)
+    if not isinstance(value, list):
+        return as_label(value)
+    names = list(map(as_label, value))
+    are_flags = all(as_index(name) in ("0", "1") for name in set(names))
+    return list(map(as_index, names)) if are_flags else names
 
 
 def as_words(value: Any) -> list[str]:
@@ -135,6 +143,8 @@ def split_labels(value: Any, separator: str | None) -> Any:
         return spelled
     if separator is None or isinstance(value, list):
         return value
+    if isinstance(value, str) and value.count(separator) > MAX_RECORD_VALUES:
+        raise BadRecord(TOO_MANY)
     return [part.strip() for part in str("" if value is None else value).split(separator) if part.strip()]
 
 

@@ -1,6 +1,7 @@
 """Class labels: whole numbers are class indices as they stand, and words are numbered in sorted order."""
 
 import difflib
+import json
 import re
 import statistics
 import unicodedata
@@ -12,6 +13,7 @@ import numpy as np
 
 from mpt.config import Config
 from mpt.data.batches import IGNORE
+from mpt.data.records.limits import LONG_LABEL, MAX_LABEL_CHARACTERS
 from mpt.errors import InputError
 from mpt.runs.events import Note
 from mpt.runs.units import listed
@@ -24,19 +26,36 @@ CODE = re.compile(r"(\+|-?0)[0-9]+")  # digits whose spelling a number would los
 NO_CLASS = re.compile(
     r"nan|#?n/a|<na>|null|undefined|\\n|\?|unlabell?ed|#(value!|ref!|div/0!|name\?)|-?\d+,\d+", re.I
 )
-SEPARATORS = (";", ",", "|")
-WEAK_SEPARATORS = (" ", "/")  # which single labels have too
+SEPARATORS = (";", ",", "|", "\n")
+WEAK_SEPARATORS = ("&", "+", " and ", " ", "/", "\t")  # which single labels have too
 LOOSE = "To take every label for a class as it stands, set data.reading.labels: loose."
 
 
 def label_name(value: object, loose: bool = False) -> str:
-    """Return a label's one spelling: 3, 3.0 and "3" are one class. "003" is another, unless `loose`."""
+    """Return a label's name. A string such as "003" or "3.0" keeps its spelling, unless `loose`."""
     if isinstance(value, bool | np.bool_):
         return str(value).lower()
     text = value.decode(errors="replace") if isinstance(value, bytes) else str(value)
     name = unicodedata.normalize("NFC", text.strip())
+    index = as_index(name, loose)
+    return index if loose or not isinstance(value, str | bytes) or index == str(IGNORE) else name
+
+
+def as_index(name: str, loose: bool = False) -> str:
+    """Return the one spelling of a whole number, for labels that all are numbers: "3.0" is then 3."""
     is_number = WHOLE_NUMBER.fullmatch(name) and (loose or not CODE.fullmatch(name))
     return str(int(name.partition(".")[0])) if is_number else name
+
+
+def by_class(labels: Mapping[str, tuple[int, str]], classes: Sequence[str]) -> dict[str, tuple[int, str]]:
+    """Add up the counts of the labels that spell one class, and keep its first place."""
+    merged: dict[str, tuple[int, str]] = {}
+    names = set(classes)
+    for label, (count, place) in labels.items():
+        name = label if label in names else as_index(label)
+        earlier, first = merged.get(name, (0, place))
+        merged[name] = earlier + count, first
+    return merged
 
 
 def refuse_non_classes(places: Mapping[str, str], samples: int) -> None:
@@ -48,8 +67,8 @@ def refuse_non_classes(places: Mapping[str, str], samples: int) -> None:
             likely = all(uses[part] > 1 for part in each) or each & places.keys()
             if len(each) > 1 and (likely if mark in SEPARATORS else each <= places.keys()):
                 raise InputError(
-                    f'{places[name]}: the label "{name}" looks like several labels. If it is, give its '
-                    f'source label_separator: "{mark}". {LOOSE}'
+                    f"{places[name]}: the label {json.dumps(name, ensure_ascii=False)} looks like several "
+                    f"labels. If it is, give its source label_separator: {json.dumps(mark)}. {LOOSE}"
                 )
     # R writes NA for a missing value, and people a dash. Among EU and US, or beside +, they are classes.
     gaps = {"NA": not all(name.isupper() for name in places), "-": "+" not in places}
@@ -86,10 +105,16 @@ class Classes:
 
         `known` is the order of a pretrained head, which is kept if it has the same names.
         """
+        are_words = not all(map(NUMBER.fullmatch, places)) or any(map(CODE.fullmatch, places))
+        if not are_words:
+            firsts: dict[str, str] = {}
+            for name, place in places.items():
+                firsts.setdefault(as_index(name), place)
+            places = firsts
         if len(places) == 1:
             ((name, place),) = places.items()
             raise InputError(f'{place}: every sample has the label "{name}". A classifier needs two classes.')
-        if not all(map(NUMBER.fullmatch, places)) or any(map(CODE.fullmatch, places)):
+        if are_words:
             order = {name.lower(): index for index, name in enumerate(known)}
             same = set(order) == {name.lower() for name in places}
             return cls(sorted(places, key=lambda name: (order[name.lower()] if same else 0, name)), [])
@@ -106,15 +131,17 @@ class Classes:
     def indices(self, places: Mapping[str, str]) -> np.ndarray:
         """The class index of each label of `places`, in its order."""
         index = {name: position for position, name in enumerate(self.names)}
-        if self.given:
-            index = {str(position): position for position in index.values()} | index
+        numbers: dict[str, int] = {}  # what a whole number stands for, however it is spelled
+        if self.given or all(map(NUMBER.fullmatch, index)):
+            numbers = {str(position): position for position in index.values() if self.given}
+            numbers |= {as_index(name): position for name, position in index.items()}
         for name, place in places.items():
-            if name not in index:
+            if name not in index and as_index(name) not in numbers:
                 raise InputError(
                     f'{place}: the label "{name}" is not among the {len(self.names)} classes of the training '
                     f"data ({listed(self.names)})."
                 )
-        return np.array([index[name] for name in places], np.int64)
+        return np.array([index[n] if n in index else numbers[as_index(n)] for n in places], np.int64)
 
     def notes(self) -> list[Note]:
         notes = []
@@ -190,6 +217,8 @@ class LabelIndex:
         words, loss = targets.dtype.kind in "US", self._config.loss
         if not words and targets.dtype.kind not in "biuf":
             raise InputError(f"{file}: the targets must be real numbers or words, not {targets.dtype}.")
+        if words and (long := np.char.str_len(targets) > MAX_LABEL_CHARACTERS).any():
+            raise InputError(f"{file}, sample {np.argwhere(long)[0][0]}: the target {LONG_LABEL}.")
         if loss == "bce" and not words and (wrong := ~((targets >= 0) & (targets <= 1))).any():
             sample = np.argwhere(wrong)[0][0]
             raise InputError(

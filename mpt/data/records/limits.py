@@ -14,6 +14,9 @@ MAX_RECORD_VALUES = 2_000_000
 MAX_DEPTH = 64
 MAX_COLUMNS = 100_000
 MAX_LITERAL_CHARACTERS = 300_000  # outside quotes. Python's parser takes about 300 bytes for each
+MAX_LABEL_CHARACTERS = 1000
+MAX_TURNS = 2_000  # the chat template writes a conversation once more for each of its answers
+MAX_PICTURED_CHARACTERS = 1 << 22  # of a conversation for a model's processor, which tokenizes all of it
 MAX_PIXELS = 110_000_000
 MAX_ASPECT = 200  # a processor that scales the shorter side scales the longer one with it
 MAX_EXPANSION = 500
@@ -21,6 +24,7 @@ FREE_EXPANSION_BYTES = 1 << 28  # a file may unpack to this much, however small 
 
 TOO_DEEP = f"is nested too deeply: a record may have {MAX_DEPTH} levels of lists and objects"
 TOO_MANY = f"is too large: a record may have {MAX_RECORD_VALUES:,} values"
+LONG_LABEL = f"is too long: a label may have {MAX_LABEL_CHARACTERS:,} characters"
 
 
 def check_nesting(value: Any) -> None:

@@ -12,10 +12,11 @@ from mpt.data.records.kinds import Kind
 from mpt.runs.events import Note
 
 MOST_FIELDS = 100
+MOST_FRACTIONS = 20_000  # codes such as 250.01 are classes, but a quantity may have a value for each record
 MOST_CLASSES = 20  # a field with no more values than this may be a label
 SENTENCE_CHARACTERS = 30
 
-FRACTION = re.compile(r"[+-]?\d*\.\d+(e[+-]?\d+)?")
+FRACTION = re.compile(r"[+-]?\d*\.(?!0+$)\d+(e[+-]?\d+)?")
 LABEL_NAMES = re.compile(r"label|class|categor|sentiment|target|rating|stars|intent|emotion|verdict|^y$")
 CONTENT_NAMES = re.compile(
     r"(answer|response|reply|question|context|history|summary|solution|reasoning|rationale|caption"
@@ -94,7 +95,7 @@ class Survey:
                 if key not in columns.values() and (key in self.ignored or len(self.ignored) < MOST_FIELDS):
                     (self.ignored.get(key) or self.ignored.setdefault(key, IgnoredField())).add(value, place)
         for label in [labels] if isinstance(labels, str) else labels or ():
-            if FRACTION.fullmatch(label):  # no class, and there may be as many as records
+            if len(self.labels) >= MOST_FRACTIONS and FRACTION.fullmatch(label):
                 continue
             count, first = self.labels.get(label, (0, place))
             self.labels[label] = count + 1, first
@@ -120,7 +121,7 @@ class Survey:
             iter(difflib.get_close_matches(plain, [*FieldNames.model_fields, "tools"], 1, 0.8)), None
         )
         values = sorted(set(map(folded, found.values)))
-        if plain == "split" and "train" in values and len(values) > 1:
+        if plain == "split" and "train" in values and not all(each.startswith("train") for each in values):
             return f"Records of every split ({', '.join(values)}) are read, under data.reading.splits: join."
         if kind in ("completion", "messages") and values == ["false", "true"]:
             return "Every answer is learnt, whether this is true or false."

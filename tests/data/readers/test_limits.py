@@ -32,6 +32,16 @@ def test_a_record_of_too_many_values_or_levels_is_refused(tmp_path, name, make, 
         data_of(saved(tmp_path, name, [{"messages": make()}]))
 
 
+def test_an_oversized_label_is_refused(tmp_path):
+    np.savez(tmp_path / "a.npz", x=np.zeros((2, 1)), y=np.array(["a", "b" * 1001]))
+    table = saved(tmp_path, "a.csv", [{"text": "a", "label": "b;" * 2_000_001}])
+    for source in table, tmp_path / "a.npz":
+        with pytest.raises(InputError, match="a label may have 1,000 characters"):
+            data_of(source)
+    with pytest.raises(InputError, match="2,000,000 values"):
+        data_of(table | {"label_separator": ";"})
+
+
 def nested(depth):
     return [nested(depth - 1)] if depth else "a"
 
