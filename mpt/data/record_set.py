@@ -13,10 +13,13 @@ from mpt.config.sources import Reading
 from mpt.data.batches import leaves
 from mpt.data.pretrained import Pretrained
 from mpt.data.readers import ArrayReader, OnRead, Reader, Record, TextReader, find_reader
-from mpt.data.readers.base import NEW_WORD, split_named
-from mpt.data.records.fields import folded
+from mpt.data.readers.base import TRAINING_SPLITS, split_named
+from mpt.data.readers.files import glob_root
+from mpt.data.readers.folders import refuse_doubtful_splits
+from mpt.data.record_splits import Splits, count_splits, split_fields, split_of
+from mpt.data.records.fields import field_names, folded
 from mpt.data.records.kinds import BadRecord, Kind
-from mpt.data.records.labels import label_warnings
+from mpt.data.records.labels import by_class, label_warnings
 from mpt.data.records.layouts import TEXTS
 from mpt.data.records.pictures import has_pictures
 from mpt.data.records.shapes import Shape
@@ -25,7 +28,6 @@ from mpt.errors import InputError
 from mpt.runs.events import Note
 from mpt.runs.units import listed, plural
 
-SPLIT_FIELDS = ("set", "subset", "dataset", "partition", "usage", "fold", "data_split", "data_type")
 LOOSE_IMAGE = "this image has no label. In a folder of images, each lies in the folder of its class"
 
 
@@ -59,44 +61,61 @@ class RecordSet:
         answers: bool = True,
         reading: Reading | None = None,
     ) -> "RecordSet":
-        return cls(source, key, *find_reader(source, key, reading), pretrained, kinds, answers)
+        reader, files = find_reader(source, key, reading)
+        if reader.trains and reader.picks_split and reader.split is None and source.split is None:
+            refuse_doubtful_splits(files, glob_root(Path(source.path)), reader.name, key)
+        return cls(source, key, reader, files, pretrained, kinds, answers)
 
     @property
     def reading(self) -> Reading:
         return self.reader.reading
 
     def records(self, on_read: OnRead = lambda _: None) -> Iterator[Record]:
-        """Return the records as the files have them. Where a `split` field names several, those of one."""
+        """Return the records as the files have them. Where a field names splits, those of one."""
         records = self.reader.records(self.files, on_read)
         if (chosen := self._rows_of_split) is None:
             return records
-        column, split = chosen
-        return (record for record in records if _split_of(record, column) == split)
+        fields, split = chosen
+        return (record for record in records if split_of(record, fields) == split)
 
     @cached_property
-    def _rows_of_split(self) -> tuple[str, str] | None:
-        """The field that names each record's split, and the split to read."""
-        reader, splits = self.reader, list[str]()
-        first = None if isinstance(reader, TextReader) else next(reader.records(self.files), None)
-        if reader.split is not None:
+    def _rows_of_split(self) -> tuple[list[str], str] | None:
+        """The fields that name each record's split, and the split to read."""
+        reader = self.reader
+        has_fields = not isinstance(reader, TextReader | ArrayReader) and reader.name != "images"
+        if has_fields:
+            next(reader.records(self.files), None)  # which may choose a sheet or a list by its split
+        if chosen := reader.split:  # a training split may still mark some of its records as held out
+            if not (
+                reader.trains and self.reading.splits == "pick" and split_named(chosen) in TRAINING_SPLITS
+            ):
+                return None
+        elif not reader.picks_split:
             return None
-        column = next((key for key in first.fields if _names_splits(first, key)), None) if first else None
-        if column and reader.picks_split and folded(column) not in map(folded, self.source.ignore or ()):
-            key = [cache.stamps(self.files), self.source.model_dump(), column]
-            if not (splits := cache.recall("splits", key)):
-                splits = sorted({_split_of(record, column) for record in reader.records(self.files)})
-                cache.remember("splits", key, splits)
-        if (
-            column
-            and folded(column) != "split"
-            and not ("train" in map(split_named, splits) and all(map(split_named, splits)))
-        ):
-            splits = []
-        if column and splits and (self.source.split or (len(splits) > 1 and any(map(split_named, splits)))):
-            return column, reader.choose_split(splits)
-        if self.source.split is not None:
+        asked = self.source.split is not None and not chosen
+        counts = self._split_counts() if has_fields else {}
+        fields = split_fields(counts, self.key, asked, only_sure=bool(chosen))
+        splits = {name or "train" for field in fields for name, count in counts[field].items() if count}
+        if fields and (not chosen or "train" in splits):
+            split = "train" if chosen else reader.choose_split(sorted(splits))
+            if others := sorted(splits - {split}):
+                reader.remarks["splits"] = (
+                    f"By {listed(fields)}, the records of {listed(others)} are left out."
+                )
+            return fields, split
+        if asked:
             raise InputError(f"{self.key}.split does nothing for {self.source.origin}, which has no splits.")
         return None
+
+    def _split_counts(self) -> Splits:
+        key = [cache.stamps(self.files), self.source.model_dump(), self.reader.split]
+        if (counts := cache.recall("splits", key)) is None:
+            # Each file has columns of its own, and each record of JSON may have fields of its own.
+            parts = [self.files] if self.source.hf else [[file] for file in self.files]
+            read = field_names(self.source.fields) | set(map(folded, self.source.ignore or ()))
+            counts = count_splits(map(self.reader.records, parts), read, self.reader.name != "json")
+            cache.remember("splits", key, counts)
+        return dict(counts)
 
     @cached_property
     def shape(self) -> Shape:
@@ -147,7 +166,7 @@ class RecordSet:
     def identity(self) -> object:
         """All that the records depend on, besides the files' content."""
         title, keys = self.shape.layout.title, self.source.model_dump(exclude={"weight", "name"})
-        return [keys, self.reading.model_dump(), self.reader.split, title, self.answers]
+        return [keys, self.reading.model_dump(), self.reader.split, self._rows_of_split, title, self.answers]
 
     def read(self, kind: Kind, on_read: OnRead = lambda _: None) -> Iterator[tuple[dict[str, Any], Record]]:
         """Each record's checked fields under their standard names, with the record as the file has it.
@@ -203,7 +222,7 @@ class RecordSet:
                 *survey.remarks,
             ]
             warnings += survey.field_warnings(key, kind, self.source.ignore or (), guessed)
-            warnings += label_warnings(survey.labels) if classes and reader.trains else ()
+            warnings += label_warnings(by_class(survey.labels, classes)) if classes and reader.trains else ()
             if absent := [
                 n for n in self.source.ignore or () if folded(n) not in map(folded, survey.ignored)
             ]:
@@ -266,14 +285,3 @@ class RecordSet:
                 pass
         assert self._survey is not None
         return self._survey
-
-
-def _names_splits(record: Record, key: str) -> bool:
-    return folded(key) == "split" or (
-        folded(key) in SPLIT_FIELDS and bool(split_named(_split_of(record, key)))
-    )
-
-
-def _split_of(record: Record, column: str) -> str:
-    name = str(record.fields.get(column) or "")
-    return folded(name if folded(column) == "split" else NEW_WORD.sub("_", name))

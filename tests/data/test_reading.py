@@ -10,6 +10,7 @@ from PIL import Image
 
 from mpt import cache
 from mpt.config import FileSource
+from mpt.config.sources import Reading
 from mpt.data.record_set import RecordSet
 from mpt.errors import InputError
 from mpt.tasks.build import build_data
@@ -140,7 +141,19 @@ def test_image_folders_named_as_splits_are_no_classes(tmp_path, form):
         assert found == [(form.format(s=split, c=c), c) for c in ("a", "b")]
 
 
-@pytest.mark.parametrize("held", ["test/1.png", "Validation/cat/1.png", "valid/dog/1.png"])
+@pytest.mark.parametrize(
+    "held",
+    [
+        "test/1.png",
+        "Validation/cat/1.png",
+        "valid/dog/1.png",
+        "test_images/1.png",
+        "test_set/1.png",
+        "test_data/cat/1.png",
+        "pets_test/cat/1.png",
+        "cat/test/1.png",
+    ],
+)
 def test_a_split_beside_the_classes_is_no_class(tmp_path, held):
     data = data_of(draw(tmp_path / "p", "cat/1.png", "dog/1.png", held))
     assert (data.class_names, data.train.size) == (["cat", "dog"], 2)
@@ -168,6 +181,12 @@ def test_a_class_may_be_called_train(tmp_path):
         ("KDDTrain", "KDDTest"),
         ("a", "a_test"),
         ("train", "holdout"),
+        ("train", "held_out"),
+        ("reviews", "test_data"),
+        ("reviews", "Test Set"),
+        ("reviews", "validation_data"),
+        ("reviews_2023", "reviews_test"),
+        ("train_val", "test"),
     ],
 )
 @pytest.mark.parametrize("glob", ["", "*.jsonl"])
@@ -178,6 +197,105 @@ def test_files_named_as_splits_give_one(tmp_path, names, glob):
     source = {"path": str(folder / glob)}
     assert [read(source), read(source, "data.val")] == [[{"text": name}] for name in names]
     assert build_data(as_stored_earlier(tmp_path, configure(source))).train.size == 2
+
+
+def folder_of(tmp_path, names):
+    """A folder in which the text of each file is its own name."""
+    for name in names:
+        (file := tmp_path / "d" / name).parent.mkdir(parents=True, exist_ok=True)
+        file.write_text(f"text\n{name}\n" if name.endswith(".csv") else f"{name}\n")
+    return {"path": str(tmp_path / "d")}
+
+
+@pytest.mark.parametrize(
+    ("kept", "left"),
+    [
+        (["reviews.csv"], ["test.csv", "dev_v2.csv"]),
+        (["reviews_2023.csv", "reviews_2024.csv"], ["reviews_test.csv"]),
+        (["de/a.csv", "en/a.csv"], ["en/test.csv", "test_data/b.csv"]),
+        (["training_data/train.csv"], ["training_data/test.csv"]),
+        (["corpus.txt"], ["corpus_test.txt"]),
+        (["a.txt", "b.txt", "wiki_train.txt"], ["wiki_test.txt"]),
+        (["a.txt", "b.txt", "blood.txt", "blood_test.txt", "night_train.txt"], []),
+        (["a.py", "a_test.py"], []),
+    ],
+)
+def test_only_the_training_files_of_a_folder_are_read(tmp_path, kept, left):
+    assert [each["text"] for each in read(folder_of(tmp_path, kept + left))] == kept
+
+
+@pytest.mark.parametrize("names", [("a.csv", "b.csv", "imdb_test.csv"), ("book.txt", "my_test.txt")])
+def test_a_file_that_may_be_a_split_is_refused(tmp_path, names):
+    source = folder_of(tmp_path, names)
+    with pytest.raises(InputError, match=f"{names[-1]} may be the split test"):
+        read(source)
+    assert len(read(source, reading=Reading(splits="join"))) == len(read(source, "INPUT")) == len(names)
+
+
+def test_a_split_beside_a_class_that_is_named_like_one_is_refused(tmp_path):
+    source = draw(tmp_path / "p", "bus/1.png", "car/1.png", "train/1.png", "test_images/1.png")
+    with pytest.raises(InputError, match="test_images may be the split test"):
+        read(source)
+
+
+def marked(tmp_path, name, field, values):
+    return saved(tmp_path, name, [{"text": str(at), field: value} for at, value in enumerate(values)])
+
+
+@pytest.mark.parametrize(
+    ("field", "values"),
+    [
+        ("type", ["train", "test", "Training"]),
+        ("dataset_split", ["train_set", "held-out", "train"]),
+        ("set", ["train", "test", None]),
+        ("phase", [None, "val", "train"]),
+        ("stage", ["trainval", "test", "trainval"]),
+        ("split", [None, "test", None]),
+        ("is_test", [False, True, False]),
+        ("isTrain", [1, 0, 1]),
+    ],
+)
+@pytest.mark.parametrize("name", ["a.csv", "a.jsonl"])
+def test_a_field_is_known_to_name_splits_by_its_values(tmp_path, name, field, values):
+    source = marked(tmp_path, name, field, values)
+    assert [read(source), read(source, "data.val")] == [[{"text": "0"}, {"text": "2"}], [{"text": "1"}]]
+    assert len(read(source, reading=Reading(splits="join"))) == len(read(source | {"ignore": [field]})) == 3
+
+
+@pytest.mark.parametrize(
+    ("field", "values"),
+    [("is_valid", [False, True]), ("set", ["train", "extra", "test"]), ("type", [None, "test"])],
+)
+def test_a_field_that_may_name_splits_is_refused_until_the_source_says(tmp_path, field, values):
+    source = marked(tmp_path, "a.csv", field, values)
+    with pytest.raises(InputError, match=f'"{field}" may divide the records'):
+        read(source)
+    assert read(source | {"split": "train"}) == [{"text": "0"}]
+    assert len(read(source | {"ignore": [field]})) == len(values)
+
+
+@pytest.mark.parametrize(
+    ("field", "values"),
+    [
+        ("label", ["train", "test"]),
+        ("kind", ["train", "bus", "test tube"]),
+        ("status", ["valid", None]),
+        ("env", ["dev", "test"]),
+        ("valid", [True, False]),
+        ("test", [0, 1, 2]),
+    ],
+)
+def test_a_field_that_only_looks_like_splits_leaves_nothing_out(tmp_path, field, values):
+    assert len(read(marked(tmp_path, "a.csv", field, values))) == len(values)
+
+
+def test_a_split_that_only_late_records_name_is_left_out_even_of_a_training_file(tmp_path):
+    (folder := tmp_path / "d").mkdir()
+    save_jsonl(folder / "train.jsonl", [*[{"text": "a"}] * 600, {"text": "b", "split": "test"}])
+    save_jsonl(folder / "dev.jsonl", [{"text": "c"}])
+    for source in {"path": str(folder / "train.jsonl")}, {"path": str(folder), "split": "train"}:
+        assert read(source) == [{"text": "a"}] * 600
+        assert "By split, the records of test are left out." in data_of(source).readings[0].message
 
 
 def test_a_field_of_another_name_gives_a_split_only_if_all_its_values_are_splits(tmp_path):
@@ -191,14 +309,45 @@ def test_a_field_that_names_splits_gives_one(tmp_path):
     assert found == [[{"text": "Train"}], [{"text": "dev"}], [{"text": "test"}]]
 
 
-@pytest.mark.parametrize("labels", [["001", "002"], ["09", "10"], ["+1", "-1"], ["02134", "90210"]])
+@pytest.mark.parametrize(
+    "labels",
+    [["001", "002"], ["09", "10"], ["+1", "-1"], ["02134", "90210"], ["250", "250.0", "250.00", "V10"]],
+)
 def test_a_label_keeps_its_spelling(tmp_path, labels):
     assert (
         data_of(saved(tmp_path, "a.csv", [{"text": "a", "label": n} for n in labels])).class_names == labels
     )
 
 
-@pytest.mark.parametrize("label", ["N/A", "NaN", "unlabeled", "a;b", "b, c", "2,5", "NA", "-", "a b", "b/a"])
+def test_the_spellings_of_a_whole_number_are_one_class_among_numbers_or_if_loose(tmp_path):
+    def labelled(name, labels, **keys):
+        return data_of(saved(tmp_path, name, [{"text": "a", "label": n} for n in labels]), **keys)
+
+    data = labelled("a.csv", [*["0", "1"] * 20, "1.0", "0.00"])
+    assert (data.class_names, whole(data.train)[1][-2:].tolist(), data.notes) == (["0", "1"], [1, 0], [])
+    loose = labelled("a.jsonl", ["250", "250.0", "V10"], data={"reading": {"labels": "loose"}})
+    assert loose.class_names == ["250", "V10"]
+
+
+@pytest.mark.parametrize(
+    "label",
+    [
+        "a & b",
+        "a+b",
+        "a\nb",
+        "a and b",
+        "N/A",
+        "NaN",
+        "unlabeled",
+        "a;b",
+        "b, c",
+        "2,5",
+        "NA",
+        "-",
+        "a b",
+        "b/a",
+    ],
+)
 def test_what_is_no_class_or_several_is_refused(tmp_path, label):
     source = saved(tmp_path, "a.csv", [{"text": "x", "label": n} for n in ("a", "b", label)])
     with pytest.raises(InputError, match=r"a.csv:4: the label .* (no class|several)"):

@@ -19,10 +19,11 @@ RECORD_KEYS = frozenset(
     | {f"fields.{name}" for name in FieldNames.model_fields if name != "target"}
 )
 PREDICTION_KEY = "INPUT"  # names the source of `mpt predict`, which needs no labels
+TRAINING_SPLITS = ("train", "trainval")
 VALIDATION_SPLITS = ("validation", "val", "valid", "dev", "test", "eval", "holdout", "heldout")
 SPLIT = re.compile(
-    r"(?<![a-z])(train|validation|valid|val|dev|test|eval|holdout|heldout)"
-    r"(?:ing|uation)?(?:set|data|images)?(?![a-z])"
+    r"(?<![a-z])(train[-_ +]?(?:val|dev)|train|validation|valid|val|devtest|dev|test|eval|h[oe]ld[-_ ]?out)"
+    r"(?:ing|uation|(?<=val)id(?:ation)?|(?<=test)[abs]|(?<=eval)s)?(?:[-_ ]?(?:set|data|images))?(?![a-z])"
 )
 NEW_WORD = re.compile(r"(?<=[a-z])(?=[A-Z])|(?<=[A-Z])(?=[A-Z][a-z])")
 
@@ -30,7 +31,7 @@ NEW_WORD = re.compile(r"(?<=[a-z])(?=[A-Z])|(?<=[A-Z])(?=[A-Z][a-z])")
 def split_named(name: str) -> str | None:
     """Return the split that a name speaks of, such as `test` for `Testing`, `seg_test` or `KDDTest`."""
     found = SPLIT.findall(NEW_WORD.sub("_", name).lower())
-    return found[-1] if found else None
+    return re.sub(r"[\W_]", "", found[-1]).replace("traindev", "trainval") if found else None
 
 
 class Record(NamedTuple):
@@ -77,7 +78,7 @@ class Reader(ABC):
 
     def choose_split(self, splits: Sequence[str]) -> str:
         """The source's `split`, or else the one that its key suggests."""
-        usual = ("train",) if self.trains else VALIDATION_SPLITS
+        usual = TRAINING_SPLITS if self.trains else VALIDATION_SPLITS
         wanted = usual if self.source.split is None else (self.source.split,)
         alike = [
             name

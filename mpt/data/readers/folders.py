@@ -1,10 +1,11 @@
 """Telling a folder's data from the other files that lie in it."""
 
 import re
+from collections import Counter
 from collections.abc import Mapping
 from pathlib import Path
 
-from mpt.data.readers.base import SPLIT, split_named
+from mpt.data.readers.base import NEW_WORD, SPLIT, TRAINING_SPLITS, split_named
 from mpt.errors import InputError
 from mpt.runs.events import Note
 from mpt.runs.units import listed, plural
@@ -17,7 +18,8 @@ LITTER = re.compile(
 ABOUT = re.compile(r"(readme|license|licence|copying|citation)(\.\w+)?|dataset_infos?\.json")
 ASSETS = re.compile(r"\.(svg|ico|pdf|docx?|pptx?|woff2?|ttf|mp[34]|mov|wav|heic|heif|pyc|so)$")
 PROSE = {".txt", ".text", ".md", ".markdown", ".mdx", ".rst", ".tex", ".adoc"}
-NUMBERING = re.compile(r"[-_ ]*\d+(-of-\d+)?$")
+# What may stand beside a split in a name without making it the name of something else, as `tube` does.
+FILLER = re.compile(r"(v?\d++(of)?|(data|set|split|part|file|sample|example|image|img|picture|pic|photo)s?)*")
 
 
 def is_litter(file: Path, folder: Path) -> bool:
@@ -70,54 +72,96 @@ def splits_among(files: list[Path], folder: Path, form: str) -> dict[str, list[P
     `form` is the files' format. A class may be called `train`, and a document `test.py`, so pictures
     and plain text need more signs than records do.
     """
+    while form != "images" and len(tops := {file.parts[len(folder.parts)] for file in files}) == 1:
+        folder /= tops.pop()  # the name of a folder that holds everything sets nothing apart
     splits: dict[str | None, list[Path]] = {}
-    exact: set[str | None] = set()  # the splits that have a file or top folder with no other word in its name
     nested = False  # whether a folder of the training split holds folders, as of classes
-    unmarked = {_bare(file) for file in files if not split_named(file.name)}
     for file in files:
-        parts = file.parts[len(folder.parts) :]
-        at, split = next(((at, s) for at, part in enumerate(parts) if (s := split_named(part))), (0, None))
+        at, split = _first_split(file, folder)
         splits.setdefault(split, []).append(file)
-        if split and at == 0 and SPLIT.fullmatch(NUMBERING.sub("", parts[0].lower().partition(".")[0])):
-            exact.add(split if form != "text" or _suffix(file) in PROSE else None)
-        if split and len(parts) == 1 and form not in ("text", "images") and _bare(file) in unmarked:
-            exact.add(split)  # such as reviews_test.csv beside reviews.csv
-        nested |= split == "train" and len(parts) - at > 2
+        nested |= split == "train" and len(file.parts) - at > 2
+    if "train" not in splits and "trainval" in splits:
+        splits["train"] = splits.pop("trainval")
     rest = splits.pop(None, [])
+    named = {name: own for name, own in splits.items() if name}
     most = len(rest) < 0.1 * len(files)
     if form == "images":
-        shown = (nested and not rest) or (len(splits) > 1 and (most or nested))
-        if not shown and (held := _splits_beside_classes(splits, rest, exact, folder)):
-            return held | {"train": sorted(set(files).difference(*held.values()), key=str)}
-    elif "train" in splits:
-        shown = len(splits) > 1 and (form != "text" or most or len(exact - {None}) > 1)
-    else:  # such as data.jsonl beside test.jsonl
-        shown = len(splits) + bool(rest) > 1 and set(splits) <= exact
-    if not shown:
-        return {}
-    found = {name: own for name, own in splits.items() if name}
-    if rest and form != "images":  # a folder of pictures outside the splits would become a class
-        found["train"] = sorted([*found.get("train", ()), *rest], key=str)
-    return found
+        if (nested and not rest) or (len(named) > 1 and (most or nested)):
+            return named  # a folder of pictures outside the splits would become a class
+    elif "train" in named and len(named) > 1 and (form != "text" or most):
+        return named | {"train": sorted([*named["train"], *rest], key=str)}
+    held = _held_out(files, folder, form)
+    others = sorted(set(files).difference(*held.values()), key=str)
+    if form == "images" and any(split_named(file.parts[len(folder.parts)]) for file in others):
+        return {}  # beside splits, a class such as `train` would be read as one
+    found = held | ({"train": others} if others else {})
+    return found if len(found) > 1 else {}
 
 
-def _splits_beside_classes(
-    splits: Mapping[str | None, list[Path]], rest: list[Path], exact: set[str | None], folder: Path
-) -> dict[str, list[Path]]:
-    """Return the splits that lie among folders of classes. `valid` beside `invalid` is a class."""
+def refuse_doubtful_splits(files: list[Path], folder: Path, form: str, key: str) -> None:
+    """Raise if the names of some of the files to train on suggest that they are held out."""
+    if form == "images":
+        doubtful = [file for own in _held_out(files, folder, form).values() for file in own]
+    else:  # a folder such as label=valid is a column
+        splits = {file: _first_split(file, folder) for file in files if "=" not in _name(file, folder)}
+        doubtful = [file for file, (_, split) in splits.items() if split not in (None, *TRAINING_SPLITS)]
+    if form == "text" and 2 * sum(_suffix(file) in PROSE for file in doubtful) < len(files):
+        return  # among documents, some are about tests
+    if 0 < len(doubtful) < len(files):
+        at, split = _first_split(doubtful[0], folder)
+        raise InputError(
+            f"{key}: by its name, {Path(*doubtful[0].parts[: at + 1])} may be the split {split}, which must "
+            "not be trained on. If it is, move it out of the source. To train on it too, rename it or set "
+            "data.reading.splits: join."
+        )
+
+
+def _held_out(files: list[Path], folder: Path, form: str) -> dict[str, list[Path]]:
+    """Return the files of each split besides training that a name shows beyond doubt."""
     depth = len(folder.parts)
-    classes = {file.parts[depth] for file in rest if len(file.parts) > depth + 1}
-    return {
-        name: own
-        for name, own in splits.items()
-        if name and name != "train" and name in exact and len(classes) > 1
-        if name not in ("valid", "dev") or any(file.parent.name in classes for file in own)
-    }
+    splits = {file: _first_split(file, folder) for file in files}
+    others = {file: split for file, (_, split) in splits.items() if split in (None, *TRAINING_SPLITS)}
+    if len(others) == len(files):
+        return {}
+    classes = {file.parts[depth] for file in others if len(file.parts) > depth + 1}
+    bare = Counter(_bare(file.name) for file in others) if form != "images" else Counter()
+    trained = {_bare(file.name) for file, split in others.items() if split}
+    marked = Counter(_bare(file.name) for file in files if file not in others) if bare else Counter()
+    # Documents are twins by chance, as blood.txt and blood_test.txt, unless most of them have one.
+    twins = set(bare) if form != "text" or 2 * sum(bare[name] for name in marked) >= len(others) else trained
+    held: dict[str, list[Path]] = {}
+    for file, (at, split) in splits.items():
+        if split is None or file in others:
+            continue
+        is_file = at == len(file.parts) - 1
+        stem = file.parts[at].partition(".")[0]
+        plain = bool(split_named(stem) and FILLER.fullmatch(_words(stem)))
+        if form == "images":  # `valid` beside `invalid` is a class
+            holds_classes = at < len(file.parts) - 2 and file.parent.name in classes
+            sure = len(classes) > 1 and not is_file
+            sure &= holds_classes or (plain and split not in ("valid", "dev"))
+        else:
+            sure = (plain and (form != "text" or at == depth)) or (is_file and _bare(file.name) in twins)
+            sure &= form != "text" or _suffix(file) in PROSE
+        if sure:
+            held.setdefault(split, []).append(file)
+    return held
 
 
-def _bare(file: Path) -> str:
-    """Return a file's name without any split, and without punctuation."""
-    return re.sub(r"[\W_]", "", SPLIT.sub("", file.name.lower()))
+def _first_split(file: Path, folder: Path) -> tuple[int, str | None]:
+    """Return the first split that a file's path names below `folder`, and its place among the parts."""
+    named = ((at, split_named(file.parts[at])) for at in range(len(folder.parts), len(file.parts)))
+    return next((each for each in named if each[1]), (0, None))
+
+
+def _words(name: str) -> str:
+    """Return a name without any split, and without punctuation."""
+    return re.sub(r"[\W_]", "", SPLIT.sub("", NEW_WORD.sub("_", name).lower()))
+
+
+def _bare(name: str) -> str:
+    """Return what reviews_2024.csv and reviews_test.csv have in common."""
+    return re.sub(r"v?\d+(of)?|data|set", "", _words(name))
 
 
 def _name(file: Path, folder: Path) -> str:
