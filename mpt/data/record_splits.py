@@ -113,7 +113,7 @@ def _split_in(fields: Mapping[str, Any], key: str) -> str | None:
 
 @functools.lru_cache(4096)  # it is asked for every record
 def _split_called(value: str, key: str) -> str | None:
-    name = folded(value if folded(key) == "split" else NEW_WORD.sub("_", value))
+    name = folded(value if folded(key) == "split" else NEW_WORD.sub("_", value)).rstrip(".")
     if name and (flag := _flag(key)):
         if name in NO:
             return "test" if flag[2] == "train" else "train"

@@ -245,7 +245,7 @@ def marked(tmp_path, name, field, values):
 @pytest.mark.parametrize(
     ("field", "values"),
     [
-        ("type", ["train", "test", "Training"]),
+        ("type", ["train.", "test", "Training"]),
         ("dataset_split", ["train_set", "held-out", "train"]),
         ("set", ["train", "test", None]),
         ("phase", [None, "val", "train"]),
