@@ -94,8 +94,10 @@ def _own_code(model: nn.Module) -> Iterator[ast.AST]:
 def _adds_to_a_loss(code: ast.AST) -> bool:
     """Return whether code has a sum such as `loss += term`, which a branch may pass by until later."""
     for node in ast.walk(code):
-        if isinstance(node, ast.AugAssign | ast.BinOp) and isinstance(node.op, ast.Add | ast.Sub):
-            sides = (node.target,) if isinstance(node, ast.AugAssign) else (node.left, node.right)
+        total = node.value if isinstance(node, ast.Assign) else node
+        if isinstance(total, ast.AugAssign | ast.BinOp) and isinstance(total.op, ast.Add | ast.Sub):
+            sides = [total.target] if isinstance(total, ast.AugAssign) else [total.left, total.right]
+            sides += getattr(node, "targets", [])
             if any(re.fullmatch(r"""[\w.\['"]*loss['"\]]*""", ast.unparse(side)) for side in sides):
                 return True
     return False

@@ -134,7 +134,12 @@ class Late(GPT2LMHeadModel):
 
 @pytest.mark.parametrize(
     "line",
-    ["output.loss += output.logits.mean()", "output['loss'] = output['loss'] + output.logits.mean()", "pass"],
+    [
+        "output.loss += output.logits.mean()",
+        "output['loss'] = output['loss'] + output.logits.mean()",
+        "ce = output.loss; output.loss = ce + output.logits.mean()",
+        "pass",
+    ],
 )
 def test_a_term_that_a_checkpoints_code_adds_only_later_is_trained(tmp_path, monkeypatch, line):
     monkeypatch.setattr("transformers.dynamic_module_utils.HF_MODULES_CACHE", str(tmp_path / "modules"))
