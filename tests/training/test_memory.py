@@ -50,7 +50,8 @@ def a_plain_loops(batches=None):
 def test_two_workers_train_what_neither_can_hold_and_the_report_says_how(pool, tmp_path):
     with pytest.raises(InputError, match=r"(?s)does not fit in memory.*offload=auto"):
         on_cards(pool, tmp_path / "alone", 11.9)
-    run = on_cards(pool, tmp_path / "both", 11.9, 10.6)
+    # With `auto`, the measured speeds would choose between this and stages.
+    run = on_cards(pool, tmp_path / "both", 11.9, 10.6, distributed={"sharding": "optimizer"})
     assert_weights(run.weights(), a_plain_loops())
     report = build_report(load_run(run.folder))
     large, small = report["workers"]
