@@ -77,7 +77,7 @@ class TrainConfig(Section):
         True, description="For `embedding`: a copy of an anchor or of its positive is not its negative."
     )
     default_prompt: bool = Field(
-        True, description="For `embedding`: put the model's default prompt, if it has one, before each text."
+        True, description="Put the default prompt of a sentence-transformers model before its input."
     )
     channels_last: AutoSwitch = Field(
         "auto", description="The memory layout of convolutions. `auto` uses it where it is safe and faster."

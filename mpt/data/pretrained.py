@@ -159,6 +159,11 @@ class Pretrained:
     def is_encoder_decoder(self) -> bool:
         return getattr(self.config, "is_encoder_decoder", False)
 
+    @property
+    def reads_last_position(self) -> bool:
+        """Whether its classifier ignores the mask, as XLNet's does, and so needs padding on the left."""
+        return getattr(self.config, "summary_type", None) == "last"
+
     @cached_property
     def takes_pictures(self) -> bool:
         """Whether it is a causal language model with a vision tower."""

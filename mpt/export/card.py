@@ -147,8 +147,9 @@ def _adapter_lines(
     given |= origin.get("args", {}) | saved.spec.args
     if "id2label" not in given and "num_labels" in saved.config.model.args:
         given["num_labels"] = saved.pretrained.config.num_labels
-    if not hasattr(saved.pretrained.config, "pad_token_id"):
-        given.pop("pad_token_id", None)
+    text_padding = (
+        None if hasattr(saved.pretrained.config, "pad_token_id") else given.pop("pad_token_id", None)
+    )
     arguments = [
         repr(base) if base else "peft.PeftConfig.from_pretrained(path).base_model_name_or_path",
         *trust,
@@ -158,6 +159,8 @@ def _adapter_lines(
         packing = QUANTIZED_BASES[origin["quantize"]]
         arguments.append(f"quantization_config=transformers.BitsAndBytesConfig({packing})")
     lines = [f"base = {loader}(", *(f"    {argument}," for argument in arguments), ")"]
+    if text_padding is not None:
+        lines.append(f"base.config.get_text_config().pad_token_id = {text_padding}")
     if origin.get("new_tokens"):
         lines.append(f"base.resize_token_embeddings({saved.pretrained.config.get_text_config().vocab_size})")
     if saved.spec.generates:

@@ -10,11 +10,12 @@ from mpt.data.pretrained import ADAPTER_CONFIG, ORIGIN, Pretrained, quietly
 from mpt.errors import InputError
 
 CLASS_NAMES = "class_names.json"  # beside an exported adapter, whose own config has no place for them
+BASE_SETTINGS = "base_settings.json"  # beside it too: how its base was loaded, as in a run's origin
 _KEPT = ("*.json", "*.txt", "*.model", "*.model.*", "*.spm", "*.codes", "*.tiktoken")
 _LEGAL = ("LICEN[CS]E*", "NOTICE*", "USE_POLICY*")
 # mpt writes these anew, or they describe weights and training that the run replaces.
 _OUTDATED = (
-    *("config.json", "generation_config.json", ADAPTER_CONFIG, ORIGIN, CLASS_NAMES),
+    *("config.json", "generation_config.json", ADAPTER_CONFIG, ORIGIN, CLASS_NAMES, BASE_SETTINGS),
     *("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json"),
     *("chat_template.json", "*.index.json", "params.json", "*quant*.json"),
     *("modules.json", "*sentence*.json", "trainer_state.json", "*_results.json"),

@@ -65,7 +65,7 @@ def build_from_spec(
     start_rows(base.model, new_rows)
     built.assets, dropped = _assets(base.model, spec, pretrained), []
     if pretrained is not None:
-        dropped = drop_outdated_settings(base.model, spec, args)
+        dropped = drop_outdated_settings(base.model, spec, args, pretrained)
         built.assets += [MtpHead(pretrained, base.model, args)] if spec.generates else []
     if built.adapter_only:
         task_type, revision = spec.head and spec.head.peft_type, pretrained.revision if pretrained else None
@@ -147,7 +147,7 @@ def build_from_run(
         origin |= {"quantize": base.quantized, "unquantized": base.unquantized, "quantized_files": True}
     built = BuiltModel(base.model, spec, origin, pinned, adapted)
     if pretrained is not None:
-        drop_outdated_settings(base.model, spec, args)
+        drop_outdated_settings(base.model, spec, args, pretrained)
     if pinned:
         start_rows(base.model, origin.get("token_rows", {}))
     if adapted:

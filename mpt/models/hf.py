@@ -52,7 +52,7 @@ def load_base(args: dict[str, Any], spec: ModelSpec, pretrained: Pretrained, as_
     """Load the weights in fp32, or with `as_stored` in the type of their files, which are only mapped."""
     assert spec.head is not None
     loader, published = _auto_class(spec.head, pretrained), pretrained.published
-    given, args = args, LOADING | args | spec.args | published.options
+    given, args = args, LOADING | args | _head_args(spec, pretrained) | published.options
     method = _quantization(published, args).get("quant_method")
     args |= _unpacking_args(method, published, args)
     generator_state = torch.get_rng_state()
@@ -93,7 +93,7 @@ def empty_base(args: dict[str, Any], spec: ModelSpec, pretrained: Pretrained) ->
 
     assert spec.head is not None
     if pretrained.folder is None:
-        args = args | spec.args
+        args = args | _head_args(spec, pretrained)
     else:  # the run's config has the classes, and lies in no subfolder
         args = {key: value for key, value in args.items() if key not in (*_LABEL_ARGS, "subfolder")}
     given = {key: args[key] for key in _CONSTRUCTOR_ARGS if key in args}
@@ -112,7 +112,7 @@ def empty_base(args: dict[str, Any], spec: ModelSpec, pretrained: Pretrained) ->
     return Base(model, quantized="nf4" if nf4 else "int8" if packed.get("load_in_8bit") else None)
 
 
-def drop_outdated_settings(model: Any, spec: ModelSpec, args: dict[str, Any]) -> list[str]:
+def drop_outdated_settings(model: Any, spec: ModelSpec, args: dict[str, Any], base: Pretrained) -> list[str]:
     """Change the base's settings that training makes false. Returns those of `generate` that went."""
     settings = model.config
     if "pad_token_id" in spec.args:
@@ -128,6 +128,11 @@ def drop_outdated_settings(model: Any, spec: ModelSpec, args: dict[str, Any]) ->
         setattr(generation, name, None)
     if settings.is_encoder_decoder and generation.max_length and spec.max_length:
         generation.max_length = max(generation.max_length, spec.max_length)
+    if shift := getattr(model, "prepare_decoder_input_ids_from_labels", None):
+        with contextlib.suppress(InputError):  # a user who tokenizes may have no tokenizer
+            if getattr(base.tokenizer, "tgt_lang", None):  # mBART starts from it, whatever its config says
+                labels = torch.tensor([base.tokenizer(text_target="a")["input_ids"]])
+                generation.decoder_start_token_id = int(shift(labels=labels)[0, 0])
     return dropped
 
 
@@ -155,6 +160,12 @@ def _spilling_experts() -> Iterator[None]:
 
     with nn.modules.module.register_module_parameter_registration_hook(spill):
         yield
+
+
+def _head_args(spec: ModelSpec, pretrained: Pretrained) -> dict[str, Any]:
+    """A multimodal model keeps its padding in its text config, where `drop_outdated_settings` puts it."""
+    has_padding = hasattr(pretrained.config, "pad_token_id")
+    return {key: value for key, value in spec.args.items() if key != "pad_token_id" or has_padding}
 
 
 def _auto_class(head: Head, pretrained: Pretrained) -> Any:

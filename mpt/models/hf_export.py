@@ -14,7 +14,7 @@ from mpt.data.pretrained import ADAPTER_CONFIG, ORIGIN, Pretrained, quietly, rea
 from mpt.devices.heap import free_large_blocks_at_once
 from mpt.errors import InputError
 from mpt.extras import require
-from mpt.models.base_files import CLASS_NAMES
+from mpt.models.base_files import BASE_SETTINGS, CLASS_NAMES
 from mpt.models.build import MERGED_FROM, meaningful_args
 from mpt.models.merge import cast_lazily, lazy_weight, merge_lazily
 from mpt.models.mtp import MTP_FILE, declare_no_head
@@ -25,6 +25,7 @@ from mpt.models.stop_tokens import known_stop_ids, stop_ids
 from mpt.runs.folder import RunFolder
 
 MODEL_FILES = ("config.json", "generation_config.json")
+_PASSED_ON = ("quantize", "quantized_experts", "unquantized", "args")  # to a run that trains the adapter on
 MOST_NAMES_SHOWN = 50
 QUANTIZED_EXPERTS = (
     "The adapter was trained on quantized experts, which transformers loads unquantized. "
@@ -71,6 +72,8 @@ def export_pretrained(
     _save_input_settings(saved, out)
     if adapter and saved.spec.class_names:
         (out / CLASS_NAMES).write_text(json.dumps(saved.spec.class_names))
+    if adapter and (settings := {key: origin[key] for key in _PASSED_ON if origin.get(key)}):
+        (out / BASE_SETTINGS).write_text(json.dumps(settings, indent=2))
     added = []
     if (run.pretrained / "generation_config.json").is_file():
         files = Pretrained(str(run.pretrained), None, origin.get("trust_remote_code", False))
@@ -126,7 +129,9 @@ def _save_input_settings(saved: RunModel, out: Path) -> None:
         tokenizer = saved.pretrained.tokenizer
         # A decoder's classifier finds the last token by the config's padding, and counts positions from 0.
         tokenizer.pad_token = tokenizer.convert_ids_to_tokens(saved.pretrained.pad_id) or tokenizer.pad_token
-        tokenizer.padding_side = "right"
+        side = "left" if saved.pretrained.reads_last_position else "right"
+        tokenizer.padding_side = tokenizer.init_kwargs["padding_side"] = side  # only these are saved
+        tokenizer.model_max_length = length or tokenizer.model_max_length
         tokenizer.save_pretrained(str(out))
 
 

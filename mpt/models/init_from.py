@@ -1,5 +1,6 @@
 """Starting from saved weights: a file, an earlier run or a peft adapter."""
 
+import copy
 import json
 import re
 from collections.abc import Collection
@@ -14,9 +15,10 @@ from torch import Tensor, nn
 from mpt.checkpoint.tensors import read_tensors
 from mpt.checkpoint.weights import load_weights
 from mpt.config import ModelConfig
-from mpt.data.pretrained import ADAPTER_CONFIG, Pretrained, read_origin, run_of
+from mpt.data.pretrained import ADAPTER_CONFIG, Pretrained, quietly, read_origin, run_of
 from mpt.errors import InputError
-from mpt.models.base_files import CLASS_NAMES
+from mpt.models.base_files import BASE_SETTINGS, CLASS_NAMES
+from mpt.models.lora import is_transformers_model
 from mpt.models.mapped import releasing_files
 from mpt.models.migration import without_packed
 from mpt.models.spec import ModelSpec
@@ -43,6 +45,8 @@ class Start:
 
     @cached_property
     def origin(self) -> dict[str, Any]:
+        if self.peft is not None:
+            return self.peft.read_json(BASE_SETTINGS) or {}
         return read_origin(self.run) if self.run else {}
 
     @cached_property
@@ -213,7 +217,9 @@ def _copy(module: nn.Module, own: dict[str, Tensor], weights: dict[str, Tensor],
 
 def _by_own_names(module: Any, start: Start, own: dict[str, Tensor]) -> dict[str, Tensor]:
     if start.peft is None:
-        return {_unwrapped(name, own): tensor for name, tensor in start.weights.items()}
+        saved = {_unwrapped(name, own): tensor for name, tensor in start.weights.items()}
+        is_published = start.run is None and is_transformers_model(module) and not saved.keys() <= own.keys()
+        return _as_loaded(module, saved, own) if is_published else saved
     from peft.utils.transformers_weight_conversion import convert_peft_adapter_state_dict_for_transformers
 
     names = {_ADAPTER_NAME.sub("", name): name for name in own}
@@ -226,6 +232,24 @@ def _by_own_names(module: Any, start: Start, own: dict[str, Tensor]) -> dict[str
         module, module.active_peft_config, dict(start.weights)
     )
     return {names.get(name, name): tensor for name, tensor in saved.items()}
+
+
+def _as_loaded(model: Any, saved: dict[str, Tensor], own: dict[str, Tensor]) -> dict[str, Tensor]:
+    """Rename and stack a checkpoint's tensors as transformers does, by having it load them."""
+    dtypes = {tensor.dtype for tensor in saved.values() if tensor.is_floating_point()}
+    with quietly(), torch.random.fork_rng([]):
+        loaded, report = type(model).from_pretrained(
+            None,
+            config=copy.deepcopy(model.config),
+            state_dict=dict(saved),
+            dtype=dtypes.pop() if len(dtypes) == 1 else torch.float32,
+            ignore_mismatched_sizes=True,
+            output_loading_info=True,
+        )
+    fresh = {*report["missing_keys"], *(entry[0] for entry in report["mismatched_keys"])}
+    converted = {name: tensor for name, tensor in loaded.state_dict().items() if name not in fresh}
+    kept = {name: t for name, t in saved.items() if name in own or name in report["unexpected_keys"]}
+    return converted | kept if converted else saved
 
 
 def _unwrapped(name: str, own: dict[str, Tensor]) -> str:

@@ -247,7 +247,8 @@ def _trained_in_full(model: nn.Module, lora: Lora, task_type: str | None, fresh:
     names |= set(_select(lora.modules_to_save, model, "model.lora.modules_to_save"))
     # Training moves a BatchNorm's statistics, and an adapter must carry all that has moved.
     names |= {name for name, module in modules.items() if isinstance(module, nn.modules.batchnorm._BatchNorm)}
-    if task_type is None and is_transformers_model(model):
+    # peft adds a classifier's head itself, and cannot load an adapter that names a part of it too.
+    if task_type in (None, "SEQ_CLS", "TOKEN_CLS") and is_transformers_model(model):
         names |= set(HEADS) & set(modules)
     return sorted(name for name in names if not _inside(name, names - {name}))
 
@@ -283,6 +284,7 @@ def _targets(model: Any, lora: Lora, whole: list[str]) -> list[str] | str:
             for name, module in modules.items()
             if (isinstance(module, nn.Linear) or type(module).__name__ == "Conv1D")
             and module is not head
+            and _takes_adapter(model, name)
             and not _inside(name, HEADS)
             and (not usual or name.rpartition(".")[2] in usual)
         ]
@@ -294,6 +296,14 @@ def _targets(model: Any, lora: Lora, whole: list[str]) -> list[str] | str:
     if not (names := attentions + linears + ([] if every_linear else convolutions)):
         raise InputError("model.lora: the model holds no linear layer or convolution to put an adapter on.")
     return "|".join(map(re.escape, names))
+
+
+def _takes_adapter(model: nn.Module, name: str) -> bool:
+    """Some routers are linear layers that return a tuple, and Mamba reads two weights without a call."""
+    parent, _, own = name.rpartition(".")
+    if type(mixer := model.get_submodule(parent)).__name__.endswith("Mixer") and hasattr(mixer, "A_log"):
+        return own not in ("out_proj", "dt_proj")
+    return not type(model.get_submodule(name)).__name__.endswith("Router")
 
 
 def _expert_weights(model: nn.Module) -> list[str]:

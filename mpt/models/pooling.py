@@ -25,6 +25,16 @@ FLAGS = {
 }
 
 
+def default_prompt(encoding: dict[str, Any]) -> str:
+    return (encoding.get("prompts") or {}).get(encoding.get("default_prompt_name")) or ""
+
+
+def with_modules(pretrained: Pretrained) -> Pretrained:
+    """Return the model, or its adapter if sentence-transformers has saved its files there."""
+    adapter = pretrained.adapter if pretrained.folder is None else None
+    return adapter if adapter and adapter.file("modules.json") else pretrained
+
+
 @dataclass(frozen=True)
 class Pooling:
     mode: str
@@ -38,6 +48,7 @@ class Pooling:
     @classmethod
     def read(cls, pretrained: Pretrained) -> "Pooling | None":
         """The pooling of a sentence-transformers model; None for any other."""
+        config, pretrained = pretrained.config, with_modules(pretrained)
         if (modules := pretrained.read_json("modules.json")) is None:
             return None
         paths = {module["type"].rpartition(".")[2]: module["path"] for module in modules}
@@ -52,10 +63,15 @@ class Pooling:
                 "one pooling. Return a SentenceTransformer from model.target, with `step` and `batch_loss`."
             )
         settings = pretrained.read_json(SETTINGS) or {}
+        if "message" in settings.get("modality_config", ()):
+            raise InputError(
+                f"model.hf: sentence-transformers gives {pretrained.name} its texts through a chat template, "
+                f'and mpt does not. To train on plain texts, remove "message" from its {SETTINGS}.'
+            )
         return cls(
             modes[0],
             "Normalize" in paths,
-            pretrained.config.get_text_config().hidden_size,
+            config.get_text_config().hidden_size,
             settings.get("max_seq_length"),
             settings.get("do_lower_case", False),
             pretrained.read_json(ENCODING) or {},
@@ -64,7 +80,7 @@ class Pooling:
 
     @property
     def default_prompt(self) -> str:
-        return (self.encoding.get("prompts") or {}).get(self.encoding.get("default_prompt_name")) or ""
+        return default_prompt(self.encoding)
 
     @property
     def truncate_dim(self) -> int | None:

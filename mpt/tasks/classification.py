@@ -2,7 +2,7 @@
 
 from abc import abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, ClassVar
 
@@ -19,9 +19,11 @@ from mpt.data.records.kinds import BadRecord, Example, Kind
 from mpt.data.records.labels import given_names
 from mpt.data.source import Source, spread
 from mpt.data.text.encoders import Encoded, TokenizerEncoder
+from mpt.data.text.token_cache import Tokens
 from mpt.data.text.token_source import TokenSource
 from mpt.data.text.tokenizing import RecordEncoding, Sample
 from mpt.errors import InputError
+from mpt.models.cross_encoder import CrossEncoder
 from mpt.models.spec import SEQUENCE_CLASSIFIER, BuiltModel, Head, ModelSpec
 from mpt.runs.events import Confusion, Note
 from mpt.tasks.confusion import BY_CLASS, CONFUSION, count_classes, macro_f1
@@ -52,6 +54,34 @@ class TextScoring(Task):
     def tokenizer_encoder(self) -> TokenizerEncoder:
         assert isinstance(self.encoder, TokenizerEncoder)
         return self.encoder
+
+    @cached_property
+    def _cross_encoder(self) -> CrossEncoder | None:
+        found = (
+            CrossEncoder.read(self.pretrained)
+            if self.pretrained and self.head == SEQUENCE_CLASSIFIER
+            else None
+        )
+        return (
+            found
+            if found is None or self.config.train.default_prompt
+            else found.without("default_prompt_name")
+        )
+
+    @property
+    def _prompt(self) -> str:
+        return self._cross_encoder.default_prompt if self._cross_encoder else ""
+
+    def tokenize(self, records: RecordSet, encoding: RecordEncoding, sequences: int = 1) -> Tokens:
+        if isinstance(encoding, TextEncoding):
+            encoding = replace(encoding, prompt=self._prompt)
+        return super().tokenize(records, encoding, sequences)
+
+    def adapt(self, built: BuiltModel) -> None:
+        if self.pretrained is not None and (own := self._cross_encoder):
+            model: Any = built.module
+            has_same_head = model.config.num_labels == self.pretrained.config.num_labels
+            built.assets.append(own if has_same_head else own.without("activation_fn"))
 
     def require(self, records: RecordSet) -> None:
         super().require(records)
@@ -116,7 +146,16 @@ class TextScoring(Task):
         inputs, labels = split_labels(batch, self.input_name)
         if labels is None:
             raise InputError(f"a classifier needs `labels` in each batch, but a batch is {outline(batch)}.")
-        return model(**inputs).logits, labels
+        return self._logits(model, inputs), labels
+
+    def _logits(self, model: nn.Module, inputs: dict[str, Tensor]) -> Tensor:
+        is_summed_up = (
+            self.pretrained and self.pretrained.reads_last_position and self.head == SEQUENCE_CLASSIFIER
+        )
+        if is_summed_up and (mask := inputs.get("attention_mask")) is not None:
+            order = mask.argsort(dim=1, stable=True)  # the padding first
+            inputs = {k: v.gather(1, order) if v.shape == mask.shape else v for k, v in inputs.items()}
+        return model(**inputs).logits
 
     def predict(
         self, model: nn.Module, records: Sequence[Mapping[str, Any]], sampling: Sampling
@@ -129,12 +168,12 @@ class TextScoring(Task):
 
     def inputs_of(self, records: Sequence[Mapping[str, Any]]) -> tuple[Any, list[Prediction]]:
         """Return a batch of the records' texts, and the remark on each that was cut."""
-        return encode_pairs(self.tokenizer_encoder, records, self.length_limit())
+        return encode_pairs(self.tokenizer_encoder, records, self.length_limit(), self._prompt)
 
     def predict_batch(self, model: Any, batch: Any, sampling: Sampling) -> list[Prediction]:
         if self.pretrained is None:
             return super().predict_batch(model, batch, sampling)
-        return self.predictions(model, model(**split_labels(batch, self.input_name)[0]).logits)
+        return self.predictions(model, self._logits(model, split_labels(batch, self.input_name)[0]))
 
     @abstractmethod
     def predictions(self, model: Any, logits: Tensor) -> list[Prediction]:
@@ -213,7 +252,7 @@ class Classification(TextScoring):
                 f"{records.key}: the labels of records are classes, which loss: {self.criterion.loss} cannot "
                 "train. Remove `loss`, or set model.task: regression if they are quantities."
             )
-        if self.pretrained is not None and "text_pair" in first_fields(records):
+        if self.pretrained is not None and (self._has_token_types or "text_pair" in first_fields(records)):
             classes = self.class_indices(records)
             encoding = LabelledPairEncoding(self.tokenizer_encoder, "labelled", self.length_limit(), classes)
             return LabelledPairSource(self.tokenize(records, encoding, len(COLUMNS)), self.tokenizer_encoder)
@@ -221,6 +260,12 @@ class Classification(TextScoring):
         indices = self.labels.indices(store.summary.labels, store.summary.samples)
         named = self.pretrained is not None
         return TokenSource(store, self.encoder.pad_id, named, indices)
+
+    @cached_property
+    def _has_token_types(self) -> bool:
+        """Whether even a single text has tokens of several types, as in XLNet and Funnel."""
+        types = self.tokenizer_encoder.tokenizer("a").get("token_type_ids", ())
+        return any(types) and self.config.data.reading.fields != "basic"
 
     @property
     def _has_one_score(self) -> bool:
@@ -240,6 +285,7 @@ class Classification(TextScoring):
         }
 
     def adapt(self, built: BuiltModel) -> None:
+        super().adapt(built)
         if len(names := self.labels.names or []) == 2 and len(built.spec.args.get("id2label", names)) == 1:
             message = (
                 f'The model keeps its head, whose one score is the logit of "{names[1]}" against '
@@ -278,7 +324,9 @@ class Classification(TextScoring):
         return {"macro_f1": macro_f1(sums[BY_CLASS])} if BY_CLASS in sums else {}
 
     def inputs_of(self, records: Sequence[Mapping[str, Any]]) -> tuple[Any, list[Prediction]]:
-        if self.pretrained is not None and any("text_pair" in record for record in records):
+        if self.pretrained is not None and (
+            self._has_token_types or any("text_pair" in each for each in records)
+        ):
             return super().inputs_of(records)
         rows, cuts = encode_inputs(self.encoder, [record["text"] for record in records], self.length_limit())
         tokens = pad_sequence(rows, True, self.encoder.pad_id)

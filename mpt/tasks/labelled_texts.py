@@ -2,7 +2,7 @@
 
 from abc import abstractmethod
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -33,6 +33,7 @@ class TextEncoding(RecordEncoding):
     """Keeps a record's tokens, which of its two texts each belongs to, and its targets."""
 
     encoder: TokenizerEncoder
+    prompt: str = field(default="", kw_only=True)
 
     @abstractmethod
     def targets(self, fields: dict[str, Any]) -> Sequence[float]:
@@ -40,7 +41,8 @@ class TextEncoding(RecordEncoding):
 
     def examples(self, fields: dict[str, Any]) -> list[Example]:
         require_encodable(fields.get("text_pair", ""))
-        return [ScoredText(fields["text"], pair=fields.get("text_pair"), targets=self.targets(fields))]
+        text, pair = _first_text(fields, self.prompt), _second_text(fields, self.encoder, self.limit)
+        return [ScoredText(text, pair=pair, targets=self.targets(fields))]
 
     def encode(self, examples: list[Any], limit: int | None = None) -> list[Encoded]:
         """Return, for each text, its tokens with their types in a second row."""
@@ -51,6 +53,16 @@ class TextEncoding(RecordEncoding):
         cut = self.limit is not None and encoded[0].tokens.shape[1] > self.limit
         tokens, types = (self.encode(examples, self.limit) if cut else encoded)[0].tokens
         return stored(tokens, types, examples[0].targets, cut)
+
+
+def _first_text(fields: Mapping[str, Any], prompt: str) -> str:
+    """A reranker's prompt goes before the first text of a pair."""
+    return prompt + fields["text"].removeprefix(prompt) if "text_pair" in fields else fields["text"]
+
+
+def _second_text(fields: Mapping[str, Any], encoder: TokenizerEncoder, limit: int | None) -> str | None:
+    pair = fields.get("text_pair")
+    return pair and encoder.shortened(pair, limit)
 
 
 def stored(tokens: np.ndarray, types: np.ndarray, targets: Any, cut: bool) -> Sample:
@@ -132,10 +144,13 @@ def padded_inputs(encoder: TokenizerEncoder, rows: Sequence[np.ndarray]) -> dict
 
 
 def encode_pairs(
-    encoder: TokenizerEncoder, records: Sequence[Mapping[str, Any]], limit: int
+    encoder: TokenizerEncoder, records: Sequence[Mapping[str, Any]], limit: int, prompt: str
 ) -> tuple[dict[str, Tensor], list[Prediction]]:
     """Return a batch of the records' texts as they are in training, and the remark on each that was cut."""
-    texts = [(record["text"], record.get("text_pair")) for record in records]
+    texts = [
+        (encoder.shortened(_first_text(record, prompt), limit), _second_text(record, encoder, limit))
+        for record in records
+    ]
     rows, wholes = (tokenize_texts(encoder.tokenizer, texts, most) for most in (limit, None))
     if not all(row.size for row in rows):
         raise BadRecord("the text is empty")

@@ -37,7 +37,7 @@ class Candidates:
         self._anchor_ids = None if ids is None else ids[:, 0]
         self._first_copies = places  # for each text, the place that stands for all its copies
         if ids is not None:
-            self._ids = ids[:, 1:].T.flatten()
+            self._ids = ids[:, 1:].T.flatten().contiguous()
             ordered, order = self._ids.sort()
             self._first_copies = order[torch.searchsorted(ordered, self._ids)]
         self.distinct = self._first_copies == places
