@@ -12,21 +12,26 @@ HIDDEN = "***"
 
 # Names are matched in snake case, by their last words.
 _PASSWORD = re.compile(
-    r"(.*_)?(\w*password|passwd|passphrase|pass_phrase|passcode"
+    r"(.*_)?(\w*passwords?|passwd|passphrase|pass_phrase|passcode"
     r"|(db|user|admin|proxy|ftp|smtp|ssh|redis|mysql|mongo|pg)_(pass|pwd|pw))"
 )
 _CREDENTIAL = re.compile(
-    r"(.*_)?(secrets?|credentials?|creds|authorization|cookies?|bearer"
+    r"(.*_)?(secrets?|credentials?|creds|authorization|cookies?|bearer|jwt"
     r"|(api|access|secret|private|account|auth|client|licen[cs]e|subscription|encryption|signing|wandb)_?keys?"
-    r"|(api|access|secret|private|auth|bearer|refresh|session|join|hf|hub|github|tracking)_?token)"
+    r"|(api|access|secret|private|auth|bearer|refresh|session|join|hf|hub|github|tracking)_?tokens?)"
 )
-_BARE = re.compile(r"pwd?|pass|(.*_)?auth")
+_BARE = re.compile(r"pw|pass|(.*_)?(auth|pwd)")
 # Such as password_db: the last word may as well make it an ordinary setting, so the value must tell.
 _QUALIFIED = re.compile(
     r"(.*_)?(password|secret|api_?key|token)_(?!(id|ids|name|type|env|var|field)$)[a-z0-9]+"
 )
 _DOUBTFUL = re.compile(r"(.*_)?(token|key|sig|signature|pat)")
-_ORDINARY = re.compile(r"(.*_)?((pad|eos|bos|unk|sep|cls|mask|start|end|stop)_token|(metric|sort|cache)_key)")
+# Most settings with such a name are ordinary, so only a value that looks random counts.
+_VAGUE = re.compile(r"\w*(tokens?|keys?|secrets?|pass|pw)|(.*_)?(api|sas|login)")
+_ORDINARY = re.compile(
+    r"(.*_)?((pad|eos|bos|unk|sep|cls|mask|start|end|stop)_tokens?|(new|added|special)_tokens"
+    r"|(metric|sort|cache)_keys?)"
+)
 _VOCABULARY = re.compile(r"<.*>|\[.*]", re.DOTALL)
 _KEY_FILE = re.compile(r"[\w ~./-]+\.(json|pem|key|txt|ya?ml|ini|toml)")
 _WORDS = re.compile(r"[a-z]{1,15}\d{0,3}([_./@-]([a-z]{1,15}\d{0,3}|\d{1,3}))*", re.IGNORECASE)
@@ -37,8 +42,20 @@ _ISSUED = re.compile(
     r"|(?:(?<=hooks\.slack\.com/services/)|(?<=discord\.com/api/webhooks/))[\w/-]{20,}"
     r"|-----BEGIN [A-Z ]*PRIVATE KEY-----[^-]*"
 )
-_LOGIN = re.compile(r"(?<=://)(?:[^/\s:@]*:([^/\s]+)|([^/\s:@]{16,}))@")
-_PARAMETER = re.compile(r"(?<![\w-])([\w-]+)=(?=([^&;\s]+))")
+_LOGIN = re.compile(
+    r"(?<=://)(?:[^/\s:@]*:([^/\s]+)|([^/\s:@]{16,})"
+    # A password may hold a slash, unless the colon is that of a port, a drive or a chain of URLs.
+    r"|(?![A-Za-z]:/)[^/\s:@\[]*:(?!\d{2,5}/|:|\$\{)([^\s@]+(?:@[^/\s]*)?))@"
+    r"|\A[\w.-]+[:/]([^/\s]+)@(?=tcp\(|[\w.-]+:\d{2,5}(?:/|\Z))"  # with no scheme, as in me:word@host:8080
+)
+_PARAMETER = re.compile(
+    r"""(?<![\w-])(?=(([\w-]+)(?:=|(?<=password) *= *)"""
+    r"""('(?:\\.|[^'\\])+'|"[^"]+"|\{[^}]+}(?=;|\Z)|[^&;\s]+)))"""
+)
+_HEADER = re.compile(r"(x|api|private)-", re.IGNORECASE)
+_AUTHORIZATION = re.compile(
+    r"""(?i:authorization["']?: *["']?(?:basic|bearer|token|api-?key) +)(?![a-z]+\b)([\w.~+/=:-]+)"""
+)
 _ENTRY = re.compile(r"""(?<![\w-])([\w-]+)["']?: *(?=("[^"]+"|'[^']+'|[^\s,\]}]+))""")
 _SHORTEST = 4  # hiding a shorter value wherever it occurs would garble the text around it
 _WORD_SIZED = 12
@@ -49,37 +66,71 @@ _seen: set[str] = set()
 def is_secret(name: str, value: object) -> bool:
     """Return whether a setting is a credential, by its name or by the form of its value."""
     name = re.sub(r"(?<=[a-z])(?=[A-Z])|[-.]", "_", name).lower()
-    if isinstance(value, list | tuple | dict):  # such as auth: [user, password]
-        return bool(value) and (name == "auth" or bool(_CREDENTIAL.fullmatch(name)))
+    stem = name.rstrip("0123456789").removesuffix("_")  # api_key2 is an api_key
+    is_password, is_credential = bool(_PASSWORD.fullmatch(stem)), bool(_CREDENTIAL.fullmatch(stem))
+    if isinstance(value, list | tuple | dict):
+        items = value.values() if isinstance(value, dict) else value
+        texts = [item for item in items if isinstance(item, str)]
+        if is_credential or stem == "auth":  # such as auth: [user, password]
+            return bool(value)
+        if is_password or stem.endswith("_auth"):
+            return bool(texts)
+        # A mapping is left to the names of its own entries.
+        return not isinstance(value, dict) and any(_is_vague_secret(stem, text) for text in texts)
     if isinstance(value, int):  # a small one is rather a class, as in label2id: {password: 3}
-        return value >= 1000 and bool(_PASSWORD.fullmatch(name))
+        return (is_password and value >= 1000) or (is_credential and value >= 10**9)
     if not isinstance(value, str) or not value:
         return False
-    if _PASSWORD.fullmatch(name) or _ISSUED.fullmatch(value):
+    if is_password or _ISSUED.fullmatch(value):
         return True
-    if _ORDINARY.fullmatch(name) or _VOCABULARY.fullmatch(value) or _KEY_FILE.fullmatch(value):
+    if _ORDINARY.fullmatch(stem) or _VOCABULARY.fullmatch(value) or _KEY_FILE.fullmatch(value):
         return False
-    if name == "token" or _CREDENTIAL.fullmatch(name):
+    if name == "token" or is_credential or _is_vague_secret(stem, value):
         return True
     if _BARE.fullmatch(name):
         return len(value) > 5 and not value.startswith("/")
     if _QUALIFIED.fullmatch(name) and re.fullmatch(r"(?=.*\d)(?=.*[A-Za-z])[^\s/.]{8,}", value):
         return "token" not in name or (len(value) >= 16 and not re.fullmatch(r"[a-z\d]+(_[a-z\d]+)+", value))
-    if not _DOUBTFUL.fullmatch(name) or re.search(r"\s", value):
+    if not _DOUBTFUL.fullmatch(stem) or re.search(r"\s", value):
         return False
-    if name.endswith("token"):
+    if stem.endswith("token"):
         return len(value) >= 16 or (len(value) >= 8 and bool(re.search(r"\d", value)))
     return len(value) >= (12 if re.search(r"\d", value) else 32) and not _WORDS.fullmatch(value)
 
 
+def _is_vague_secret(name: str, value: str) -> bool:
+    return bool(_VAGUE.fullmatch(name)) and not _ORDINARY.fullmatch(name) and _looks_random(value)
+
+
+def _looks_random(value: str) -> bool:
+    """Whether a value is scrambled in a way that no word, path or name in camel case is."""
+    if not re.fullmatch(r"[\w+=~-]{12,}", value, re.ASCII):
+        return False
+    if re.search(r"\d", value):
+        mixed = re.search(r"\d[A-Za-z]+\d+[A-Za-z]|[A-Za-z\d]{16}", value)
+        return bool(mixed) and not _WORDS.fullmatch(value)
+    capitals, vowels = (len(re.findall(kind, value)) / len(value) for kind in ("[A-Z]", "(?i)[aeiouy]"))
+    return value.isalpha() and len(value) >= 16 and (0.25 <= capitals < 1 or vowels < 0.25)
+
+
 def split_text(text: str) -> tuple[str, list[str]]:
-    """Return a URL or a connection string without the credentials inside it, and those credentials."""
-    found = [password or token for password, token in _LOGIN.findall(text)]
+    """Return a URL, a connection string or a header without its credentials, and those credentials."""
+    found = ["".join(groups) for groups in _LOGIN.findall(text)]
     text = _LOGIN.sub("", text)
-    for name, value in _PARAMETER.findall(text):
-        if is_secret(name, value):
+    for whole, name, value in _PARAMETER.findall(text):
+        if is_secret(name, value := value.strip("\"'")):
             found.append(value)
-            text = re.sub(rf"{re.escape(f'{name}={value}')}[&;]?", "", text)
+            text = re.sub(rf"{re.escape(whole)}[&;]?", "", text)
+    # A prompt may say "password: " too, so only a header's name or a random value counts.
+    entries = ((name, value.strip("\"'")) for name, value in _ENTRY.findall(text))
+    in_headers = [
+        value
+        for name, value in entries
+        if (_HEADER.match(name) or _looks_random(value)) and is_secret(name, value)
+    ]
+    for value in (*_AUTHORIZATION.findall(text), *in_headers):
+        found.append(value)
+        text = text.replace(value, "")
     return _ISSUED.sub("", text), [*found, *_ISSUED.findall(text)]
 
 

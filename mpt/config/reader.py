@@ -15,6 +15,7 @@ from typing import Any
 import yaml
 
 from mpt.errors import InputError
+from mpt.redaction import HIDDEN, is_secret
 
 MAX_BYTES = 2**20
 MAX_VALUES = 50_000
@@ -98,6 +99,11 @@ def _decode(content: bytes, path: Path) -> str:
         raise InputError(f"{path}:{line}: this is not UTF-8 or UTF-16 text; save the file as UTF-8") from None
 
 
+def _shown(name: str, key: Key) -> str:
+    """Return a tag or an alias for a message, unless it may be a password that starts with ! or *."""
+    return HIDDEN if "args" in key or any(is_secret(str(each), name) for each in key) else name
+
+
 class _Reader:
     """Builds values from the parser's events, so that every limit applies before the work that it bounds."""
 
@@ -133,13 +139,15 @@ class _Reader:
         self._spend(event, key)
         if isinstance(event, yaml.AliasEvent):
             if event.anchor not in self._anchors:
+                name = _shown(str(event.anchor), key)
                 raise self._refusal(
-                    event, f'no anchor is named "{event.anchor}"; if this is a glob, quote it'
+                    event, f'no anchor is named "{name}"; if this is text or a glob, quote it'
                 )
             return self._copy(self._anchors[event.anchor], event, key)
         if event.tag not in (None, _STANDARD_TAG + "str"):
-            tag = event.tag.replace(_STANDARD_TAG, "!!")
-            raise self._refusal(event, f"the tag {tag} is not allowed; name your own code as file.py:name")
+            tag = _shown(event.tag.replace(_STANDARD_TAG, "!!"), key)
+            advice = "quote text that starts with !, and name your own code as file.py:name"
+            raise self._refusal(event, f"the tag {tag} is not allowed; {advice}")
         if isinstance(event, yaml.ScalarEvent):
             value = self._scalar(event, key)
         elif isinstance(event, yaml.SequenceStartEvent):
@@ -215,6 +223,8 @@ class _Reader:
             advice = "this line or the one above has a no-break space (U+00A0); use plain spaces"
         elif "alias" in (error.context or ""):
             advice = 'a value that starts with * needs quotes, as in "*.bias"'
+        elif "tag handle" in (error.problem or ""):  # PyYAML's message quotes the value
+            advice = "a value that starts with ! needs quotes"
         elif error.problem == "mapping values are not allowed here":
             advice = "unexpected colon; check the indentation, and the space after each colon, here and above"
         else:

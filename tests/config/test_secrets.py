@@ -7,6 +7,7 @@ from mpt.config.secrets import secret_keys, with_secrets_of, without_secrets
 from mpt.errors import InputError
 
 SECRET = "s3cr3t-Zq81xLmw0Pa"
+LETTERS = "abcdEFGHijklMNOPqrst"
 
 
 @pytest.fixture(autouse=True)
@@ -34,13 +35,22 @@ def config(folder, args):
         {"url": f"postgresql://me:{SECRET}@db/rows"},
         {"url": f"https://store/rows?part=1&sig={SECRET}"},
         {"dsn": f"host=db password={SECRET}"},
+        {"url": f"postgresql://me:{SECRET}/x@db/rows", "other": f"amqp://me:/{SECRET}@host"},
+        {"dsn": f"me:{SECRET}@tcp(db:3306)/rows", "proxy": f"me:{SECRET}@proxy:8080"},
+        {"dsn": f"host=db password='two {SECRET}' port=1", "other": f"host=db password = {SECRET}"},
+        {"odbc": f"Server=db;Pwd={{a;{SECRET}}};Uid=me"},
+        {"basic_auth": ["me", SECRET], "passwords": {"db": SECRET}, "tokens": [SECRET]},
+        {"header": f"Authorization: Basic {SECRET}", "headers": [f"X-API-Key: {SECRET}"]},
+        {"options": f'{{"api_key": "{SECRET}"}}'},
+        dict.fromkeys(("sql_pwd", "jwt", "api_key2", "password_2", "hftoken", "zip_pass"), SECRET),
+        {"roboflow_key": LETTERS},
         {"anything": [f"hf_{'a1' * 15}"], "secret": SECRET, "classes": {0: "cat"}},
     ],
 )
 def test_a_credential_is_not_saved_compared_or_shown_and_can_be_put_back(tmp_path, args):
     given = config(tmp_path, args)
     for text in (dump_config(given), str(portable(given)), redaction.redact(repr(given))):
-        assert SECRET not in text and "hf_a1" not in text
+        assert SECRET not in text and LETTERS not in text and "hf_a1" not in text
     assert not differences(args, without_secrets(args))
     if "anything" not in args:
         assert with_secrets_of(given, without_secrets(given), secret_keys(given)) == given
@@ -61,6 +71,17 @@ def test_ordinary_keys_are_no_secrets(tmp_path):
         "key": "input_ids",
         "label2id": {"password": 0, "secret": 1},
         "credentials": "service-account.json",
+        "special_tokens": ["PADDING_TOKEN_0001", "Qwen2VLStartOfImage"],
+        "tokens": ["<|im_start|>", "ENTITY_START_1", "internationalization"],
+        "train_tokens": "data/tokens2024v2final.bin",
+        "ignore_keys": ["encoder.conv2d.weight"],
+        "fields": {"tokens": "words"},
+        "text_key": "encoderHiddenStatesLast",
+        "token1": "yes",
+        "forward_pass": "conv2d_then_linear",
+        "prompt": "Prior authorization: basic cover. Top-secret: no. Password: unknown. token = next(it)",
+        "urls": ["https://host:8080/a@v1", "http://[::1]:80/a@b", "zip://a.csv::s3://b/c@d", "file://C:/a@b"],
+        "image": "ubuntu:22.04@sha256:12ab",
         "repository": "ssh://git@host/sk-learn-experiments-of-the-year?key=main",
     }
     assert without_secrets(config(tmp_path, args)).model.args == args
@@ -72,6 +93,9 @@ def test_ordinary_keys_are_no_secrets(tmp_path):
         ("", f"model.token={SECRET}"),
         ("", f"model.args={{token: {SECRET}, a: [}}"),
         ("", f"train.epochs=https://me:{SECRET}@host"),
+        *((f"log: {{wandb: {{password: {text}}}}}", "name=a") for text in (f"!{SECRET} ", f"!{SECRET}!a ")),
+        (f"step: {{target: a.py:f, args: {{login: [me, *{SECRET}]}}}}", "name=a"),
+        ("", f"model.args.password=[!{SECRET} a]"),
         (f"seed: {{notes: {'x' * 45}, password: {SECRET}}}", "name=a"),
         (f"log: {{wandb: {{api_key: {SECRET}: 1}}}}", "name=a"),
     ],
