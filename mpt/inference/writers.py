@@ -6,6 +6,7 @@ import itertools
 import json
 import math
 import os
+import re
 import tempfile
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
@@ -19,6 +20,7 @@ Row = dict[str, Any]
 
 FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")  # a spreadsheet runs a cell that starts so
 ROW_GROUP = 4096
+_RAW_CONTROL = re.compile(r"[\x7f-\x9f]")  # JSON leaves these as they are, and a terminal obeys them
 
 
 def check_destination(out: Path, inputs: Iterable[Path]) -> None:
@@ -63,7 +65,9 @@ def _plain(value: Any) -> Any:
 
 def _write_json(rows: Iterable[Row], file: IO[bytes]) -> None:
     for row in rows:
-        file.write(json.dumps(_plain(row), ensure_ascii=False).encode(errors="backslashreplace") + b"\n")
+        line = json.dumps(_plain(row), ensure_ascii=False)
+        line = _RAW_CONTROL.sub(lambda found: f"\\u{ord(found[0]):04x}", line)
+        file.write(line.encode(errors="backslashreplace") + b"\n")
 
 
 def _write_csv(rows: Iterable[Row], file: IO[bytes]) -> None:

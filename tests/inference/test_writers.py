@@ -1,9 +1,10 @@
 import csv
+import io
 import json
 
 import pytest
 
-from mpt.inference.writers import ROW_GROUP, write_rows
+from mpt.inference.writers import ROW_GROUP, print_rows, write_rows
 
 
 def test_a_csv_keeps_formulas_as_text_and_has_every_rows_columns(tmp_path):
@@ -21,6 +22,13 @@ def test_a_csv_keeps_formulas_as_text_and_has_every_rows_columns(tmp_path):
 def test_json_lines_are_strict_and_unchanged(tmp_path):
     write_rows([{"a": "=1\ud83d", "b": [float("nan")]}], tmp_path / "a.jsonl")
     assert json.loads((tmp_path / "a.jsonl").read_bytes()) == {"a": "=1\ud83d", "b": [None]}
+
+
+def test_printed_rows_hold_no_control_character_and_mean_the_same():
+    row, stream = {"a\x9b": "é\x1b[2J\\\x9b2J\x7f\udc9b"}, io.TextIOWrapper(io.BytesIO())
+    print_rows([row], stream)
+    line = stream.buffer.getvalue().decode().removesuffix("\n")
+    assert line.isprintable() and "é" in line and json.loads(line) == row
 
 
 def test_parquet_takes_columns_whose_types_show_late_or_differ(tmp_path):
