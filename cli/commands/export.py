@@ -112,7 +112,8 @@ def export(
     from mpt.devices.local import DTYPES
     from mpt.engine.weights import extra_state_entries
 
-    weights, remarks = load_weights(run_dir, checkpoint, ema), []
+    with_base = merge or bool(model.freeze)  # a part of an adapter that is frozen is kept with the base
+    weights, remarks = load_weights(run_dir, checkpoint, ema, with_base), []
     others = extra_state_entries(read_extra_state(run, checkpoint))
     if chosen == "gguf":
         from mpt.export.gguf import export_gguf

@@ -78,10 +78,12 @@ def _checksum(fields: dict[str, Any]) -> str:
     return hashlib.sha256(json.dumps(fields, sort_keys=True).encode()).hexdigest()
 
 
-def file_checksum(path: Path) -> str:
+def file_checksum(path: Path, head: bytes = b"") -> str:
+    """Return a file's SHA-256, with `head` in place of its first bytes."""
     # Large reads, as each one ends by taking the GIL back from the training thread.
-    digest, buffer = hashlib.sha256(), memoryview(bytearray(4 * 2**20))
+    digest, buffer = hashlib.sha256(head), memoryview(bytearray(4 * 2**20))
     with path.open("rb", buffering=0) as file:
+        file.seek(len(head))
         while size := file.readinto(buffer):
             digest.update(buffer[:size])
     return digest.hexdigest()

@@ -4,6 +4,8 @@ The library's writer refuses strided and tied tensors, so a model would have to 
 This one streams a tensor at a time, in calls that release the GIL. Reading is the library's.
 """
 
+import contextlib
+import hashlib
 import json
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
@@ -14,9 +16,13 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import load_file
 
 from mpt.checkpoint.durable import atomic_file
+from mpt.checkpoint.manifest import file_checksum
 from mpt.errors import InputError, MptError
 
 _CHUNK_BYTES = 4 * 2**20
+_MOST_HEADER_BYTES = 100_000_000  # the library's limit
+_SEAL = "mpt_sha256"  # in a file's metadata: its own checksum, taken with `_BLANK` in this place
+_BLANK = "0" * 64
 _DTYPE_NAMES = {
     torch.float64: "F64",
     torch.float32: "F32",
@@ -67,6 +73,34 @@ def write_tensors(path: Path, tensors: Tensors) -> None:
         file.writelines(encode(tensors))
 
 
+def write_sealed(path: Path, tensors: Tensors, metadata: Mapping[str, str]) -> None:
+    """Write a file that holds its own checksum, so that no crash, copy or new name can part the two."""
+    metadata, digest = {_SEAL: _BLANK, **metadata}, hashlib.sha256()
+    with atomic_file(path) as file:
+        for piece in encode(tensors, metadata):
+            digest.update(piece)
+            file.write(piece)
+        file.seek(0)
+        file.write(_header(_in_file_order(tensors), metadata | {_SEAL: digest.hexdigest()}))
+
+
+def matches_seal(path: Path) -> bool:
+    """Return whether a file is as `write_sealed` left it. Of any other, only the header can be checked."""
+    header, metadata = read_header(path)
+    if (seal := metadata.get(_SEAL)) is None:
+        return bool(header)
+    return file_checksum(path, header.replace(seal.encode(), _BLANK.encode(), 1)) == seal
+
+
+def read_header(path: Path) -> tuple[bytes, dict[str, str]]:
+    """Return the bytes before a file's tensors and the metadata in them, or nothing if they are not whole."""
+    with path.open("rb") as file, contextlib.suppress(ValueError, AttributeError, RecursionError):
+        if (size := int.from_bytes(start := file.read(8), "little")) <= _MOST_HEADER_BYTES:
+            metadata = json.loads(text := file.read(size)).get("__metadata__") or {}
+            return start + text, {name: str(value) for name, value in metadata.items()}
+    return b"", {}
+
+
 def read_tensors(path: Path) -> dict[str, torch.Tensor]:
     try:
         return load_file(path)
@@ -88,13 +122,13 @@ def read_widened(path: Path, name: str, stored: torch.Tensor) -> LazyTensor:
     return LazyTensor(stored.shape, dtype, lambda: read_tensor(path, name).to(dtype))
 
 
-def encode(tensors: Tensors) -> Iterator[bytes | memoryview]:
+def encode(tensors: Tensors, metadata: Mapping[str, str] | None = None) -> Iterator[bytes | memoryview]:
     """The bytes of a safetensors file, in pieces."""
     for name, tensor in tensors.items():
         if not isinstance(tensor, torch.Tensor | LazyTensor) or tensor.dtype not in _DTYPE_NAMES:
             kind = getattr(tensor, "dtype", type(tensor).__name__)
             raise MptError(f'"{name}" is a {kind}, which a safetensors file cannot hold')
-    yield _header(_in_file_order(tensors))
+    yield _header(_in_file_order(tensors), metadata or {})
     for tensor in load_each(tensors):
         if tensor.numel():
             content = _content(tensor)
@@ -107,8 +141,8 @@ def _in_file_order(tensors: Tensors) -> Tensors:
     return dict(sorted(tensors.items(), key=lambda item: -item[1].dtype.itemsize))
 
 
-def _header(tensors: Tensors) -> bytes:
-    entries: dict[str, object] = {"__metadata__": {"format": "pt"}}
+def _header(tensors: Tensors, metadata: Mapping[str, str]) -> bytes:
+    entries: dict[str, object] = {"__metadata__": {"format": "pt", **metadata}}
     end = 0
     for name, tensor in tensors.items():
         start, end = end, end + tensor.shape.numel() * tensor.dtype.itemsize

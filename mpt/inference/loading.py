@@ -4,13 +4,13 @@ import contextlib
 import gc
 import os
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, TypeVar
 
 import torch
 from torch import nn
 
-from mpt.checkpoint.weights import read_extra_state
+from mpt.checkpoint.weights import read_extra_state, trust, verify_once
 from mpt.config import Config, FileSource, Target
 from mpt.data.readers import ArrayReader
 from mpt.data.record_set import RecordSet
@@ -71,6 +71,13 @@ class LoadedModel:
     def running(self) -> Iterator[None]:
         with self.within_memory(), torch.no_grad(), self.precision.forward():
             yield
+
+
+def verified(request: ModelRequest) -> ModelRequest:
+    """Check a run's weights here, so that the workers which load them need not each do it."""
+    if request.run_dir is None:
+        return request
+    return replace(request, whole=verify_once(RunFolder(request.run_dir), request.checkpoint, request.ema))
 
 
 def load_model(
@@ -145,6 +152,7 @@ def _on_host(
     config = request.config
     as_stored = config.model.hf is not None and "dtype" not in config.model.args
     if request.run_dir is not None:
+        trust(request.whole)
         which = request.checkpoint, request.ema
         trained = load_trained(request.run_dir, *which, data, config, as_stored, releases_files=capped)
         load_extra_state(trained.model, read_extra_state(RunFolder(request.run_dir), request.checkpoint))

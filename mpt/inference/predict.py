@@ -21,7 +21,7 @@ from mpt.data.records.kinds import BadRecord, require_encodable
 from mpt.engine.micro_batch import seed_generators
 from mpt.errors import InputError
 from mpt.inference.inputs import explaining_keys
-from mpt.inference.loading import in_parts, load_model, readable
+from mpt.inference.loading import in_parts, load_model, readable, verified
 from mpt.inference.pool import InferencePool
 from mpt.inference.request import ModelRequest, say, say_notes
 from mpt.inference.writers import Row
@@ -60,7 +60,7 @@ class PredictJob:
 def predict_rows(job: PredictJob, workers: list[WorkerSpec]) -> Generator[Row, None, None]:
     """The rows as they become known. What was cut or renamed is said on standard error at the end."""
     with explaining_keys(KEY, job.input_field()), job.model.pinned() as model:
-        yield from _predicted_rows(replace(job, model=model), workers)
+        yield from _predicted_rows(replace(job, model=verified(model)), workers)
 
 
 def _predicted_rows(job: PredictJob, workers: list[WorkerSpec]) -> Iterator[Row]:

@@ -29,6 +29,7 @@ class ModelRequest:
     run_dir: Path | None  # None for the untrained model of a config
     checkpoint: str = "final"
     ema: bool = False
+    whole: frozenset[tuple[object, ...]] = frozenset()  # the stamps of the run's files that have been checked
 
     @classmethod
     def of_run(

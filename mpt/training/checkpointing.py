@@ -12,8 +12,8 @@ from mpt.checkpoint import store
 from mpt.checkpoint.durable import atomic_file
 from mpt.checkpoint.manifest import read_manifest
 from mpt.checkpoint.saver import Saver, Snapshot
-from mpt.checkpoint.tensors import Tensors, load_each, read_tensors, read_widened, write_tensors
-from mpt.checkpoint.weights import read_frozen
+from mpt.checkpoint.tensors import Tensors, load_each, read_tensors, read_widened, write_sealed
+from mpt.checkpoint.weights import FROZEN_CHECKSUM, FrozenFile, read_frozen
 from mpt.distributed.event_queue import EventQueue
 from mpt.distributed.group import Group
 from mpt.errors import MptError
@@ -119,17 +119,17 @@ class CheckpointManager:
         return step == self._final_step
 
     def write_final(
-        self, step: int, files: dict[str, Tensors], extra_state: dict[str, str], frozen_sha256: str | None
+        self, step: int, files: dict[str, Tensors], extra_state: dict[str, str], frozen: FrozenFile
     ) -> None:
-        """Write the "model" and "ema" weights, with the run's frozen weights if a checksum is given."""
+        """Write the "model" and "ema" weights, with the run's frozen weights unless those stay apart."""
         self._final_step = step
         self.wait()
         if self._saver:
-            self._write_weights(files, extra_state, frozen_sha256)
+            self._write_weights(files, extra_state, frozen)
         else:
             _send_to_writer(files.values())
 
-    def write_best_as_final(self, frozen_sha256: str | None) -> bool:
+    def write_best_as_final(self, frozen: FrozenFile) -> bool:
         """Write the best checkpoint's weights as the final ones. Returns False if there is no whole one."""
         self.wait()
         best = store.best(self._folder.checkpoints) if self._saver else None
@@ -137,22 +137,24 @@ class CheckpointManager:
             paths = {name: best / f"{name}.safetensors" for name in ("model", "ema")}
             self._folder.ema.unlink(missing_ok=True)  # a resume may have turned `ema` on after the best step
             files = {name: read_tensors(path) for name, path in paths.items() if path.is_file()}
-            self._write_weights(files, store.read_state(best).get("extra_state", {}), frozen_sha256)
+            self._write_weights(files, store.read_state(best).get("extra_state", {}), frozen)
             self._events.announce(Restored(step=read_manifest(best).step))
         return self._group.broadcast(best is not None)
 
     def _write_weights(
-        self, files: Mapping[str, Tensors], extra_state: dict[str, str], frozen_sha256: str | None
+        self, files: Mapping[str, Tensors], extra_state: dict[str, str], frozen: FrozenFile
     ) -> None:
         if extra_state:
             with atomic_file(self._folder.extra_state) as file:
                 file.write(json.dumps(extra_state).encode())
-        stored = read_frozen(self._folder, frozen_sha256) if frozen_sha256 else {}
+        stored = read_frozen(self._folder, frozen.sha256) if frozen.sha256 and not frozen.is_apart else {}
+        metadata = {FROZEN_CHECKSUM: frozen.sha256} if frozen.sha256 else {}
         for name, tensors in files.items():
-            frozen = {
+            others = {
                 k: read_widened(self._folder.frozen, k, t) for k, t in stored.items() if k not in tensors
             }
-            write_tensors(self._folder.ema if name == "ema" else self._folder.model, {**frozen, **tensors})
+            path = self._folder.ema if name == "ema" else self._folder.model
+            write_sealed(path, {**others, **tensors}, metadata)
 
     def rename_final(self, step: int) -> None:
         """Training goes on past an earlier end, whose weights are then no longer the final ones."""

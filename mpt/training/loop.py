@@ -193,7 +193,7 @@ class Trainer:
         if keep:
             self.triggers.saved()
         if outcome and outcome.reason in ("completed", "diverged"):
-            frozen = self.state.frozen_to_export
+            frozen = self.state.frozen_file
             if not (self.plateau.ends_with_best and self.checkpoints.write_best_as_final(frozen)):
                 self._write_final()
         if outcome:
@@ -202,7 +202,7 @@ class Trainer:
     def _write_final(self) -> None:
         if not self.checkpoints.has_final(self.step):
             files, extra = self.engine.weight_files(), extra_state(self.state.model)
-            self.checkpoints.write_final(self.step, files, extra, self.state.frozen_to_export)
+            self.checkpoints.write_final(self.step, files, extra, self.state.frozen_file)
 
     def _catch_up(self) -> None:
         """Bring rank 0 the seconds and events that no sync has carried yet, and all workers one model."""

@@ -10,6 +10,7 @@ from typing import Any
 from torch import nn
 
 from mpt.checkpoint.tensors import Tensors
+from mpt.checkpoint.weights import FrozenFile
 from mpt.config.compare import differences
 from mpt.distributed.checkpoint_reader import CheckpointReader
 from mpt.engine.base import Engine
@@ -41,9 +42,8 @@ class TrainingState:
     val_changes: int = 0  # how many resumes have brought other validation data
 
     @property
-    def frozen_to_export(self) -> str | None:
-        """The checksum of the frozen weights, if the final model includes any."""
-        return None if self.model_origin["adapter_only"] else self.frozen_sha256
+    def frozen_file(self) -> FrozenFile:
+        return FrozenFile(self.frozen_sha256, is_apart=self.model_origin["adapter_only"])
 
     def capture(self, step: int, validated: bool) -> tuple[dict[str, Tensors], dict[str, Any]]:
         """A checkpoint's tensor files, and its JSON state."""

@@ -138,6 +138,12 @@ def test_a_checkpoints_folder_loads_like_a_run(run):
     torch.testing.assert_close(loaded, weights(20) | {"body.weight": torch.ones(2)})
 
 
+def test_a_checkpoints_file_is_checked_when_it_is_named_alone(run):
+    save_file(weights(21), file := run / "checkpoints/000002-step-20/model.safetensors")
+    with pytest.raises(InputError, match="step-20 is damaged"):
+        load_weights(file)
+
+
 def test_an_adapter_comes_without_its_base(run):
     state = {"frozen_sha256": "unread", "model_origin": {"adapter_only": True}}
     saver = Saver(run / "checkpoints", 2, "min", lambda event: None)

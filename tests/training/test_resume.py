@@ -159,6 +159,20 @@ def test_altered_frozen_weights_are_refused(pool, tmp_path):
         load_weights(run, "latest")
 
 
+@pytest.mark.parametrize(("name", "at"), [("model", -1), ("ema", -1), ("model", 0), ("model", 200)])
+def test_damaged_final_weights_are_refused(pool, tmp_path, name, at):
+    run = pool.train(job(ema={"decay": 0.9}), tmp_path / "run").folder
+    file = run / f"{name}.safetensors"
+    content = bytearray(file.read_bytes())
+    content[at] ^= 1
+    file.write_bytes(content)
+    with pytest.raises(InputError, match=rf"{file.name} is damaged.*--checkpoint latest"):
+        load_weights(run, ema=name == "ema")
+    with pytest.raises(InputError, match=r"is damaged|is not a whole"):
+        load_weights(file)
+    assert load_weights(run, "latest") and load_weights(run, ema=name != "ema")
+
+
 def test_an_earlier_end_is_kept_but_is_no_longer_final(pool, tmp_path):
     earlier = pool.train(job(), tmp_path / "run").weights()
     run = pool.train(job(train={"epochs": 4}), tmp_path / "run", resume=True, stop_after=2).folder
