@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import functools
+import zlib
 from collections.abc import Iterator
 from typing import Any
 
@@ -10,21 +11,24 @@ import numpy as np
 
 from mpt.checkpoint import store
 from mpt.checkpoint.manifest import Damaged
-from mpt.config import FileSource, Target
+from mpt.config import Config, FileSource, Target
 from mpt.config.data import listed_sources
 from mpt.data.batches import to_device
 from mpt.data.progress import ProgressBar
-from mpt.data.source import Source
+from mpt.data.source import Source, Subset
 from mpt.devices.errors import OutOfMemory
 from mpt.devices.local import device_for
 from mpt.engine.micro_batch import seed_generators
+from mpt.errors import InputError
 from mpt.inference.inputs import explaining_keys
-from mpt.inference.loading import DATA_KEY, all_frozen, in_parts, load_model, readable
+from mpt.inference.loading import DATA_KEY, all_frozen, in_parts, load_model, readable, verified
 from mpt.inference.pool import InferencePool
 from mpt.inference.request import ModelRequest, say, say_notes
+from mpt.launch.run_folder.source_files import hash_data_files
 from mpt.precision.modules import checkpoint_modules
-from mpt.runs.events import Note
+from mpt.runs.events import Launched, Note
 from mpt.runs.folder import RunFolder
+from mpt.runs.reader import last_event
 from mpt.runs.saved_config import load_saved_config
 from mpt.runs.units import plural
 from mpt.tasks.task import Task
@@ -62,7 +66,7 @@ def _score(
     own_code = any(
         isinstance(each, Target) for each in listed_sources(data or settings.val or settings.train)
     )
-    load = functools.partial(Scorer, request, data, workers)
+    load = functools.partial(Scorer, verified(request), data, workers)
     samples = 0
     with InferencePool(load, workers, first_alone=own_code) as pool:
         batches, notes = pool.call(Scorer.plan, None)
@@ -150,15 +154,33 @@ class Scorer:
 
 
 def _changed_data_notes(request: ModelRequest, source: Source) -> list[Note]:
-    """Warn if `source` is no longer the validation data that the newest checkpoint has a mark of."""
+    """Warn if `source` is no longer the validation data that the newest checkpoint has a mark of.
+
+    Raises if an override may have brought training samples into it.
+    """
     if request.run_dir is None:
         return []
     run, settings, marks = RunFolder(request.run_dir), request.config.data, {}
     with contextlib.suppress(IndexError, KeyError, Damaged):
         marks = store.read_state(store.listed(run.checkpoints)[-1])["identity"]["data"]
-    if not marks.get("val_content") or settings != load_saved_config(run).data:  # or it is overridden
+    saved = load_saved_config(run)
+    if settings == saved.data:
+        is_same = not marks.get("val_content") or (
+            marks["val_content"] == source.digest() and _has_same_indices(source, marks)
+        )
+    elif settings.val is not None:
         return []
-    if (marks["val_samples"], marks["val_content"]) == (source.size, source.digest()):
+    elif _keeps_split(request.config, saved, source, marks):
+        # An override changes the samples' digest, so only the files can tell whether the data has changed.
+        launched, now = last_event(run.launcher_events, Launched), hash_data_files(saved, run.path)
+        is_same = not launched or all(launched.data_files.get(key, own) == own for key, own in now.items())
+    else:
+        keys = ", ".join(f"data.{key}" for key, value in settings if value != getattr(saved.data, key))
+        raise InputError(
+            f"With another {keys}, data.val_fraction may hold out samples that the model was trained on. "
+            "Leave the override out, or name the data to score with --data PATH."
+        )
+    if is_same:
         return []
     message = "data.val has changed since the run, so these figures do not compare with its report's."
     if settings.val is None:
@@ -167,3 +189,22 @@ def _changed_data_notes(request: ModelRequest, source: Source) -> list[Note]:
             "model was trained on, and these figures may be too good. Score other data with --data PATH."
         )
     return [Note(severity="warning", code="data-changed", message=message)]
+
+
+def _keeps_split(config: Config, saved: Config, source: Source, marks: dict[str, Any]) -> bool:
+    """Whether `val_fraction` is sure to hold out the run's own samples under the overrides in `config`."""
+    if not marks or saved.data.val is not None or not isinstance(source, Subset):
+        return False
+    # A window of packed text keeps its index when its length changes, but not its text. A list may hide one.
+    may_be_packed = source.tokens_per_sample is not None or len(listed_sources(saved.data.train)) > 1
+    is_cut_anew = config.data.max_length != saved.data.max_length and source.digest() != marks["val_content"]
+    return not (may_be_packed and is_cut_anew) and _has_same_indices(source, marks)
+
+
+def _has_same_indices(source: Source, marks: dict[str, Any]) -> bool:
+    """Whether `source` has as many samples as the run validated on, from the same places of any split."""
+    if source.size != marks["val_samples"] or not isinstance(source, Subset):
+        return source.size == marks["val_samples"]
+    held_out = zlib.crc32(source.indices.data)
+    is_as_large = source.whole.size == marks["train_samples"] + marks["val_samples"]
+    return is_as_large and marks.get("held_out", held_out) == held_out

@@ -1,7 +1,13 @@
+import json
+import shutil
+
 import pytest
 import torch
 
+from mpt.checkpoint import weights
 from mpt.checkpoint.weights import load_weights
+from mpt.inference.loading import load_model, verified
+from mpt.inference.request import ModelRequest
 from mpt.models.gpt import GPT
 from mpt.models.hf_export import export_pretrained
 from tests.support import tiny_hf
@@ -112,6 +118,44 @@ def test_the_built_in_gpt_writes_its_likeliest_bytes(mpt, train, tmp_path):
         for _ in range(5):
             tokens.append(int(model(torch.tensor([tokens[-4:]]))[0, -1].argmax()))
         assert row["prediction"] == bytes(tokens[-5:]).decode(errors="replace")
+
+
+def test_an_override_never_has_trained_text_scored_as_held_out(mpt, train, tmp_path):
+    (text := tmp_path / "a.txt").write_text(" ".join(map(str, range(150))))
+    data = {"train": str(text), "max_length": 64, "val_fraction": 0.25}
+    run = train({"name": "gpt", "args": {"width": 16, "depth": 1}}, data).folder
+    for override in ("data.max_length=48", "data.max_length=63", "data.val_fraction=0.5"):
+        mpt.refuses(f"another {override.partition('=')[0]},.*--data PATH", "eval", run, override)
+    mpt("eval", run, "data.max_length=64")
+    mpt("eval", run, "data.max_length=48", "--data", text)
+
+
+def test_records_may_be_cut_for_scoring_while_the_same_ones_are_held_out(mpt, train, tmp_path):
+    records = [{"text": f"{'ab'[n % 2]} cat sat on the mat, {n} times over"} for n in range(20)]
+    data = {"train": write_records(tmp_path / "a.jsonl", records) | {"pack": False}}
+    run = train({"hf": save_llama(tmp_path / "base")}, data | {"val_fraction": 0.2}).folder
+    assert json.loads(mpt("eval", run, "data.max_length=60", "--json"))["samples"] == 4
+    mpt.refuses("--data PATH", "eval", run, "data.max_length=4")  # which makes copies of them
+
+
+def test_an_adapters_base_is_checked_once_and_only_where_it_is_read(mpt, train, tmp_path, monkeypatch):
+    source = write_records(tmp_path / "a.jsonl", [{"prompt": q, "completion": a} for q, a in ANSWERS.items()])
+    run = train({"hf": save_llama(tmp_path / "base"), "lora": {}}, {"train": source}).folder
+    request = verified(ModelRequest.of_run(run, [], None))
+    with monkeypatch.context() as patch:  # as in a worker's process
+        patch.setattr(weights, "_whole", set())
+        patch.delattr(weights, "file_checksum")
+        patch.delattr(weights, "matches_seal")
+        load_model(request, request.workers())
+
+    frozen = run / "frozen.safetensors"
+    frozen.write_bytes(frozen.read_bytes()[:-8] + bytes(8))
+    message = "frozen weights, and does not match its checksum"
+    mpt.refuses(message, "eval", run, "--data", source, "--checkpoint", "latest")
+    mpt.refuses(message, "export", run, "merged", "--merge")
+    shutil.rmtree(run / "checkpoints")
+    mpt.refuses(message, "predict", run, source)
+    mpt("export", run, "adapter")
 
 
 def test_a_file_without_the_runs_field_is_told_of_that_field_alone(mpt, tutor, tmp_path):
