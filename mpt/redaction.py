@@ -78,7 +78,7 @@ def is_secret(name: str, value: object) -> bool:
         # A mapping is left to the names of its own entries.
         return not isinstance(value, dict) and any(_is_vague_secret(stem, text) for text in texts)
     if isinstance(value, int):  # a small one is rather a class, as in label2id: {password: 3}
-        return (is_password and value >= 1000) or (is_credential and value >= 10**9)
+        return (is_password and value >= 1000) or ((is_credential or name == "token") and value >= 10**9)
     if not isinstance(value, str) or not value:
         return False
     if is_password or _ISSUED.fullmatch(value):

@@ -54,14 +54,29 @@ def _find(settings: object, path: Key = (), free: bool = False) -> Iterator[tupl
     free = free or isinstance(settings, dict)
     for name, value in _entries(settings).items():
         key = (*path, name)
-        if isinstance(settings, dict) and is_secret(str(name), value):
+        if isinstance(settings, dict) and any(is_secret(str(each), value) for each in _names(settings, name)):
             yield key, value, _ABSENT, list(_texts(value))
+        elif free and isinstance(settings, list) and _follows_its_name(settings, name):
+            yield key, value, "", list(_texts(value))
         elif not isinstance(value, str):
             yield from _find(value, key, free)
         elif free or re.match(r"\S+://", value):
             harmless, secrets = split_text(value)
             if secrets:
                 yield key, value, harmless, secrets
+
+
+def _names(settings: dict[Any, Any], key: object) -> list[object]:
+    """An entry such as `{name: api_key, value: ...}` has its name beside it."""
+    return [key, settings.get("name")] if key == "value" else [key]
+
+
+def _follows_its_name(items: list[Any], at: int) -> bool:
+    """Return whether an item is the value of an option or a header, as in `[--password, ...]`."""
+    name, value = items[at - 1] if at else None, items[at]
+    is_named = isinstance(name, str) and re.fullmatch(r"--[\w-]+|(?i:x-[\w-]+|authorization)", name)
+    is_value = isinstance(value, str) and not value.startswith("--")
+    return bool(is_named) and is_value and is_secret(str(name).lstrip("-"), value)
 
 
 def _entries(value: object) -> dict[Any, Any]:

@@ -113,3 +113,18 @@ def test_a_credential_is_hidden_wherever_a_stream_is_cut_and_numbers_are_spared(
     for cut in range(text.index(" and")):
         shown, held = redaction.redact_stream(text[:cut])
         assert shown + redaction.redact_stream(held + text[cut:])[0] == "with *** and ***, loss 0.1234\n"
+
+
+@pytest.mark.parametrize(
+    "value",
+    [
+        ["--verbose", "--password", "made-up-word"],
+        [["X-API-Key", "made-up-word"]],
+        [{"name": "api_key", "value": "made-up-word"}],
+    ],
+)
+def test_a_secret_beside_its_name_is_left_out_and_put_back(value):
+    settings = {"args": {"extra": value, "labels": ["password", "billing"]}}
+    stored = without_secrets(settings)
+    assert "made-up-word" not in str(stored) and stored["args"]["labels"] == ["password", "billing"]
+    assert with_secrets_of(settings, stored, secret_keys(settings)) == settings
