@@ -119,16 +119,31 @@ def tokenize_texts(
     rows: dict[int, np.ndarray] = {}
     for sides in (1, 2):
         if places := [at for at, (_, pair) in enumerate(texts) if (pair is None) == (sides == 1)]:
+            # A fast tokenizer also pairs each piece that it cuts from one text with each from the other.
+            cut_here = limit is not None and sides == 2 and tokenizer.is_fast
             output = tokenizer(
                 *([texts[at][side] for at in places] for side in range(sides)),
-                truncation=limit is not None,
-                max_length=limit,
+                truncation=limit is not None and not cut_here,
+                max_length=None if cut_here else limit,
                 return_token_type_ids=True,
                 verbose=False,
             )
             found = zip(places, output["input_ids"], output["token_type_ids"], strict=True)
             rows |= {at: np.array([tokens, types], np.int64) for at, tokens, types in found}
+            if limit is not None and cut_here:
+                for row, at in enumerate(places):
+                    rows[at] = _cut_pair(rows[at], output.sequence_ids(row), limit, tokenizer.truncation_side)
     return [rows[at] for at in range(len(texts))]
+
+
+def _cut_pair(row: np.ndarray, owners: list[int | None], limit: int, side: str) -> np.ndarray:
+    """Cut as the tokenizer does: the shorter text keeps up to half of the room, and the longer the rest."""
+    short, long = sorted(
+        ([at for at, owner in enumerate(owners) if owner == text] for text in (0, 1)), key=len
+    )
+    room = max(0, limit - owners.count(None))
+    kept, step = min(len(short), room // 2), 1 if side == "right" else -1
+    return np.delete(row, short[::step][kept:] + long[::step][room - kept :], axis=1)
 
 
 def padded_inputs(encoder: TokenizerEncoder, rows: Sequence[np.ndarray]) -> dict[str, Tensor]:

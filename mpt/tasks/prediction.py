@@ -32,7 +32,7 @@ def device_of(model: nn.Module) -> torch.device:
 
 def encode_inputs(encoder: Encoder, texts: list[Any], limit: int) -> tuple[list[Tensor], list[Prediction]]:
     """Each text's tokens as an encoder gets them in training, and the remark on each that was cut."""
-    examples = [Example(text) for text in texts]
+    examples = [Example(encoder.shortened(text, limit)) for text in texts]
     rows = [torch.tensor(part.tokens, dtype=torch.int64) for part in encoder.encode(examples, True, limit)]
     if not all(map(len, rows)):
         raise BadRecord("the text is empty")

@@ -2,7 +2,10 @@ import pytest
 
 from mpt.data.readers import files
 from mpt.data.readers import text as text_reader
+from mpt.data.text import encoders
 from mpt.errors import InputError
+from mpt.tasks.labelled_texts import tokenize_texts
+from mpt.tasks.prediction import encode_inputs
 from tests.support import tiny_hf
 from tests.support.building import data_of, everything_of, whole
 from tests.support.tiny_hf import write_records
@@ -136,3 +139,60 @@ def test_a_users_token_lists_are_padded(gpt):
 def test_what_the_model_cannot_take_is_refused(tmp_path, gpt, record, keys, message):
     with pytest.raises(InputError, match=message):
         data_of(write_records(tmp_path / "a.jsonl", [record]), model=gpt, data=keys)
+
+
+@pytest.mark.parametrize(
+    ("save", "record"),
+    [
+        (tiny_hf.save_gpt, lambda text: {"text": text}),
+        (tiny_hf.save_gpt, lambda text: {"prompt": "the cat ", "completion": text}),
+        (tiny_hf.save_gpt, lambda text: {"prompt": "a ", "chosen": text, "rejected": "far"}),
+        (tiny_hf.save_distilbert, lambda text: {"text": text, "label": 1}),
+        (tiny_hf.save_distilbert, lambda text: {"text": " " * 9_000 + text, "label": 1}),
+        (tiny_hf.save_distilbert, lambda text: {"text": "a dog", "text_pair": text, "label": 1}),
+    ],
+)
+def test_a_long_text_is_cut_before_it_is_tokenized_and_keeps_its_tokens(tmp_path, monkeypatch, save, record):
+    (tmp_path / "model").mkdir()
+    model, text = {"hf": save(tmp_path / "model")}, " ".join(tiny_hf.sentences(200) * 20)
+
+    other = {"label": 0} if "label" in record("") else {}
+
+    def batch(name):
+        source = write_records(tmp_path / name, [record(text), record("the cat") | other])
+        data = data_of(source, model=model, data={"max_length": 16})
+        return data, {key: value.tolist() for key, value in whole(data.train).items()}
+
+    monkeypatch.setattr(encoders, "END_CHARACTERS", len(text))
+    data, expected = batch("whole.jsonl")
+    monkeypatch.setattr(encoders, "END_CHARACTERS", 2_000)
+    lengths, call = [], type(data.pretrained.tokenizer).__call__
+
+    def spy(tokenizer, *sides, **keys):
+        lengths.extend(len(each) for side in sides for each in side)
+        return call(tokenizer, *sides, **keys)
+
+    monkeypatch.setattr(type(data.pretrained.tokenizer), "__call__", spy)
+    assert batch("cut.jsonl")[1] == expected
+    for side in ("right", "left"):
+        data.pretrained.tokenizer.truncation_side = side
+        (row,), (cut,) = encode_inputs(data.task.encoder, [text], 16)
+        assert (
+            cut
+            and row.tolist()
+            == call(data.pretrained.tokenizer, text, truncation=True, max_length=16).input_ids
+        )
+    assert max(lengths) < len(text)
+
+
+@pytest.mark.parametrize("side", ["right", "left"])
+@pytest.mark.parametrize("limit", [10, 11])
+def test_a_pair_is_cut_as_its_tokenizer_cuts_it(tmp_path, side, limit):
+    from transformers import AutoTokenizer
+
+    tokenizer = AutoTokenizer.from_pretrained(tiny_hf.save_distilbert(tmp_path), truncation_side=side)
+    words = " ".join(tiny_hf.sentences(20)).split()
+    pairs = [(" ".join(words[:a]), " ".join(words[-b:])) for a in range(1, 14) for b in range(1, 14)]
+    for pair, row in zip(pairs, tokenize_texts(tokenizer, pairs, limit), strict=True):
+        own = tokenizer(*pair, truncation=True, max_length=limit, return_token_type_ids=True)
+        assert row.tolist() == [own.input_ids, own.token_type_ids]

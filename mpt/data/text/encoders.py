@@ -11,6 +11,8 @@ from mpt.data.records.kinds import BadRecord, Example, Span
 from mpt.data.text.chat import ChatTemplate
 
 _LINE_BREAK = re.compile("\n|Ċ|<0x0A>")  # as itself, in byte-level BPE, and as SentencePiece's byte
+END_CHARACTERS = 1 << 16  # the least that is kept of each end of a long text
+SEAM_TOKENS = 256  # next to a cut in the text, these may differ from those of the whole
 
 
 class Encoded(NamedTuple):
@@ -28,6 +30,9 @@ class Encoder(Protocol):
 
     def encode(self, examples: list[Example], special: bool, limit: int | None = None) -> list[Encoded]:
         """With `special`, the model's own markers are added. A cut to `limit` tokens keeps them."""
+
+    def shortened(self, text: str, limit: int | None) -> str:
+        """Return a text that is cheap to encode, and is cut to the same `limit` tokens from either end."""
 
     def without_space_after_end(self, text: str) -> str:
         """A chat template may put a line break after its last end token, which would earn a second one."""
@@ -60,6 +65,9 @@ class ByteEncoder:
                     counted[start:end] = True
             encoded.append(Encoded(tokens, counted))
         return encoded
+
+    def shortened(self, text: str, limit: int | None) -> str:
+        return text
 
     def without_space_after_end(self, text: str) -> str:
         return text
@@ -112,6 +120,16 @@ class TokenizerEncoder:
             )
             encoded.append(Encoded(np.array(ids[kept], np.int64), counted))
         return encoded
+
+    def shortened(self, text: str, limit: int | None) -> str:
+        """A tokenizer takes about 250 bytes for each character, even of the part that it cuts away."""
+        size = max(END_CHARACTERS, 8 * (limit or 0))
+        while limit is not None and 4 * size < len(text):
+            ends = [Example(text[:size]), Example(text[-size:])]
+            if all(len(end.tokens) > limit + SEAM_TOKENS for end in self.encode(ends, special=False)):
+                return text[:size] + text[-size:]
+            size *= 4
+        return text
 
     def without_space_after_end(self, text: str) -> str:
         end = self.tokenizer.eos_token

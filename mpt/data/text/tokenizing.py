@@ -52,7 +52,7 @@ class RecordEncoding(ABC):
 
     @abstractmethod
     def sample(self, examples: list[Example], encoded: list[Encoded]) -> Sample:
-        """What to keep of one record, given its texts and their uncut tokens."""
+        """What to keep of one record, given its texts and their tokens, not yet cut to `limit`."""
 
     def check(self, record: dict[str, Any]) -> None:  # noqa: B027
         """Raise `BadRecord` if the fields that are not read show that the record is misread."""
@@ -148,8 +148,12 @@ def grouped_examples(
 
 
 def _write_group(group: Group, encoding: RecordEncoding, writer: TokenWriter) -> None:
+    texts = [example for _, examples in group for example in examples]
+    if encoding.kind != "tokens":  # whose text spells out ids, and meets no tokenizer
+        for example in texts:
+            example.text = encoding.encoder.shortened(example.text, encoding.limit)
     with errors_at(group[0][0]):
-        encoded = iter(encoding.encode([example for _, examples in group for example in examples]))
+        encoded = iter(encoding.encode(texts))
     for place, examples in group:
         sequences, tally = encoding.sample(examples, list(itertools.islice(encoded, len(examples))))
         if tally is not None:
