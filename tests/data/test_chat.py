@@ -206,3 +206,8 @@ def test_a_header_does_not_count_where_the_last_question_is_written_differently(
         "b<end>",
         "d<end>",
     ]
+
+
+def test_a_conversation_of_too_many_turns_is_refused():
+    with pytest.raises(BadRecord, match="it has 20,000 turns, and the limit is 2,000"):
+        rendered("qwen2", [user("q"), answer("a")] * 10_000)

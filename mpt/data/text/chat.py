@@ -8,6 +8,7 @@ from typing import Any
 
 from mpt.data.records.conversations import REASONING_FIELDS, ROLES, Conversation
 from mpt.data.records.kinds import PICTURE, BadRecord, Message, Omission, Span
+from mpt.data.records.limits import MAX_TURNS
 from mpt.data.text.chat_format import ChatFormat, probe_format, shared_start, takes_arguments_as_text
 from mpt.data.text.chat_marks import MarkedConversation, Part, remove_marks
 
@@ -47,6 +48,11 @@ class ChatTemplate:
         """
         if not conversation.messages:
             return RenderedChat("", None)
+        if (turns := len(conversation.messages)) > MAX_TURNS:
+            raise BadRecord(
+                f"this conversation is too long: it has {turns:,} turns, and the limit is {MAX_TURNS:,}. "
+                "Split it into several records"
+            )
         layout = self._lay_out(conversation, self._write(conversation, False))
         remarks = [*layout.omissions(), *self._unread(conversation)]
         if not answers_only:
