@@ -9,7 +9,9 @@ import pyarrow.feather
 import pyarrow.parquet
 import pytest
 
+from mpt.config import FileSource
 from mpt.data.images.decoding import open_image
+from mpt.data.readers import find_reader
 from mpt.data.records import limits
 from mpt.errors import InputError
 from tests.support.building import data_of
@@ -86,3 +88,23 @@ def test_a_small_file_that_unpacks_to_far_more_is_refused(tmp_path, monkeypatch,
 def test_an_oversized_image_is_refused_by_its_header(size):
     with pytest.raises(InputError, match="the image is too large"):
         open_image(b"P5 %d %d 255\n" % size, "a")
+
+
+@pytest.mark.parametrize("nested", [False, True])
+def test_a_parquet_dictionary_is_measured_by_its_use_before_any_row_is_read(tmp_path, monkeypatch, nested):
+    monkeypatch.setattr(limits, "FREE_EXPANSION_BYTES", 1 << 20)
+    entries = ["short", np.random.RandomState(0).bytes(5_000).hex()]  # which hardly compresses
+
+    def first_row(uses):
+        column = pyarrow.DictionaryArray.from_arrays([0] * (5_000 - uses) + [1] * uses, entries)
+        if nested:
+            turns = pyarrow.StructArray.from_arrays([column], ["content"])
+            column = pyarrow.ListArray.from_arrays(list(range(5_001)), turns)
+        file = tmp_path / f"{uses}.parquet"
+        pyarrow.parquet.write_table(pyarrow.table({"text": column}), file, store_schema=False)
+        reader, files = find_reader(FileSource(path=str(file)), "data.train")
+        return next(reader.records(files))
+
+    assert "short" in str(first_row(uses=1).fields)
+    with pytest.raises(InputError, match=r"too large: .* unpack to at least 40,005,000"):
+        first_row(uses=4_000)
