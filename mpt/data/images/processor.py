@@ -9,6 +9,7 @@ from torch import Tensor
 
 from mpt.data.pretrained import Pretrained, quietly
 from mpt.data.records.kinds import BadRecord
+from mpt.data.records.limits import MAX_PICTURED_CHARACTERS
 from mpt.data.text.encoders import Encoded
 from mpt.errors import InputError
 from mpt.extras import require
@@ -50,7 +51,12 @@ class Processor:
         return {name: value for name, value in inputs.items() if isinstance(value, Tensor)}
 
     def check_places(self, text: str, pictures: int) -> None:
-        """Raise unless the template's text has the model's image token once for each picture."""
+        """Raise unless the template's text is within the limit, and has an image token for each picture."""
+        if len(text) > MAX_PICTURED_CHARACTERS:
+            raise BadRecord(
+                f"this conversation is too long: it has {len(text):,} characters, and the limit for a "
+                f"vision-language model is {MAX_PICTURED_CHARACTERS:,}. Shorten it"
+            )
         if (places := text.count(self._token)) != pictures:
             fix = (
                 f'Give the pictures in "images", or take {self._token} out of the text'
