@@ -18,6 +18,7 @@ from mpt.data.datasets.collate import Collate, PadTokens, stack
 from mpt.data.datasets.from_targets import source_of
 from mpt.data.datasets.map_style import DatasetSource, Rows
 from mpt.data.holdout import hold_out, overlap_notes
+from mpt.data.images.store import listed_images
 from mpt.data.loading.order import Draws, Mixture
 from mpt.data.loading.sample_weights import weigh_samples
 from mpt.data.mixing import Concatenation, shares_note
@@ -27,10 +28,12 @@ from mpt.data.record_set import RecordSet
 from mpt.data.records.kinds import Kind
 from mpt.data.records.labels import LabelIndex
 from mpt.data.seeding import seed_like_a_script
-from mpt.data.source import Part, Source, Subset
+from mpt.data.source import Part, Source, Subset, spread
 from mpt.data.text.packing import PackedSource
 from mpt.errors import InputError, MptError
 from mpt.runs.events import Note
+
+MOST_LISTED_FILES = 20_000  # of a source, that a run remembers. More would hold up each start
 
 
 @dataclass(frozen=True)
@@ -45,6 +48,11 @@ class SourceOpener:
     entries: dict[str, list[Source]] = field(default_factory=dict)  # the samples of each entry of a list
 
     def train_and_val(self) -> tuple[Source, Source | None]:
+        train, val = self._split()
+        train.listed_files = {key: _some_of(listed_images(records)) for key, records in self.opened.items()}
+        return train, val
+
+    def _split(self) -> tuple[Source, Source | None]:
         settings = self.config.data
         val_collate = settings.val_collate or settings.collate
         entries = self._open_entries(settings.train, settings.collate, "data.train")
@@ -69,8 +77,8 @@ class SourceOpener:
         own = [each for each in self.entries["data.train"] if isinstance(each, DatasetSource)]
         if self.config.data.reading.copies == "together" and any(each.find_marks() is None for each in own):
             message = (
-                "mpt cannot tell copies in data.train, since its samples are random or change with each read. "
-                "If it has any, give data.val in place of data.val_fraction."
+                "mpt cannot tell copies in data.train, since its samples are random or change with each "
+                "read. If it has any, give data.val in place of data.val_fraction."
             )
             notes.append(Note(severity="info", code="validation-copies", message=message))
         return notes
@@ -221,6 +229,10 @@ class SourceOpener:
 
 def _keys(given: Sources, key: str) -> list[str]:
     return [f"{key}.{at}" for at in range(len(given))] if isinstance(given, list) else [key]
+
+
+def _some_of(files: list[str]) -> list[str]:
+    return [files[at] for at in spread(len(files), MOST_LISTED_FILES)]
 
 
 def _kind_of(found: Any) -> Kind | None:

@@ -3,7 +3,7 @@
 import itertools
 import numbers
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
 from typing import Any, NamedTuple
 
@@ -30,6 +30,7 @@ class Source(ABC):
     tokens_per_sample: int | None = None  # where they don't
     picture_pixels: np.ndarray | None = None  # in each sample, where text comes with pictures
     class_indices: np.ndarray | None = None  # of each sample, where a fetch to learn them would be costly
+    listed_files: Mapping[str, Sequence[str]] = {}  # images that the run's records name, by source's key
     in_memory: bool = False  # a fetch costs less than handing its batch from one process to another
 
     @abstractmethod

@@ -28,6 +28,11 @@ class RunFolder:
         return self.path / "events" / ".thinned.npz"
 
     @property
+    def listed_files(self) -> Path:
+        """The images that the run's records name, and their digests at its last start."""
+        return self.path / "events" / "listed-files.json"
+
+    @property
     def checkpoints(self) -> Path:
         return self.path / "checkpoints"
 

@@ -11,7 +11,7 @@ from mpt.checkpoint.store import listed, read_state
 from mpt.config import Config
 from mpt.config.relocation import locations
 from mpt.errors import MptError
-from mpt.launch.run_folder.source_files import digest_files, hash_source_files
+from mpt.launch.run_folder.source_files import changed_listed_files, digest_files, hash_source_files
 from mpt.runs.folder import RunFolder, replacing
 
 _RECORD = "inputs.json"
@@ -34,6 +34,7 @@ class InputFiles:
         self._folder = folder.resolve()
         self._digests: dict[str, str] = {}  # by path, as the sweep first found them
         self._code: dict[str, str] = {}
+        self._images: dict[str, list[str]] = {}  # what `changed_images` found, by a trial's record
         self._recorded: dict[str, dict[str, str]] = {}  # by trial
         with contextlib.suppress(OSError, ValueError):
             self._recorded |= json.loads((folder / _RECORD).read_bytes())
@@ -41,7 +42,21 @@ class InputFiles:
     def changed_since_trained(self, trial: str, config: Config) -> list[str]:
         """Return the inputs of a trial that are not what they were when it last started."""
         now, then = self._describe(config), self._recorded.get(trial, {})
-        return [name for name, digest in now.items() if then.get(name, digest) != digest]
+        changed = [name for name, digest in now.items() if then.get(name, digest) != digest]
+        return changed or self.changed_images(trial, config)
+
+    def changed_images(self, trial: str, config: Config) -> list[str]:
+        """Return the sources whose records name images that have changed since a trial last started."""
+        folder = RunFolder(self._folder / trial)
+        if not folder.listed_files.exists():
+            return []
+        # Most trials have the same record, and a large one takes a while to check.
+        key = cache.digest(
+            [folder.listed_files.read_text(), config.data.model_dump(include={"train", "val"})]
+        )
+        if key not in self._images:
+            self._images[key] = changed_listed_files(folder, config, thorough=True)
+        return self._images[key]
 
     def changed_during_sweep(self, config: Config) -> list[str]:
         """Read the inputs again, and return those that are not what this command first found."""

@@ -80,8 +80,12 @@ class Sweep:
                 time.sleep(_POLL_SECONDS)
         completed = [each for each in self.trials if each.status == "completed"]
         stale = trained_on_other_data([each.folder for each in completed])
+        inputs = InputFiles(self.folder)
         for each in completed:
-            if each.folder.path in stale:
+            trial = each.trial
+            if each.folder.path in stale or (
+                trial.config and inputs.changed_images(trial.name, trial.config)
+            ):
                 each.error = (
                     "Its data differs from that of later trials, so it is not ranked. "
                     "Delete its folder and run the sweep again."

@@ -7,10 +7,12 @@ import pytest
 from PIL import Image
 
 from mpt.config import FileSource
+from mpt.data.images import decoding
 from mpt.data.images.decoding import open_image
 from mpt.data.images.store import store_images
 from mpt.data.record_set import RecordSet
 from mpt.errors import InputError
+from tests.support.building import data_of
 from tests.support.formats import saved
 
 PIXELS = np.zeros((16, 32, 3), np.uint8)
@@ -101,3 +103,35 @@ def test_loose_images_serve_prediction_only(tmp_path):
     with pytest.raises(InputError, match=r"loose\.png: this image has no label"):
         store_images(records_of(source))
     assert [len(fields) for fields, _ in records_of(source, answers=False).read("image")] == [2, 1]
+
+
+def test_large_images_are_decoded_one_at_a_time(tmp_path, monkeypatch):
+    monkeypatch.setattr(decoding, "MAX_PIXELS", PIXELS[..., 0].size)
+    alone, as_rgb = [], decoding._as_rgb
+    monkeypatch.setattr(
+        decoding, "_as_rgb", lambda image: alone.append(decoding._LARGE_IMAGE.locked()) or as_rgb(image)
+    )
+    store_images(records_of(photos(tmp_path, "cat/a.png", "dog/b.png")))
+    open_image(encoded(Image.new("RGB", (2, 2))), "small")
+    assert alone == [True, True, False]
+
+
+@pytest.mark.parametrize("mode", ["RGBA", "LA", "P"])
+def test_an_image_laid_on_white_in_strips_equals_one_laid_whole(mode):
+    noise = np.random.RandomState(0).randint(0, 256, (decoding.STRIP_ROWS + 9, 5, 4), np.uint8)
+    content = encoded(Image.fromarray(noise).convert(mode))
+    clear = Image.open(io.BytesIO(content)).convert("RGBA")
+    whole = Image.alpha_composite(Image.new("RGBA", clear.size, "white"), clear).convert("RGB")
+    assert np.array_equal(open_image(content, "here"), whole)
+
+
+def test_the_images_behind_a_table_are_checked_again_when_one_changes(tmp_path):
+    photos(tmp_path, "a.png", "b.png")
+    source = saved(tmp_path, "a.csv", [{"image": f"{name}.png", "label": name} for name in "ab"])
+    assert len(set(store_images(records_of(source)).marks)) == 1
+    (tmp_path / "b.png").write_bytes(encoded(Image.new("RGB", (2, 2))))
+    assert len(set(store_images(records_of(source)).marks)) == 2
+    assert data_of(source).train.listed_files == {"data.train": [str(tmp_path / f"{n}.png") for n in "ab"]}
+    (tmp_path / "b.png").write_bytes(encoded()[:60])
+    with pytest.raises(InputError, match=r"a\.csv:3: .*b\.png: the image cannot be decoded"):
+        store_images(records_of(source))

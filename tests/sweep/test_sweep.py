@@ -8,6 +8,7 @@ from safetensors.torch import load_file
 
 from mpt.config import dump_config
 from mpt.errors import InputError
+from mpt.launch.run_folder.source_files import record_listed_files
 from mpt.sweep.grid import plan_trials
 from mpt.sweep.inputs import InputFiles
 from mpt.sweep.sweep import Sweep
@@ -99,6 +100,17 @@ def test_trials_of_other_files_are_not_mixed_in(project, file, name):
         reopen()
     waiting.start(opened.workers[0])
     assert waiting.poll() and waiting.status == "failed" and f"{name} changed while" in waiting.error
+
+
+def test_trials_of_other_images_behind_a_table_are_not_mixed_in(project):
+    reopen = files_sweep(project)
+    (image := project.folder / "a.png").write_text("one")
+    first = reopen().trials[0]
+    record_listed_files(first.folder, first.trial.config, {"data.train": [str(image)]})
+    reopen()
+    image.write_text("two")
+    with pytest.raises(InputError, match=r"another data\.train"):
+        reopen()
 
 
 def test_new_trials_of_an_earlier_sweep_take_its_defaults(project):

@@ -266,3 +266,19 @@ def test_a_processor_that_needs_torchvision_says_so(tmp_path, bases):
     file = write_records(tmp_path / "train.jsonl", conversations(tmp_path, 2))
     with pytest.raises(InputError, match=r"processor of .* needs torchvision"):
         data_of(file, model={"hf": str(base)})
+
+
+def test_pictures_are_checked_again_when_one_changes(tmp_path, bases):
+    file = write_records(tmp_path / "a.jsonl", conversations(tmp_path, 2))
+    data = data_of(file, model={"hf": bases["llava"]})
+    assert data.train.listed_files == {"data.train": [str(tmp_path / "1-0.png")]}
+    (tmp_path / "1-0.png").write_text("<html>")
+    with pytest.raises(InputError, match=r"^\S*a\.jsonl:2: .*1-0\.png: this is not an image"):
+        data_of(file, model={"hf": bases["llava"]})
+
+
+def test_a_conversation_too_long_for_the_processor_is_refused(tmp_path, bases):
+    (record,) = conversations(tmp_path, 2)[1:]
+    record["messages"][-1] = turn("assistant", "cat " * 1_100_000)
+    with pytest.raises(InputError, match=r"a\.jsonl:1: this conversation is too long"):
+        data_of(write_records(tmp_path / "a.jsonl", [record]), model={"hf": bases["llava"]})

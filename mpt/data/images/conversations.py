@@ -14,9 +14,9 @@ from torch import Tensor
 
 from mpt import cache
 from mpt.data.batches import IGNORE
-from mpt.data.images.decoding import open_image
+from mpt.data.images.decoding import THREADS, open_image
 from mpt.data.images.processor import Processor, first_tokens
-from mpt.data.images.store import content_of, refuse_faults
+from mpt.data.images.store import content_of, files_of, refuse_faults
 from mpt.data.mixing import join_batches
 from mpt.data.progress import ProgressBar
 from mpt.data.record_set import RecordSet, errors_at
@@ -118,7 +118,7 @@ def _store(records: RecordSet, encoding: PictureEncoding) -> Tokens:
     def write(writer: TokenWriter) -> None:
         bar = ProgressBar("Checking images", sum(file.stat().st_size for file in records.files))
         measurer, faults = _Measurer(encoding), list[str]()
-        with ThreadPoolExecutor(min(os.cpu_count() or 1, 8)) as threads:
+        with ThreadPoolExecutor(min(os.cpu_count() or 1, THREADS)) as threads:
             for group in grouped_examples(records, encoding, writer, bar.advance):
                 shapes = list(threads.map(lambda row: _shapes(row[1][0], row[0]), group))
                 faults += [fault for fault in shapes if isinstance(fault, str)]
@@ -134,7 +134,7 @@ def _store(records: RecordSet, encoding: PictureEncoding) -> Tokens:
 
     settings = [encoding.encoder.identity(), encoding.processor.own.to_json_string(), records.identity()]
     return cached_tokens(
-        records.files, ["pictures", encoding.limit, encoding.train_on, *settings], 256, write
+        files_of(records), ["pictures", encoding.limit, encoding.train_on, *settings], 256, write
     )
 
 

@@ -10,9 +10,12 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from mpt import cache
-from mpt.data.images.decoding import open_image
+from mpt.data.images.decoding import THREADS, open_image
 from mpt.data.progress import ProgressBar
-from mpt.data.record_set import RecordSet
+from mpt.data.readers import ArrayReader
+from mpt.data.readers.image_folder import ImageFolderReader
+from mpt.data.record_set import RecordSet, errors_at
+from mpt.data.records.pictures import take_pictures
 from mpt.data.source import spread
 from mpt.data.text.token_cache import Tokens, TokenWriter, cached_tokens
 from mpt.errors import InputError
@@ -78,7 +81,7 @@ def store_images(records: RecordSet) -> ImageStore:
         require("PIL", "hf", "reading images")
         bar = ProgressBar("Checking images", sum(file.stat().st_size for file in records.files))
         rows, faults = records.read("image", bar.advance), list[str]()
-        with ThreadPoolExecutor(min(os.cpu_count() or 1, 8)) as threads:
+        with ThreadPoolExecutor(min(os.cpu_count() or 1, THREADS)) as threads:
             while group := [(fields, row.place) for fields, row in itertools.islice(rows, GROUP_IMAGES)]:
                 faults += filter(None, threads.map(lambda row: _fault(row[0]["image"], row[1]), group))
                 for fields, place in [] if faults else group:
@@ -88,10 +91,34 @@ def store_images(records: RecordSet) -> ImageStore:
         bar.finish()
         refuse_faults(records.key, faults)
 
-    store = ImageStore(cached_tokens(records.files, ["images", records.identity()], 256, write))
+    store = ImageStore(cached_tokens(files_of(records), ["images", records.identity()], 256, write))
     if not len(store):
         raise InputError(f"{records.key}: {records.source.origin} holds no samples.")
     return store
+
+
+def listed_images(records: RecordSet) -> list[str]:
+    """Return the paths of the image files that a table or a file of records names."""
+    if isinstance(records.reader, ArrayReader | ImageFolderReader):
+        return []
+    if records.kind != "image" and not records.has_pictures:
+        return []
+    key = [cache.stamps(records.files), records.identity()]
+    if (paths := cache.recall("listed-images", key)) is None:
+        found: dict[str, None] = {}
+        for fields, record in records.read(records.kind):
+            with errors_at(record.place):
+                images = (
+                    [fields["image"]] if records.kind == "image" else take_pictures(fields["messages"])[1]
+                )
+            found |= {str(image): None for image in images if isinstance(image, Path)}
+        cache.remember("listed-images", key, paths := list(found))
+    return list(paths)
+
+
+def files_of(records: RecordSet) -> list[Path]:
+    """Return all the files that the samples come from. A missing image is reported when it is checked."""
+    return [*records.files, *map(Path, filter(os.path.isfile, listed_images(records)))]
 
 
 def refuse_faults(key: str, faults: list[str]) -> None:

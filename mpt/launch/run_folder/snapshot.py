@@ -19,7 +19,9 @@ class FolderSnapshot:
         self._absent = [path for path in (*owned_paths(folder), *extra) if not path.exists()]
         self._absent += [] if claim.resumed else [folder.lock]
         rewritten = (folder.config, folder.report, folder.report_html, folder.thinned, folder.model_spec)
-        self._contents = {path: path.read_bytes() for path in rewritten if path.exists()}
+        self._contents = {
+            path: path.read_bytes() for path in (*rewritten, folder.listed_files) if path.exists()
+        }
         weights = [path for path in (folder.model, folder.ema) if path.exists()]
         self._stats = {path: path.stat() for path in (*self._appended_files(), *self._contents, *weights)}
 

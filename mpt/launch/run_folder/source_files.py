@@ -5,8 +5,9 @@ import contextlib
 import glob
 import hashlib
 import itertools
+import json
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
 from mpt import cache
@@ -14,7 +15,7 @@ from mpt.config import Config
 from mpt.config.relocation import locations
 from mpt.runs import units
 from mpt.runs.events import Launched, Note, Started
-from mpt.runs.folder import RunFolder
+from mpt.runs.folder import RunFolder, replacing
 from mpt.runs.load import is_run
 from mpt.runs.reader import EventReader, last_event
 
@@ -47,7 +48,7 @@ def hash_data_files(config: Config, run: Path) -> dict[str, str]:
     found: dict[str, str] = {}
     for each in locations(config):
         if each.name is None and each.key.startswith(("data.train", "data.val")) and each.exists:
-            key = ".".join(each.key.split(".")[:2])
+            key = _side(each.key)
             with contextlib.suppress(OSError):  # the workers report a file that cannot be read
                 found[key] = found.get(key, "") + digest_files(each.path, run.resolve())
     return found
@@ -59,7 +60,51 @@ def digest_files(pattern: str, apart_from: Path, thorough: bool = False) -> str:
     Very many or very large files are known by the sizes of the first, or if `thorough` by the sizes
     and times of all.
     """
-    files = list(itertools.islice(_files(pattern, apart_from), None if thorough else _MOST_FILES + 1))
+    files = itertools.islice(_files(pattern, apart_from), None if thorough else _MOST_FILES + 1)
+    return _digest(list(files), thorough)
+
+
+def record_listed_files(folder: RunFolder, config: Config, listed: Mapping[str, Sequence[str]]) -> None:
+    """Keep the images that each source's records name. Only a worker can read records, and so find them."""
+    record = {}
+    for key, paths in listed.items():
+        if paths:
+            root = _folder_of(config, key)
+            names = [path.removeprefix(os.path.join(root, "")) for path in paths]
+            files = _present(root, names)
+            record[key] = {"names": names, "digest": _digest(files, False), "thorough": _digest(files, True)}
+    if record or folder.listed_files.exists():
+        with replacing(folder.listed_files) as draft:
+            draft.write_text(json.dumps(record))
+
+
+def changed_listed_files(folder: RunFolder, config: Config, thorough: bool = False) -> list[str]:
+    """Return the keys of the sources whose images are not what `record_listed_files` last found."""
+    changed = []
+    with contextlib.suppress(OSError, ValueError, KeyError):  # an earlier release kept no record
+        for key, then in json.loads(folder.listed_files.read_bytes()).items():
+            files = _present(_folder_of(config, key), then["names"])
+            # Data that is gone altogether is not compared, as in `hash_data_files`.
+            if files and _digest(files, thorough) != then["thorough" if thorough else "digest"]:
+                changed.append(_side(key))
+    return list(dict.fromkeys(changed))
+
+
+def _side(key: str) -> str:
+    return ".".join(key.split(".")[:2])
+
+
+def _folder_of(config: Config, key: str) -> Path:
+    """Return the folder that holds the data of a source's side, with which its images may be moved."""
+    paths = (each.path for each in locations(config) if each.name is None and _side(each.key) == _side(key))
+    return next((Path(path).parent for path in paths), config.workdir)
+
+
+def _present(root: Path, names: Sequence[str]) -> list[Path]:
+    return list(filter(os.path.isfile, map(root.joinpath, names)))
+
+
+def _digest(files: list[Path], thorough: bool) -> str:
     root = os.path.commonpath(files) if files else ""
     stats = {os.path.relpath(file, root): file.stat() for file in files}
     if len(files) > _MOST_FILES or sum(stat.st_size for stat in stats.values()) > _MOST_BYTES:

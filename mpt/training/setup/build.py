@@ -14,6 +14,7 @@ from mpt.engine.micro_batching import MicroBatchLoader
 from mpt.engine.token_budget import PassSizeSearch, TokenBudget
 from mpt.errors import InputError
 from mpt.fastpath.path import Optimization
+from mpt.launch.run_folder.source_files import record_listed_files
 from mpt.models.stages import Stage
 from mpt.models.streaming import blocks_of, move_to_device, stream_frozen
 from mpt.optim.schedule import build_schedule
@@ -135,6 +136,8 @@ def build_trainer(worker: Worker, loaded: Loaded, host_model: HostModel, plan: R
         # No note is written until here, so that a start that is refused or planned anew leaves none.
         events.open(EventWriter(RunFolder(job.run_dir).worker_events))
         events.send(started_event(worker, loaded, plan, shares, model_state.transport, origin))
+        if not job.check:
+            record_listed_files(RunFolder(job.run_dir), config, loaded.data.train.listed_files)
     events.flush()
     metrics.add_startup_seconds(time.time() - job.launched_at)
     return trainer

@@ -58,7 +58,9 @@ def check_hosts(identities: Sequence[Mapping[str, Any]]) -> None:
             )
 
 
-def check_resume(saved: Mapping[str, Any], identity: Mapping[str, Any], total_steps: int) -> list[Note]:
+def check_resume(
+    saved: Mapping[str, Any], identity: Mapping[str, Any], total_steps: int, other_images: bool = False
+) -> list[Note]:
     """Refuse what the checkpoint cannot go on from, and say what else has changed."""
     shapes = unpacked_shapes(saved["identity"]["model"], identity["model"])
     found = differences(saved["identity"] | {"model": shapes}, identity)
@@ -80,7 +82,7 @@ def check_resume(saved: Mapping[str, Any], identity: Mapping[str, Any], total_st
             f"the checkpoint is at step {saved['step']}, past the {total_steps} steps now asked for"
         )
     notes = []
-    if any(key.startswith("data") for key in found):
+    if other_images or any(key.startswith("data") for key in found):
         message = "The data's content differs from what this run was trained on so far."
         if validates_on_other_data(saved["identity"], identity):
             message += " Earlier validations no longer count for the best checkpoint or for patience."

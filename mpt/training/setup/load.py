@@ -18,6 +18,7 @@ from mpt.distributed.event_queue import EventQueue
 from mpt.distributed.group import Group
 from mpt.engine.micro_batch import ForwardContext, seed_generators
 from mpt.errors import InputError
+from mpt.launch.run_folder.source_files import changed_listed_files
 from mpt.memory.caps import resident_limit
 from mpt.memory.samples import smallest_pass
 from mpt.models.spec import BuiltModel
@@ -150,7 +151,8 @@ def load(worker: Worker) -> Loaded:
     check_hosts(group.gather(identity))
     total_steps = config.train.steps or (config.train.epochs or 1) * (order.steps_per_epoch or 0)
     if saved:
-        events.announce(*check_resume(saved, identity, total_steps))
+        other_images = group.rank == 0 and bool(changed_listed_files(RunFolder(job.run_dir), config))
+        events.announce(*check_resume(saved, identity, total_steps, other_images))
     forward = ForwardContext(model, objective, data.train, worker.device, config.seed, group.rank)
     return Loaded(data, built, objective, forward, order, total_steps, least, identity, checkpoint)
 

@@ -11,7 +11,7 @@ from mpt.config import dump_config, parse_config
 from mpt.errors import InputError
 from mpt.launch.run_folder.provenance import describe_launch
 from mpt.launch.run_folder.resume import is_finished
-from mpt.launch.run_folder.source_files import edited_code_notes
+from mpt.launch.run_folder.source_files import edited_code_notes, record_listed_files
 from mpt.runs.events import Ended
 from mpt.runs.folder import RunFolder
 from mpt.runs.writer import EventWriter
@@ -83,5 +83,28 @@ def test_a_finished_run_is_not_complete_on_changed_data(tmp_path):
     (data / "a.txt").write_text("one")
     assert is_finished(folder, config)
     (data / "a.txt").write_text("two")
+    with pytest.raises(InputError, match=r"files of data\.train have changed"):
+        is_finished(folder, config)
+
+
+def test_a_finished_run_is_not_complete_on_changed_images_behind_its_table(tmp_path):
+    (data := tmp_path / "data").mkdir()
+    for name in ("a.csv", "a.png", "unlisted.png"):
+        (data / name).write_text("one")
+    keys = {"model": {"name": "cnn"}, "data": {"train": "data/a.csv"}, "train": {"steps": 5}}
+    config = parse_config(keys, tmp_path)
+    stored = Path(__file__).parents[2] / "promises/format-1/together"
+    folder = RunFolder(shutil.copytree(stored, tmp_path / "run"))
+    folder.config.write_text(dump_config(config))
+    with contextlib.closing(EventWriter(folder.launcher_events)) as events:
+        events.write(describe_launch(config, 0, folder))
+        events.write(Ended(status="completed", exit_status=0))
+    assert is_finished(folder, config)  # an earlier release kept no record of the images
+    record_listed_files(folder, config, {"data.train": [str(data / "a.png")]})
+    moved = data.rename(tmp_path / "moved")
+    config = parse_config(keys | {"data": {"train": "moved/a.csv"}}, tmp_path)
+    (moved / "unlisted.png").write_text("two")
+    assert is_finished(folder, config)
+    (moved / "a.png").write_text("two")
     with pytest.raises(InputError, match=r"files of data\.train have changed"):
         is_finished(folder, config)
