@@ -60,10 +60,13 @@ def _messages(record: Mapping[str, Any], as_chat: bool) -> Any:
 
 def _prompt(task: Task, record: Mapping[str, Any], messages: Any) -> list[int]:
     encoder = task.encoder
+    config = task.pretrained and task.pretrained.config.get_text_config()
+    positions = getattr(config, "max_position_embeddings", None)
+    limit = positions if positions and positions > 0 else None
     if messages is not None:
         text = encoder.chat.prompt(read_conversation(messages, record).without_last_answer())
-        return encoder.encode([Example(text)], special=False)[0].tokens.tolist()
-    text = record["prompt"] if "prompt" in record else record["text"]
+        return encoder.encode([Example(encoder.shortened(text, limit))], special=False)[0].tokens.tolist()
+    text = encoder.shortened(record["prompt"] if "prompt" in record else record["text"], limit)
     tokens, bare = (encoder.encode([Example(text)], special)[0].tokens.tolist() for special in (True, False))
     # Some tokenizers close every text, and the model would take the prompt as finished.
     return tokens[:-1] if tokens[-1:] == [encoder.end_id] != bare[-1:] else tokens

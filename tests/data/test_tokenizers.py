@@ -5,7 +5,7 @@ from mpt.data.readers import text as text_reader
 from mpt.data.text import encoders
 from mpt.errors import InputError
 from mpt.tasks.labelled_texts import tokenize_texts
-from mpt.tasks.prediction import encode_inputs
+from mpt.tasks.prediction import Sampling, encode_inputs
 from tests.support import tiny_hf
 from tests.support.building import data_of, everything_of, whole
 from tests.support.tiny_hf import write_records
@@ -196,3 +196,21 @@ def test_a_pair_is_cut_as_its_tokenizer_cuts_it(tmp_path, side, limit):
     for pair, row in zip(pairs, tokenize_texts(tokenizer, pairs, limit), strict=True):
         own = tokenizer(*pair, truncation=True, max_length=limit, return_token_type_ids=True)
         assert row.tolist() == [own.input_ids, own.token_type_ids]
+
+
+def test_a_long_prompt_is_cut_before_it_is_tokenized_and_keeps_its_answer(tmp_path, monkeypatch):
+    source = write_records(tmp_path / "a.jsonl", [{"text": "the cat"}])
+    data, built = everything_of(source, model={"hf": tiny_hf.save_gpt(tmp_path / "gpt")})[:2]
+    records = [{"prompt": " ".join(tiny_hf.sentences(200) * 100)}]
+    lengths, encode, answers = [], encoders.TokenizerEncoder.encode, []
+
+    def spy(encoder, examples, *args, **keys):
+        lengths.append(len(examples[0].text))
+        return encode(encoder, examples, *args, **keys)
+
+    monkeypatch.setattr(encoders.TokenizerEncoder, "encode", spy)
+    for size in 10**9, 2_000:
+        monkeypatch.setattr(encoders, "END_CHARACTERS", size)
+        lengths.clear()
+        answers += data.task.predict(built.module.eval(), records, Sampling(max_new_tokens=4))
+    assert answers[0] == answers[1] and max(lengths) < len(records[0]["prompt"]) / 4
