@@ -33,6 +33,7 @@ _ORDINARY = re.compile(
     r"|(metric|sort|cache)_keys?)"
 )
 _VOCABULARY = re.compile(r"<.*>|\[.*]", re.DOTALL)
+_HEX = re.compile(r"[a-f\d]{20,}")
 _KEY_FILE = re.compile(r"[\w ~./-]+\.(json|pem|key|txt|ya?ml|ini|toml)")
 _WORDS = re.compile(r"[a-z]{1,15}\d{0,3}([_./@-]([a-z]{1,15}\d{0,3}|\d{1,3}))*", re.IGNORECASE)
 _ISSUED = re.compile(
@@ -46,7 +47,8 @@ _LOGIN = re.compile(
     r"(?<=://)(?:[^/\s:@]*:([^/\s]+)|([^/\s:@]{16,})"
     # A password may hold a slash, unless the colon is that of a port, a drive or a chain of URLs.
     r"|(?![A-Za-z]:/)[^/\s:@\[]*:(?!\d{2,5}/|:|\$\{)([^\s@]+(?:@[^/\s]*)?))@"
-    r"|\A[\w.-]+[:/]([^/\s]+)@(?=tcp\(|[\w.-]+:\d{2,5}(?:/|\Z))"  # with no scheme, as in me:word@host:8080
+    # A login may have no scheme, as in me:word@host:8080.
+    r"|\A[\w.-]+(?::|/(?=.*:\d+/))([^/\s]+)@(?=tcp\(|[\w.-]+:\d{2,5}(?:/|\Z))"
 )
 _PARAMETER = re.compile(
     r"""(?<![\w-])(?=(([\w-]+)(?:=|(?<=password) *= *)"""
@@ -71,12 +73,15 @@ def is_secret(name: str, value: object) -> bool:
     if isinstance(value, list | tuple | dict):
         items = value.values() if isinstance(value, dict) else value
         texts = [item for item in items if isinstance(item, str)]
+        if is_credential and stem.endswith("tokens"):  # they may be a vocabulary's
+            return any(len(text) >= 8 and not _VOCABULARY.fullmatch(text) for text in texts)
         if is_credential or stem == "auth":  # such as auth: [user, password]
             return bool(value)
         if is_password or stem.endswith("_auth"):
             return bool(texts)
         # A mapping is left to the names of its own entries.
         return not isinstance(value, dict) and any(_is_vague_secret(stem, text) for text in texts)
+    is_password &= not stem.endswith("passwords")  # one value under that name is a count or a file
     if isinstance(value, int):  # a small one is rather a class, as in label2id: {password: 3}
         return (is_password and value >= 1000) or ((is_credential or name == "token") and value >= 10**9)
     if not isinstance(value, str) or not value:
@@ -106,11 +111,12 @@ def _looks_random(value: str) -> bool:
     """Whether a value is scrambled in a way that no word, path or name in camel case is."""
     if not re.fullmatch(r"[\w+=~-]{12,}", value, re.ASCII):
         return False
-    if re.search(r"\d", value):
-        mixed = re.search(r"\d[A-Za-z]+\d+[A-Za-z]|[A-Za-z\d]{16}", value)
-        return bool(mixed) and not _WORDS.fullmatch(value)
-    capitals, vowels = (len(re.findall(kind, value)) / len(value) for kind in ("[A-Z]", "(?i)[aeiouy]"))
-    return value.isalpha() and len(value) >= 16 and (0.25 <= capitals < 1 or vowels < 0.25)
+    capitals, small = (len(re.findall(kind, value)) for kind in ("[A-Z]", "[a-z]"))
+    numbers = len(re.findall(r"\d+", value))
+    if "_" not in value and (numbers > 3 or _HEX.fullmatch(value)):
+        return True
+    fewer = min(capitals, small)
+    return (fewer > 1 and numbers > 2) or (len(value) >= 16 and fewer >= 0.3 * (capitals + small) > 0)
 
 
 def split_text(text: str) -> tuple[str, list[str]]:

@@ -11,6 +11,7 @@ from mpt.runs.events import Note
 
 FORMAT_REPEATS = 10  # a line that comes this many times as often as a usual one may be the text's format
 SENTENCE_TOKENS, SENTENCE_BYTES = 12, 48  # such a line is not short, however long the others are
+INCIDENTAL_SHARE = 0.25  # of a sample's content, that repeated lines may fill where few samples have none
 PIECES_HELD = 32  # packed records are cut, if whole ones would give validation fewer passages than this
 
 
@@ -28,7 +29,11 @@ def hold_out(sources: Sequence[Source], fraction: float, together: bool) -> tupl
         passages = {at: source.passages() for at, source in packed.items()}
         repeated = _repeated(passages, packed, marks)
         for at, source in packed.items():
-            barred[at] = source.overlaps(passages[at], repeated[at])
+            shares = source.shares(passages[at], repeated[at])
+            content = source.shares(passages[at], _has_content(passages[at], source))
+            # Code repeats a line here and there, and would be torn apart to no purpose.
+            is_common = source.has_lines and (shares == 0).mean() < 2 * fraction
+            barred[at] = shares > (INCIDENTAL_SHARE * content if is_common else 0)
         # Running text reads on from line to line, so it stays as it is while enough samples have no copy.
         if any(
             barred[at].any() and not (source.has_lines and (~barred[at]).mean() >= 2 * fraction)

@@ -25,6 +25,7 @@ class Concatenation(Source):
         self._starts = np.cumsum([0, *(source.size or 0 for source in sources)])
         self.size = int(self._starts[-1])
         self.in_memory = all(source.in_memory for source in sources)
+        self.has_windows = any(source.tokens_per_sample for source in sources)
         if len(windows := {source.tokens_per_sample for source in sources}) == 1:
             self.tokens_per_sample = windows.pop()
         if self.tokens_per_sample is None and all(source.has_lengths() for source in sources):

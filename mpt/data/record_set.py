@@ -94,7 +94,8 @@ class RecordSet:
             return None
         asked = self.source.split is not None and not chosen
         counts = self._split_counts() if has_fields else {}
-        fields = split_fields(counts, self.key, asked, only_sure=bool(chosen))
+        is_named = not asked and all(split_named(file.name) for file in self.files)
+        fields = split_fields(counts, self.key, asked, only_sure=bool(chosen) or is_named)
         splits = {name or "train" for field in fields for name, count in counts[field].items() if count}
         if fields and (not chosen or "train" in splits):
             split = "train" if chosen else reader.choose_split(sorted(splits))

@@ -17,6 +17,9 @@ MOST_SPLITS = 20
 NAME_CHARACTERS = 40
 FLAG = re.compile(rf"((?:is|in|for)[-_ ])?{SPLIT.pattern}")
 YES, NO = ("true", "1", "1.0", "yes", "y"), ("false", "0", "0.0", "no", "n")
+# Under any other name, train and test may be a record's topic or origin, so the source must say.
+USUAL_NAMES = {"set", "subset", "dataset", "partition", "usage", "fold", "phase", "stage"}
+USUAL_NAMES |= {"data_split", "data_type", "dataset_split", "split_name"}
 EVERYDAY = ("valid", "dev", "eval")  # these may as well speak of a record's quality or origin
 
 Splits = dict[str, dict[str, int]]  # for each field, how many records it puts in each split, or in none ("")
@@ -50,10 +53,10 @@ def count_splits(parts: Iterable[Iterable[Record]], read: Collection[str], same_
 
 def split_fields(counts: Splits, key: str, asked: bool, only_sure: bool) -> list[str]:
     """Return the fields that name the records' splits. `asked` says that the source `key` sets `split`."""
-    signs = {field: _sign(field, found, asked) for field, found in counts.items()}
+    # Beside a field called split, or in a file that is one, other fields only say where a record came from.
+    named = {field: found for field, found in counts.items() if folded(field) == "split" and len(found) > 1}
+    signs = {field: _sign(field, found, asked) for field, found in (named or counts).items()}
     signs = {field: sign for field, sign in signs.items() if sign == "sure" or (sign and not only_sure)}
-    if named := [field for field in signs if folded(field) == "split"]:
-        return named[:1]
     if len(signs) > 1 and not all(map(_flag, signs)):
         raise InputError(
             f"{key}: each of the fields {listed(list(signs))} may name the records' splits. "
@@ -84,16 +87,20 @@ def _sign(field: str, counts: Mapping[str, int], asked: bool) -> Literal["sure",
         return "sure" if values and (asked or (several and any(named))) else None
     if not several or named <= {None, "train"}:
         return None
-    if flag := _flag(field):
-        if flag[2] in EVERYDAY:
-            return "doubtful" if flag[1] else None
-        return "sure" if flag[1] else "doubtful"
+    if flag := _flag(field):  # code may be a test, and a record valid
+        if flag[1] and flag[2] == "train":
+            return "sure"
+        return "doubtful" if flag[1] or flag[2] not in EVERYDAY else None
     plain = set(filter(SPLIT.fullmatch, values))
+    if folded(field) not in USUAL_NAMES:
+        is_rare = sum(count for name, count in counts.items() if name) < 0.02 * sum(counts.values())
+        has_train = "train" in plain or (counts[""] and plain.difference(EVERYDAY) and not is_rare)
+        return "doubtful" if plain == values and has_train else None
     if "train" not in named:  # such as `test` in some records, and nothing in the others
         return "doubtful" if counts[""] and plain == values and plain.difference(EVERYDAY) else None
     if None in named:  # such as train, test and extra, but not train, bus and test tube
         return "doubtful" if "train" in plain and len(plain) > 1 else None
-    return "sure" if "train" in plain else "doubtful"
+    return "sure"
 
 
 def _may_name_splits(field: str, values: Collection[str]) -> bool:

@@ -14,6 +14,7 @@ from mpt.checkpoint.manifest import Damaged
 from mpt.config import Config, FileSource, Target
 from mpt.config.data import listed_sources
 from mpt.data.batches import to_device
+from mpt.data.mixing import Concatenation
 from mpt.data.progress import ProgressBar
 from mpt.data.source import Source, Subset
 from mpt.devices.errors import OutOfMemory
@@ -197,6 +198,8 @@ def _keeps_split(config: Config, saved: Config, source: Source, marks: dict[str,
         return False
     # A window of packed text keeps its index when its length changes, but not its text. A list may hide one.
     may_be_packed = source.tokens_per_sample is not None or len(listed_sources(saved.data.train)) > 1
+    if isinstance(source.whole, Concatenation):
+        may_be_packed = source.whole.has_windows
     is_cut_anew = config.data.max_length != saved.data.max_length and source.digest() != marks["val_content"]
     return not (may_be_packed and is_cut_anew) and _has_same_indices(source, marks)
 

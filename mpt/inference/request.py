@@ -11,6 +11,7 @@ from typing import Any
 
 from mpt.checkpoint import store
 from mpt.config import Config, FileSource, Target, with_overrides
+from mpt.config.secrets import secret_keys
 from mpt.devices.kinds import is_host
 from mpt.errors import InputError, MptError
 from mpt.inference.inputs import source_named
@@ -19,7 +20,8 @@ from mpt.printing import printable
 from mpt.runs.events import Note, Started
 from mpt.runs.folder import RunFolder
 from mpt.runs.reader import last_event
-from mpt.runs.saved_config import load_saved_config
+from mpt.runs.saved_config import load_saved_config, unsaved_keys
+from mpt.runs.units import listed
 from mpt.worker.job import WorkerSpec
 
 
@@ -50,7 +52,10 @@ class ModelRequest:
                 raise InputError(
                     f"{override} does nothing to a trained model. These keys do: {', '.join(_USEFUL_KEYS)}."
                 )
-        return cls(with_overrides(load_saved_config(run), overrides), run.path, checkpoint, ema)
+        config = with_overrides(load_saved_config(run), overrides)
+        if lost := [k for k in unsaved_keys(run) if k.startswith("model.") and k not in secret_keys(config)]:
+            say(f"The model is built without {listed(lost)}, as mpt does not save credentials.")
+        return cls(config, run.path, checkpoint, ema)
 
     @contextlib.contextmanager
     def pinned(self) -> Iterator["ModelRequest"]:

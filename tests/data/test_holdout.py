@@ -240,3 +240,16 @@ def test_a_sentence_is_a_copy_even_beside_far_longer_lines(tmp_path):
     lines += [f"{line(n)} {'y' * 50}" for n in range(100)] * 4
     data = split(written(tmp_path, lines))
     assert not found_in(data.train, 100) & found_in(data.val, 100)
+
+
+def test_code_that_repeats_a_line_in_every_sample_stays_as_it_is(tmp_path):
+    lines = [line(n // 2 % 400) if n % 16 == 0 else line(1000 + n) for n in range(1600)]
+    data = split(written(tmp_path, lines), max_length=640)
+    plain = split(written(tmp_path, lines), max_length=640, reading={"copies": "apart"})
+    assert text_of(data.train) == text_of(plain.train)
+
+
+def test_an_id_that_is_an_input_tells_samples_apart():
+    genres = torch.ones(2)
+    for form in lambda n: {"user_id": n, "genres": genres, "label": 0}, lambda n: (genres, n, 0):
+        assert len(set(sample_marks.mark_samples(list(map(form, range(20)))))) == 20

@@ -218,6 +218,9 @@ def folder_of(tmp_path, names):
         (["a.txt", "b.txt", "wiki_train.txt"], ["wiki_test.txt"]),
         (["a.txt", "b.txt", "blood.txt", "blood_test.txt", "night_train.txt"], []),
         (["a.py", "a_test.py"], []),
+        (["docs/dev/a.md", "docs/index.md", "docs/testing.md", "docs/usage.md", "docs/z.md"], []),
+        (["a.md", "api/evaluation.md", "api/training.md", "tests/b.md", "x.md"], []),
+        (["code.csv", "train.csv", "unit_tests.csv"], []),
     ],
 )
 def test_only_the_training_files_of_a_folder_are_read(tmp_path, kept, left):
@@ -245,13 +248,12 @@ def marked(tmp_path, name, field, values):
 @pytest.mark.parametrize(
     ("field", "values"),
     [
-        ("type", ["train.", "test", "Training"]),
+        ("partition", ["train.", "test", "Training"]),
         ("dataset_split", ["train_set", "held-out", "train"]),
         ("set", ["train", "test", None]),
         ("phase", [None, "val", "train"]),
         ("stage", ["trainval", "test", "trainval"]),
         ("split", [None, "test", None]),
-        ("is_test", [False, True, False]),
         ("isTrain", [1, 0, 1]),
     ],
 )
@@ -264,7 +266,13 @@ def test_a_field_is_known_to_name_splits_by_its_values(tmp_path, name, field, va
 
 @pytest.mark.parametrize(
     ("field", "values"),
-    [("is_valid", [False, True]), ("set", ["train", "extra", "test"]), ("type", [None, "test"])],
+    [
+        ("is_valid", [False, True]),
+        ("is_test", [False, True]),
+        ("set", ["train", "extra", "test"]),
+        ("type", [None, "test"]),
+        ("source", ["train", "test"]),
+    ],
 )
 def test_a_field_that_may_name_splits_is_refused_until_the_source_says(tmp_path, field, values):
     source = marked(tmp_path, "a.csv", field, values)
@@ -283,10 +291,22 @@ def test_a_field_that_may_name_splits_is_refused_until_the_source_says(tmp_path,
         ("env", ["dev", "test"]),
         ("valid", [True, False]),
         ("test", [0, 1, 2]),
+        ("tests", [0, 1]),
+        ("notes", [*[None] * 99, "test"]),
+        ("category", ["Training", "Testing", "Billing"]),
+        ("source", ["gsm8k_train", "mmlu_dev"]),
     ],
 )
 def test_a_field_that_only_looks_like_splits_leaves_nothing_out(tmp_path, field, values):
     assert len(read(marked(tmp_path, "a.csv", field, values))) == len(values)
+
+
+def test_a_records_origin_leaves_nothing_out_of_a_split_that_is_already_chosen(tmp_path):
+    for name, key in ("train.csv", "data.train"), ("test.csv", "data.val"):
+        (tmp_path / name).write_text("text,original_split\na,train\nb,test\n")
+        assert len(read({"path": str(tmp_path / name)}, key)) == 2
+    records = [{"text": "a", "split": "train", "subset": each} for each in ("train", "test")]
+    assert len(read(saved(tmp_path, "a.csv", records))) == 2
 
 
 def test_a_split_that_only_late_records_name_is_left_out_even_of_a_training_file(tmp_path):

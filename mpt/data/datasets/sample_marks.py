@@ -25,7 +25,11 @@ MOST_HELD, MOST_HELD_BYTES = 50_000, 2**28  # of a data set that is cheap to rea
 PROBES = 64  # the samples by which a data set is known again
 CACHED_SECONDS = 10.0  # a data set that takes longer to read is read once
 FEWEST_DRAWN_INPUTS = 10  # a data set that draws, and has no more different inputs, makes them up
-_ID = re.compile(r"(^|_)(u?id|idx|index|path|file|(file)?name)$", re.IGNORECASE)
+# These name the sample itself. Other ids, such as a user's, are inputs.
+_ID = re.compile(
+    r"((image|img|sample|example|row|record|doc|clip|audio|video|text)_?)?(u?id|idx|index|name)|.*(path|file(_?name)?)",
+    re.IGNORECASE,
+)
 _PATH = re.compile(r"[^\n]{0,255}[/\\][^\n]{1,255}\.\w{2,4}")
 
 
@@ -131,10 +135,11 @@ def _parts_of(sample: Any) -> tuple[Any, Sequence[Any]]:
     if isinstance(sample, Mapping):
         labels = [value for key, value in sample.items() if key in TARGET_KEYS and not _is_content(value)]
         fields = {key: value for key, value in sample.items() if key not in TARGET_KEYS}
-        inputs = [value for key, value in fields.items() if _is_content(value) or not _ID.search(str(key))]
+        inputs = [value for key, value in fields.items() if _is_content(value) or not _ID.fullmatch(str(key))]
         return inputs if any(map(_is_content, inputs)) else list(fields.values()) or dict(sample), labels
     if isinstance(sample, tuple | list) and sample and _is_content(sample[0]):
-        end = max(at for at, value in enumerate(sample, 1) if _is_content(value))
+        end = max(at for at, each in enumerate(sample, 1) if _is_content(each) or not isinstance(each, str))
+        end -= not _is_content(sample[end - 1])  # of the numbers, only the last is taken for the label
         return sample[:end], sample[end:]
     return sample, ()
 

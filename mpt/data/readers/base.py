@@ -23,7 +23,7 @@ TRAINING_SPLITS = ("train", "trainval")
 VALIDATION_SPLITS = ("validation", "val", "valid", "dev", "test", "eval", "holdout", "heldout")
 SPLIT = re.compile(
     r"(?<![a-z])(train[-_ +]?(?:val|dev)|train|validation|valid|val|devtest|dev|test|eval|h[oe]ld[-_ ]?out)"
-    r"(?:ing|uation|(?<=val)id(?:ation)?|(?<=test)[abs]|(?<=eval)s)?(?:[-_ ]?(?:set|data|images))?(?![a-z])"
+    r"(?:ing|uation|(?<=val)id(?:ation)?|(?<=test)[ab])?(?:[-_ ]?(?:set|data|images))?(?![a-z])"
 )
 NEW_WORD = re.compile(r"(?<=[a-z])(?=[A-Z])|(?<=[A-Z])(?=[A-Z][a-z])")
 

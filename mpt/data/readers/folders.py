@@ -72,7 +72,8 @@ def splits_among(files: list[Path], folder: Path, form: str) -> dict[str, list[P
     `form` is the files' format. A class may be called `train`, and a document `test.py`, so pictures
     and plain text need more signs than records do.
     """
-    while form != "images" and len(tops := {file.parts[len(folder.parts)] for file in files}) == 1:
+    has_records = form not in ("images", "text")
+    while has_records and len(tops := {file.parts[len(folder.parts)] for file in files}) == 1:
         folder /= tops.pop()  # the name of a folder that holds everything sets nothing apart
     splits: dict[str | None, list[Path]] = {}
     nested = False  # whether a folder of the training split holds folders, as of classes
@@ -125,7 +126,7 @@ def _held_out(files: list[Path], folder: Path, form: str) -> dict[str, list[Path
         return {}
     classes = {file.parts[depth] for file in others if len(file.parts) > depth + 1}
     bare = Counter(_bare(file.name) for file in others) if form != "images" else Counter()
-    trained = {_bare(file.name) for file, split in others.items() if split}
+    trained = {_bare(file.name) for file, split in others.items() if split and _words(file.stem)}
     marked = Counter(_bare(file.name) for file in files if file not in others) if bare else Counter()
     # Documents are twins by chance, as blood.txt and blood_test.txt, unless most of them have one.
     twins = set(bare) if form != "text" or 2 * sum(bare[name] for name in marked) >= len(others) else trained
@@ -141,7 +142,8 @@ def _held_out(files: list[Path], folder: Path, form: str) -> dict[str, list[Path
             sure = len(classes) > 1 and not is_file
             sure &= holds_classes or (plain and split not in ("valid", "dev"))
         else:
-            sure = (plain and (form != "text" or at == depth)) or (is_file and _bare(file.name) in twins)
+            is_topic = at > depth and (form == "text" or stem.lower().endswith(("ing", "uation")))
+            sure = not is_topic if plain else is_file and _bare(file.name) in twins
             sure &= form != "text" or _suffix(file) in PROSE
         if sure:
             held.setdefault(split, []).append(file)

@@ -69,11 +69,12 @@ class PackedSource(CachedText):
             return Passages(self.store.ends, self.store.marks)
         return _lines(self.store, self._line_ends)
 
-    def overlaps(self, passages: Passages, chosen: np.ndarray) -> np.ndarray:
-        """Return whether each sample holds a token of a chosen passage."""
-        ends = passages.ends[chosen]
-        starts, firsts = ends - passages.lengths[chosen], np.arange(self.first_held) * self.window
-        return starts.searchsorted(firsts + self.window + self.shift) > ends.searchsorted(firsts, "right")
+    def shares(self, passages: Passages, chosen: np.ndarray) -> np.ndarray:
+        """Return the share of each sample's tokens that lie in the chosen passages."""
+        ends, before = np.r_[0, passages.ends], np.r_[0, np.cumsum(passages.lengths * chosen)]
+        starts = np.arange(self.first_held) * self.window
+        stops = np.minimum(starts + self.window + self.shift, ends[-1])
+        return (np.interp(stops, ends, before) - np.interp(starts, ends, before)) / (stops - starts)
 
     def repacked(self, passages: Passages, held: np.ndarray) -> "PackedSource":
         """Return the text with the `held` passages packed apart, into the samples from `first_held` on."""
