@@ -57,6 +57,8 @@ def build_from_spec(
     built = BuiltModel(base.model, spec, notes=base.notes, adapter_only=bool(settings.lora or adapter))
     changed = False
     rows = _earlier_rows(base.model, pretrained, under, adapter) if pretrained else {}
+    if pretrained and under and not rows and not on_meta:
+        rows = _rows_in_file(base.model, pretrained, under)
     start_rows(base.model, rows)
     if under and not on_meta:
         built.notes += start_from(base.model, under, spec.class_names, as_stored)[0]
@@ -285,6 +287,19 @@ def _earlier_rows(
         tokenizer = pretrained.tokenizer
         rows = plan_rows(model, tokenizer, tokenizer.convert_tokens_to_ids(inherited), needed) | rows
     return rows
+
+
+def _rows_in_file(model: Any, pretrained: Pretrained, under: Start) -> dict[str, list[int]]:
+    """A file of weights does not say which tokens it has added, so `model.new_tokens` must."""
+    if under.run is not None or not (size := under.grown_size(model)):
+        return {}
+    ids = pretrained.tokenizer.convert_tokens_to_ids(list(pretrained.added))
+    if size - 1 not in ids:
+        raise InputError(
+            f"model.init_from: {under.path} has rows for {size:,} tokens, more than {pretrained.name} has. "
+            "List the added ones in model.new_tokens, in their order, or name the run that trained them."
+        )
+    return plan_rows(model, pretrained.tokenizer, [each for each in ids if each < size])
 
 
 def _own_tokens(

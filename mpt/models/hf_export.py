@@ -16,6 +16,7 @@ from mpt.errors import InputError
 from mpt.extras import require
 from mpt.models.base_files import BASE_SETTINGS, CLASS_NAMES
 from mpt.models.build import MERGED_FROM, meaningful_args
+from mpt.models.lora import outermost
 from mpt.models.merge import cast_lazily, lazy_weight, merge_lazily
 from mpt.models.mtp import MTP_FILE, declare_no_head
 from mpt.models.pooling import SETTINGS
@@ -98,6 +99,10 @@ def _save_adapter(saved: RunModel, out: Path, dtype: torch.dtype) -> Any:
             "Use the version of peft that the run was trained with."
         )
     model.save_pretrained(str(out), **options)
+    settings = json.loads((out / ADAPTER_CONFIG).read_bytes())
+    if whole := settings.get("modules_to_save"):  # peft cannot load a list with a head and its parts
+        settings["modules_to_save"] = outermost(whole)
+        (out / ADAPTER_CONFIG).write_text(json.dumps(settings, indent=2))
     for file in out.glob("*.safetensors"):  # safetensors makes files that only their owner can read
         shutil.copymode(out / ADAPTER_CONFIG, file)
     return model

@@ -1,5 +1,6 @@
 """Starting from saved weights: a file, an earlier run or a peft adapter."""
 
+import contextlib
 import copy
 import json
 import re
@@ -82,6 +83,16 @@ class Start:
         words = len(pretrained.tokenizer) - sum(pretrained.added.values())
         tables = [len(t) for t in self.weights.values() if t.ndim == 2 and words <= len(t) < 1.1 * words]
         return max([each + 1 for each in ids] + tables, default=0)
+
+    def grown_size(self, model: Any) -> int:
+        """Return how many rows its embedding has, or 0 unless that is more than the model's."""
+        with contextlib.suppress(NotImplementedError, AttributeError):  # an image model has no such table
+            table = model.get_input_embeddings().weight
+            name = next(name for name, weight in model.named_parameters() if weight is table)
+            saved = self.weights.get(name, table)
+            if table.ndim == 2 and saved.shape[1:] == table.shape[1:] and len(saved) > len(table):
+                return len(saved)
+        return 0
 
     @property
     def class_names(self) -> list[str] | None:
@@ -182,7 +193,7 @@ def take_earlier_base(
             if name in own and ".original_module." not in name and own[name].shape == tensor.shape
             if not torch.equal(own[name].float(), tensor.float())
         }
-    base = [name for name in unlike if ".lora_" not in name]
+    base = [name for name in unlike if ".lora_" not in name and ".modules_to_save." not in name]
     if base and is_other and not start.origin.get("base_changed"):
         raise InputError(
             f"{start.key}: {start.path} trained its adapter on {earlier}, and model.hf has other weights, "
@@ -218,6 +229,10 @@ def _copy(module: nn.Module, own: dict[str, Tensor], weights: dict[str, Tensor],
 def _by_own_names(module: Any, start: Start, own: dict[str, Tensor]) -> dict[str, Tensor]:
     if start.peft is None:
         saved = {_unwrapped(name, own): tensor for name, tensor in start.weights.items()}
+        # A head may be trained as one module or as its parts.
+        heads = {_ADAPTER_NAME.sub("", name): name for name in own if ".modules_to_save." in name}
+        moved = {n: heads.get(_ADAPTER_NAME.sub("", n), n) for n in saved if ".modules_to_save." in n}
+        saved = {moved.get(name, name): tensor for name, tensor in saved.items()}
         is_published = start.run is None and is_transformers_model(module) and not saved.keys() <= own.keys()
         return _as_loaded(module, saved, own) if is_published else saved
     from peft.utils.transformers_weight_conversion import convert_peft_adapter_state_dict_for_transformers

@@ -9,7 +9,7 @@ import logging
 import re
 import sys
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -72,6 +72,10 @@ def add_lora(
     settings = _continued_settings(start, lora, whole) if start else _new_settings(model, lora, whole)
     wanted = _targets(model, lora, whole) if start and lora.targets else None
     settings.task_type = task_type
+    if isinstance(rows := settings.trainable_token_indices, dict):  # another task may have no head for tokens
+        settings.trainable_token_indices = {
+            k: v for k, v in rows.items() if reaches_tables(model, [k])
+        } or None
     if tokens or stop_token is not None:
         whole, targets = settings.modules_to_save or [], settings.target_modules
         if isinstance(targets, str):
@@ -160,7 +164,7 @@ def _continued_settings(file: Path, lora: Lora, whole: list[str]) -> Any:
                 f"model.lora.{key} is {given}, but the adapter that the run starts from has {own}. "
                 + _OTHER_SETTINGS
             )
-    settings.modules_to_save = sorted({*(settings.modules_to_save or ()), *whole}) or None
+    settings.modules_to_save = outermost({*(settings.modules_to_save or ()), *whole}) or None
     return settings
 
 
@@ -247,10 +251,15 @@ def _trained_in_full(model: nn.Module, lora: Lora, task_type: str | None, fresh:
     names |= set(_select(lora.modules_to_save, model, "model.lora.modules_to_save"))
     # Training moves a BatchNorm's statistics, and an adapter must carry all that has moved.
     names |= {name for name, module in modules.items() if isinstance(module, nn.modules.batchnorm._BatchNorm)}
-    # peft adds a classifier's head itself, and cannot load an adapter that names a part of it too.
+    # peft adds a classifier's head itself, and neither trains nor loads it if a part of it is named too.
     if task_type in (None, "SEQ_CLS", "TOKEN_CLS") and is_transformers_model(model):
         names |= set(HEADS) & set(modules)
-    return sorted(name for name in names if not _inside(name, names - {name}))
+    return outermost(names)
+
+
+def outermost(names: Collection[str]) -> list[str]:
+    """Return the names of modules that lie inside none of the others."""
+    return sorted(name for name in names if not _inside(name, set(names) - {name}))
 
 
 def _targets(model: Any, lora: Lora, whole: list[str]) -> list[str] | str:

@@ -5,6 +5,7 @@ import json
 import numpy as np
 import pytest
 import torch
+from safetensors.torch import save_file
 
 from mpt.errors import InputError
 from mpt.tasks.build import build_data, build_model
@@ -145,3 +146,39 @@ def test_an_adapter_from_sentence_transformers_brings_its_pooling(tmp_path):
     file.write_text(json.dumps({"modality_config": {"message": {}}}))
     with pytest.raises(InputError, match="through a chat template"):
         started(tmp_path, {"hf": str(tmp_path / "adapter")}, pairs)
+
+
+def test_an_adapter_that_names_a_head_and_its_parts_trains_the_head_and_loads(pool, tmp_path):
+    base = base_of("roberta", tmp_path / "base")
+    model = transformers.AutoModelForSequenceClassification.from_pretrained(base, num_labels=3)
+    peft.get_peft_model(model, peft.LoraConfig(task_type="SEQ_CLS")).save_pretrained(tmp_path / "start")
+    file = tmp_path / "start" / "adapter_config.json"
+    parts = ["classifier.dense", "classifier.out_proj", "classifier"]
+    file.write_text(json.dumps(json.loads(file.read_text()) | {"modules_to_save": parts}))
+    run = train(pool, tmp_path / "run", {"hf": base, "init_from": str(file.parent)}, LABELLED)
+    model = transformers.AutoModelForSequenceClassification.from_pretrained(base, num_labels=3)
+    model = peft.PeftModel.from_pretrained(model, fine_tunes.export(run, tmp_path / "out")).eval()
+    batch = transformers.AutoTokenizer.from_pretrained(base)(TEXTS, padding=True, return_tensors="pt")
+    assert all(weight.any() for name, weight in run.weights().items() if "classifier" in name)
+    loss = model(**batch, labels=torch.arange(3)).loss
+    assert loss.item() == pytest.approx(run.metrics["val_loss"], abs=1e-4)
+
+
+def test_a_file_with_rows_for_new_tokens_keeps_them_or_is_refused(tmp_path):
+    base = families.save_family("llama", tmp_path / "base")
+    model = {"hf": base, "new_tokens": [f"<{number}>" for number in range(7)]}
+    weights = {k: v + 1 for k, v in started(tmp_path, model, PLAIN)[0].module.state_dict().items()}
+    save_file(weights, file := str(tmp_path / "w.safetensors"))
+    built, _ = started(tmp_path, model | {"init_from": file}, PLAIN)
+    torch.testing.assert_close(built.module.state_dict(), weights, atol=0, rtol=0)
+    with pytest.raises(InputError, match="List the added ones"):
+        started(tmp_path, {"hf": base, "init_from": file}, PLAIN)
+
+
+def test_an_adapter_that_trained_rows_of_the_head_starts_a_classifier(pool, tmp_path):
+    base = families.save_family("llama", tmp_path / "base")
+    model = {"hf": base, "lora": {"rank": 2}, "new_tokens": ["short"]}
+    run = train(pool, tmp_path / "run", model, PLAIN)
+    built, _ = started(tmp_path, {"hf": base, "init_from": str(run.folder)}, LABELLED)
+    ((name, rows),) = ((n, w) for n, w in built.module.named_parameters() if "tokens_delta" in n)
+    assert torch.equal(rows, run.weights()[name])
