@@ -2,6 +2,7 @@
 
 import functools
 import re
+import unicodedata
 from collections import Counter
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any, Literal
@@ -120,6 +121,7 @@ def _split_in(fields: Mapping[str, Any], key: str) -> str | None:
 
 @functools.lru_cache(4096)  # it is asked for every record
 def _split_called(value: str, key: str) -> str | None:
+    value = unicodedata.normalize("NFKC", value)
     name = folded(value if folded(key) == "split" else NEW_WORD.sub("_", value)).rstrip(".")
     if name and (flag := _flag(key)):
         if name in NO:

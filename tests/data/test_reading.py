@@ -248,7 +248,7 @@ def marked(tmp_path, name, field, values):
 @pytest.mark.parametrize(
     ("field", "values"),
     [
-        ("partition", ["train.", "test", "Training"]),
+        ("partition", ["train.", "test", "\uff34raining"]),
         ("dataset_split", ["train_set", "held-out", "train"]),
         ("set", ["train", "test", None]),
         ("phase", [None, "val", "train"]),

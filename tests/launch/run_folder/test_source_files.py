@@ -69,10 +69,7 @@ def test_a_copy_of_an_old_run_says_that_it_cannot_tell(tmp_path):
     assert (note.severity, note.code) == ("info", "code-unchecked")
 
 
-def test_a_finished_run_is_not_complete_on_changed_data(tmp_path):
-    (data := tmp_path / "data").mkdir()
-    (data / "a.txt").write_text("one")
-    keys = {"model": {"name": "gpt"}, "data": {"train": "data"}, "train": {"steps": 5}}
+def finished_run(tmp_path, keys):
     config = parse_config(keys, tmp_path)
     stored = Path(__file__).parents[2] / "promises/format-1/together"
     folder = RunFolder(shutil.copytree(stored, tmp_path / "run"))
@@ -80,6 +77,14 @@ def test_a_finished_run_is_not_complete_on_changed_data(tmp_path):
     with contextlib.closing(EventWriter(folder.launcher_events)) as events:
         events.write(describe_launch(config, 0, folder))
         events.write(Ended(status="completed", exit_status=0))
+    return folder, config
+
+
+def test_a_finished_run_is_not_complete_on_changed_data(tmp_path):
+    (data := tmp_path / "data").mkdir()
+    (data / "a.txt").write_text("one")
+    keys = {"model": {"name": "gpt"}, "data": {"train": "data"}, "train": {"steps": 5}}
+    folder, config = finished_run(tmp_path, keys)
     (data / "a.txt").write_text("one")
     assert is_finished(folder, config)
     (data / "a.txt").write_text("two")
@@ -92,13 +97,7 @@ def test_a_finished_run_is_not_complete_on_changed_images_behind_its_table(tmp_p
     for name in ("a.csv", "a.png", "unlisted.png"):
         (data / name).write_text("one")
     keys = {"model": {"name": "cnn"}, "data": {"train": "data/a.csv"}, "train": {"steps": 5}}
-    config = parse_config(keys, tmp_path)
-    stored = Path(__file__).parents[2] / "promises/format-1/together"
-    folder = RunFolder(shutil.copytree(stored, tmp_path / "run"))
-    folder.config.write_text(dump_config(config))
-    with contextlib.closing(EventWriter(folder.launcher_events)) as events:
-        events.write(describe_launch(config, 0, folder))
-        events.write(Ended(status="completed", exit_status=0))
+    folder, config = finished_run(tmp_path, keys)
     assert is_finished(folder, config)  # an earlier release kept no record of the images
     record_listed_files(folder, config, {"data.train": [str(data / "a.png")]})
     moved = data.rename(tmp_path / "moved")
