@@ -13,7 +13,8 @@ HIDDEN = "***"
 # Names are matched in snake case, by their last words.
 _PASSWORD = re.compile(
     r"(.*_)?(\w*passwords?|passwd|passphrase|pass_phrase|passcode"
-    r"|(db|user|admin|proxy|ftp|smtp|ssh|redis|mysql|mongo|pg)_(pass|pwd|pw))"
+    r"|(db|user|admin|proxy|ftp|smtp|ssh|redis|mysql|mongo|pg)_(pass|pwd|pw)"
+    r"|password_(db|user|admin|proxy|ftp|smtp|ssh|redis|mysql|mongo|pg))"
 )
 _CREDENTIAL = re.compile(
     r"(.*_)?(secrets?|credentials?|creds|authorization|cookies?|bearer|jwt"
@@ -59,6 +60,8 @@ _AUTHORIZATION = re.compile(
     r"""(?i:authorization["']?: *["']?(?:basic|bearer|token|api-?key) +)(?![a-z]+\b)([\w.~+/=:-]+)"""
 )
 _ENTRY = re.compile(r"""(?<![\w-])([\w-]+)["']?: *(?=("[^"]+"|'[^']+'|[^\s,\]}]+))""")
+_COMMAND = re.compile(r"[a-z./~-]")  # a sentence about an option starts with a capital
+_OPTION = re.compile(r"""(?<!\S)((-[uU]|--[\w-]+)(?: +|=)('[^']+'|"[^"]+"|[^\s-]\S*))""")
 _SHORTEST = 4  # hiding a shorter value wherever it occurs would garble the text around it
 _WORD_SIZED = 12
 
@@ -119,12 +122,26 @@ def _looks_random(value: str) -> bool:
     return (fewer > 1 and numbers > 2) or (len(value) >= 16 and fewer >= 0.3 * (capitals + small) > 0)
 
 
+def option_secret(option: str, value: str, of_curl: bool) -> str:
+    """Return the credential in the value of a command's option, or an empty string."""
+    if of_curl and option in ("-u", "-U", "--user", "--proxy-user"):
+        return value.partition(":")[2]
+    return value if option.startswith("--") and is_secret(option.lstrip("-"), value) else ""
+
+
 def split_text(text: str) -> tuple[str, list[str]]:
-    """Return a URL, a connection string or a header without its credentials, and those credentials."""
+    """Return a URL, a connection string, a header or a command without its credentials, and those."""
     found = ["".join(groups) for groups in _LOGIN.findall(text)]
     text = _LOGIN.sub("", text)
+    of_curl = "curl " in text
+    for whole, option, value in _OPTION.findall(text) if _COMMAND.match(text) else []:
+        if secret := option_secret(option, value.strip("\"'"), of_curl):
+            found.append(secret)
+            text = text.replace(whole, "")
     for whole, name, value in _PARAMETER.findall(text):
-        if is_secret(name, value := value.strip("\"'")):
+        value = value.strip("\"'")
+        is_access_code = name == "code" and "://" in text and len(value) >= 20 and _looks_random(value)
+        if is_access_code or is_secret(name, value):
             found.append(value)
             text = re.sub(rf"{re.escape(whole)}[&;]?", "", text)
     # A prompt may say "password: " too, so only a header's name or a random value counts.

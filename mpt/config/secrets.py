@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 
 from pydantic import BaseModel
 
-from mpt.redaction import is_secret, remember, remember_environment, split_text
+from mpt.redaction import is_secret, option_secret, remember, remember_environment, split_text
 
 T = TypeVar("T")
 Key = tuple[Any, ...]
@@ -74,9 +74,11 @@ def _names(settings: dict[Any, Any], key: object) -> list[object]:
 def _follows_its_name(items: list[Any], at: int) -> bool:
     """Return whether an item is the value of an option or a header, as in `[--password, ...]`."""
     name, value = items[at - 1] if at else None, items[at]
-    is_named = isinstance(name, str) and re.fullmatch(r"--[\w-]+|(?i:x-[\w-]+|authorization)", name)
-    is_value = isinstance(value, str) and not value.startswith("--")
-    return bool(is_named) and is_value and is_secret(str(name).lstrip("-"), value)
+    if not (isinstance(name, str) and isinstance(value, str)) or value.startswith("--"):
+        return False
+    if re.fullmatch(r"--?[\w-]+", name):
+        return bool(option_secret(name, value, of_curl=str(items[0]).endswith("curl")))
+    return bool(re.fullmatch(r"(?i:x-[\w-]+|authorization)", name)) and is_secret(name, value)
 
 
 def _entries(value: object) -> dict[Any, Any]:

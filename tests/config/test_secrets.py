@@ -44,6 +44,11 @@ def config(folder, args):
         {"options": f'{{"api_key": "{SECRET}"}}'},
         dict.fromkeys(("sql_pwd", "jwt", "api_key2", "password_2", "hftoken", "zip_pass"), SECRET),
         {"roboflow_key": LETTERS},
+        {"fetch": f"curl -s -u me:{SECRET} https://host/rows", "other": f"curl --user='me:{SECRET} 2' host"},
+        {"fetch": f"wget --password {SECRET} host", "other": f'tool --api-key "{SECRET}" --rows 3'},
+        {"fetch": ["curl", "-u", f"me:{SECRET}", "https://host/rows"]},
+        {"url": f"https://host/api/rows?code={SECRET}==&part=1"},
+        {"password_db": LETTERS.lower(), "password_admin": LETTERS.lower()},
         {"anything": [f"hf_{'a1' * 15}"], "secret": SECRET, "classes": {0: "cat"}},
     ],
 )
@@ -51,6 +56,7 @@ def test_a_credential_is_not_saved_compared_or_shown_and_can_be_put_back(tmp_pat
     given = config(tmp_path, args)
     for text in (dump_config(given), str(portable(given)), redaction.redact(repr(given))):
         assert SECRET not in text and LETTERS not in text and "hf_a1" not in text
+        assert LETTERS.lower() not in text
     assert not differences(args, without_secrets(args))
     if "anything" not in args:
         assert with_secrets_of(given, without_secrets(given), secret_keys(given)) == given
@@ -86,6 +92,12 @@ def test_ordinary_keys_are_no_secrets(tmp_path):
         "prompt": "Prior authorization: basic cover. Top-secret: no. Password: unknown. token = next(it)",
         "urls": ["https://host:8080/a@v1", "http://[::1]:80/a@b", "zip://a.csv::s3://b/c@d", "file://C:/a@b"],
         "image": "ubuntu:22.04@sha256:12ab",
+        "commands": ["docker run -u 1000:1000 a", "curl -u me host", "tool --token --key input_ids"],
+        "command": ["docker", "run", "-u", "root:root", "image"],
+        "lookup": "https://host/rows?code=en-GB&zip_code=90210",
+        "password_policy": "strict",
+        "system": "Explain the --password option.",
+        "code": "SKU-2024-01-15-007",
         "repository": "ssh://git@host/sk-learn-experiments-of-the-year?key=main",
     }
     assert without_secrets(config(tmp_path, args)).model.args == args
