@@ -97,7 +97,9 @@ class Reading(Section):
         "marked", description="`all` also learns answers that are empty, or marked as in `loss: false`."
     )
     fields: Literal["all", "basic"] = Field(
-        "all", description="`basic` leaves out a layout's further fields, such as Alpaca's `history`."
+        "all",
+        description="`basic` leaves out a layout's further fields, such as Alpaca's `history`. "
+        "It also leaves out a single text's token types, and pads XLNet on the right.",
     )
     dropped: Literal["refuse", "warn"] = Field(
         "refuse", description="What to do where a part of a record would not reach the model."

@@ -159,10 +159,9 @@ class Pretrained:
     def is_encoder_decoder(self) -> bool:
         return getattr(self.config, "is_encoder_decoder", False)
 
-    @property
-    def reads_last_position(self) -> bool:
-        """Whether its classifier ignores the mask, as XLNet's does, and so needs padding on the left."""
-        return getattr(self.config, "summary_type", None) == "last"
+    def pads_on_the_left(self, run: Config) -> bool:
+        """XLNet's classifier reads the last position, whatever the mask says, so that must be no padding."""
+        return getattr(self.config, "summary_type", None) == "last" and run.data.reading.fields == "all"
 
     @cached_property
     def takes_pictures(self) -> bool:

@@ -134,7 +134,7 @@ def _save_input_settings(saved: RunModel, out: Path) -> None:
         tokenizer = saved.pretrained.tokenizer
         # A decoder's classifier finds the last token by the config's padding, and counts positions from 0.
         tokenizer.pad_token = tokenizer.convert_ids_to_tokens(saved.pretrained.pad_id) or tokenizer.pad_token
-        side = "left" if saved.pretrained.reads_last_position else "right"
+        side = "left" if saved.pretrained.pads_on_the_left(saved.config) else "right"
         tokenizer.padding_side = tokenizer.init_kwargs["padding_side"] = side  # only these are saved
         tokenizer.model_max_length = length or tokenizer.model_max_length
         tokenizer.save_pretrained(str(out))

@@ -149,10 +149,9 @@ class TextScoring(Task):
         return self._logits(model, inputs), labels
 
     def _logits(self, model: nn.Module, inputs: dict[str, Tensor]) -> Tensor:
-        is_summed_up = (
-            self.pretrained and self.pretrained.reads_last_position and self.head == SEQUENCE_CLASSIFIER
-        )
-        if is_summed_up and (mask := inputs.get("attention_mask")) is not None:
+        pads_left = self.pretrained and self.pretrained.pads_on_the_left(self.config)
+        mask = inputs.get("attention_mask")
+        if pads_left and self.head == SEQUENCE_CLASSIFIER and mask is not None:
             order = mask.argsort(dim=1, stable=True)  # the padding first
             inputs = {k: v.gather(1, order) if v.shape == mask.shape else v for k, v in inputs.items()}
         return model(**inputs).logits

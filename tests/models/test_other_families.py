@@ -11,7 +11,7 @@ from mpt.errors import InputError
 from mpt.tasks.build import build_data, build_model
 from tests.inference.conftest import ONE_WORKER, mpt  # noqa: F401
 from tests.support import families, fine_tunes
-from tests.support.building import configure
+from tests.support.building import as_stored_earlier, configure
 from tests.support.tiny_hf import write_records
 from tests.support.tiny_lms import tiny_lm
 
@@ -73,6 +73,21 @@ def test_a_classifiers_own_example_gives_the_runs_loss(pool, tmp_path, monkeypat
         logits = torch.cat([model(**each).logits for each in inputs])
         loss = torch.nn.functional.cross_entropy(logits, torch.arange(3))
         assert loss.item() == pytest.approx(run.metrics["val_loss"], abs=1e-4)
+
+
+def test_an_xlnet_run_of_an_earlier_release_is_still_padded_on_the_right(pool, tmp_path):
+    model = {"hf": base_of("xlnet", tmp_path / "base")}
+    config = as_stored_earlier(
+        tmp_path, configure(write_records(tmp_path / "a.jsonl", LABELLED), model=model)
+    )
+    run = train(pool, tmp_path / "run", model, LABELLED, reading=config.data.reading.model_dump())
+    out = fine_tunes.export(run, tmp_path / "out")
+    tokenizer = transformers.AutoTokenizer.from_pretrained(out)
+    assert tokenizer.padding_side == "right"
+    inputs = tokenizer(TEXTS, padding=True, return_token_type_ids=False, return_tensors="pt")
+    exported = transformers.AutoModelForSequenceClassification.from_pretrained(out)
+    loss = exported(**inputs, labels=torch.arange(3)).loss
+    assert loss.item() == pytest.approx(run.metrics["val_loss"], abs=1e-4)
 
 
 @pytest.mark.parametrize("family", ["phimoe", "mamba"])
