@@ -194,7 +194,8 @@ def test_samples_that_are_made_from_random_numbers_are_not_held_out_by_class():
     assert held_out(form="generated").tolist() == sorted(np.random.RandomState(0).permutation(40)[:10])
 
 
-def test_a_slow_data_set_is_read_once_and_again_if_it_has_changed(monkeypatch):
+def test_a_slow_data_set_is_read_once_and_again_if_it_has_changed(monkeypatch, tmp_path):
+    monkeypatch.setenv("MPT_SCRATCH", str(tmp_path))
     monkeypatch.setattr(sample_marks, "CACHED_SECONDS", 0.0)
     monkeypatch.setattr(sample_marks, "PROBES", 4)
     reads, read = [], Twice.__getitem__
@@ -204,6 +205,22 @@ def test_a_slow_data_set_is_read_once_and_again_if_it_has_changed(monkeypatch):
     assert (sample_marks.mark_samples(dataset) == first).all() and len(reads) == 2 * 4 + 40 + 16 + 2 * 4
     dataset.inputs += 1
     assert not (sample_marks.mark_samples(dataset) == first).any()
+
+
+@pytest.mark.parametrize("in_a_worker", [False, True])
+def test_the_next_start_finds_a_new_copy_in_a_slow_data_set(monkeypatch, tmp_path_factory, in_a_worker):
+    monkeypatch.setattr(sample_marks, "CACHED_SECONDS", 0.0)
+    monkeypatch.setattr(sample_marks, "PROBES", 4)
+
+    def different_inputs():
+        if in_a_worker:
+            monkeypatch.setenv("MPT_SCRATCH", str(tmp_path_factory.mktemp("start")))
+        return len(set(sample_marks.mark_samples(dataset)))
+
+    dataset = Twice()
+    assert different_inputs() == 20
+    dataset.inputs[2] = dataset.inputs[1]  # neither is a probe
+    assert different_inputs() == 19
 
 
 def test_an_input_that_is_augmented_many_times_stays_on_one_side():

@@ -8,6 +8,7 @@ import sys
 import time
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -20,10 +21,12 @@ from mpt.data.progress import ProgressBar
 from mpt.data.seeding import RandomState, borrowed_generators, seed_from
 from mpt.data.source import spread
 from mpt.object_state import ObjectState
+from mpt.runs.folder import replacing
+from mpt.worker.heartbeat import SCRATCH_VARIABLE
 
 MOST_HELD, MOST_HELD_BYTES = 50_000, 2**28  # of a data set that is cheap to read at each start
 PROBES = 64  # the samples by which a data set is known again
-CACHED_SECONDS = 10.0  # a data set that takes longer to read is read once
+CACHED_SECONDS = 10.0  # a data set that takes longer to read is read by one of a host's workers for all
 FEWEST_DRAWN_INPUTS = 10  # a data set that draws, and has no more different inputs, makes them up
 # These name the sample itself. Other ids, such as a user's, are inputs.
 _ID = re.compile(
@@ -54,9 +57,11 @@ def mark_samples(dataset: Any, seed: int = 0, own: ObjectState | None = None) ->
         is_slow = (time.perf_counter() - started) * size / reader.reads > CACHED_SECONDS
         if reader.marks(probes) != key[-1]:
             return None
-        if is_slow and (marks := cache.recall("sample-marks", key)):
-            return np.array(marks, np.uint64)
-        marks, bar = [], ProgressBar("Looking for copies (data.reading.copies: apart skips this)", size)
+        shared = _file_of_this_start(key) if is_slow else None
+        if shared and shared.exists():
+            return np.fromfile(shared, np.uint64)
+        marks: list[int] = []
+        bar = ProgressBar("Looking for copies (data.reading.copies: apart skips this)", size)
         for start in range(0, size, PROBES):
             marks += reader.marks(range(start, min(start + PROBES, size)))
             bar.advance(PROBES)
@@ -68,9 +73,17 @@ def mark_samples(dataset: Any, seed: int = 0, own: ObjectState | None = None) ->
             size, len(counts)
         ):
             return None
-    if is_slow:
-        cache.remember("sample-marks", key, marks)
-    return np.array(marks, np.uint64)
+    found = np.array(marks, np.uint64)
+    if shared:
+        with replacing(shared) as draft:
+            found.tofile(draft)
+    return found
+
+
+def _file_of_this_start(key: object) -> Path | None:
+    """Hashes are not kept for a later start, since a few probes cannot show that no sample has changed."""
+    scratch = os.environ.get(SCRATCH_VARIABLE)
+    return Path(scratch, f"sample-marks-{cache.digest(key)}") if scratch else None
 
 
 class _Reader:
