@@ -14,7 +14,11 @@ _REDRAW = re.compile(r"(\A(?:\x1b\[A)+\Z|\A\r|\r\Z|\r\n)")
 
 def printable(text: str) -> str:
     r"""Return `text` without credentials, and with control characters spelt as in JSON, such as \u001b."""
-    return _CONTROL.sub(lambda found: f"\\u{ord(found[0]):04x}", redact(text))
+    return escape_controls(redact(text))
+
+
+def escape_controls(text: str) -> str:
+    return _CONTROL.sub(lambda found: f"\\u{ord(found[0]):04x}", text)
 
 
 class PrintableStream:

@@ -10,11 +10,11 @@ from urllib.parse import unquote
 
 HIDDEN = "***"
 
+_ACCOUNT = "(db|user|admin|proxy|ftp|smtp|ssh|redis|mysql|mongo|pg)"
 # Names are matched in snake case, by their last words.
 _PASSWORD = re.compile(
     r"(.*_)?(\w*passwords?|passwd|passphrase|pass_phrase|passcode"
-    r"|(db|user|admin|proxy|ftp|smtp|ssh|redis|mysql|mongo|pg)_(pass|pwd|pw)"
-    r"|password_(db|user|admin|proxy|ftp|smtp|ssh|redis|mysql|mongo|pg))"
+    rf"|{_ACCOUNT}_(pass|pwd|pw)|password_{_ACCOUNT})"
 )
 _CREDENTIAL = re.compile(
     r"(.*_)?(secrets?|credentials?|creds|authorization|cookies?|bearer|jwt"
@@ -130,7 +130,7 @@ def option_secret(option: str, value: str, of_curl: bool) -> str:
 
 
 def split_text(text: str) -> tuple[str, list[str]]:
-    """Return a URL, a connection string, a header or a command without its credentials, and those."""
+    """Take the credentials out of a URL, connection string, header or command. Return the rest, and them."""
     found = ["".join(groups) for groups in _LOGIN.findall(text)]
     text = _LOGIN.sub("", text)
     of_curl = "curl " in text

@@ -21,6 +21,8 @@ _whole: set[Stamp] = set()
 
 
 class FrozenFile(NamedTuple):
+    """The file in which a run keeps its frozen weights."""
+
     sha256: str | None  # None for a run without one
     is_apart: bool  # the final weights leave it out, as an adapter's do
 

@@ -11,7 +11,7 @@ from mpt.runs.events import Note
 
 FORMAT_REPEATS = 10  # a line that comes this many times as often as a usual one may be the text's format
 SENTENCE_TOKENS, SENTENCE_BYTES = 12, 48  # such a line is not short, however long the others are
-INCIDENTAL_SHARE = 0.25  # of a sample's content, that repeated lines may fill where few samples have none
+INCIDENTAL_SHARE = 0.25  # how much of a held-out sample may be repeated lines, if nearly all have some
 PIECES_HELD = 32  # packed records are cut, if whole ones would give validation fewer passages than this
 
 
@@ -27,10 +27,11 @@ def hold_out(sources: Sequence[Source], fraction: float, together: bool) -> tupl
     barred = [np.zeros(len(own), bool) for own in marks]
     if together and packed:
         passages = {at: source.passages() for at, source in packed.items()}
-        repeated = _repeated(passages, packed, marks)
+        has_content = {at: _has_content(passages[at], source) for at, source in packed.items()}
+        repeated = _repeated(passages, has_content, marks)
         for at, source in packed.items():
             shares = source.shares(passages[at], repeated[at])
-            content = source.shares(passages[at], _has_content(passages[at], source))
+            content = source.shares(passages[at], has_content[at])
             # Code repeats a line here and there, and would be torn apart to no purpose.
             is_common = source.has_lines and (shares == 0).mean() < 2 * fraction
             barred[at] = shares > (INCIDENTAL_SHARE * content if is_common else 0)
@@ -92,12 +93,11 @@ def _has_content(passages: Passages, source: PackedSource) -> np.ndarray:
 
 
 def _repeated(
-    passages: dict[int, Passages], packed: dict[int, PackedSource], marks: Sequence[np.ndarray]
+    passages: dict[int, Passages], content: dict[int, np.ndarray], marks: Sequence[np.ndarray]
 ) -> dict[int, np.ndarray]:
     """Return which passages of each packed source have a copy in any source."""
-    content = {at: _has_content(own, packed[at]) for at, own in passages.items()}
     every = np.concatenate(
-        [passages[at].marks[content[at]] if at in packed else own for at, own in enumerate(marks)]
+        [passages[at].marks[content[at]] if at in passages else own for at, own in enumerate(marks)]
     )
     every.sort()
     twice = np.unique(every[1:][every[1:] == every[:-1]])

@@ -33,7 +33,7 @@ from mpt.data.text.packing import PackedSource
 from mpt.errors import InputError, MptError
 from mpt.runs.events import Note
 
-MOST_LISTED_FILES = 20_000  # of a source, that a run remembers. More would hold up each start
+MOST_LISTED_FILES = 20_000  # images of a source that are checked for changes; more would slow each start
 
 
 @dataclass(frozen=True)

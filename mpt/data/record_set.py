@@ -16,7 +16,7 @@ from mpt.data.readers import ArrayReader, OnRead, Reader, Record, TextReader, fi
 from mpt.data.readers.base import TRAINING_SPLITS, split_named
 from mpt.data.readers.files import glob_root
 from mpt.data.readers.folders import refuse_doubtful_splits
-from mpt.data.record_splits import Splits, count_splits, split_fields, split_of
+from mpt.data.record_splits import Splits, count_splits, split_fields, split_of, splits_in
 from mpt.data.records.fields import field_names, folded
 from mpt.data.records.kinds import BadRecord, Kind
 from mpt.data.records.labels import by_class, label_warnings
@@ -96,10 +96,10 @@ class RecordSet:
         counts = self._split_counts() if has_fields else {}
         is_named = not asked and all(split_named(file.name) for file in self.files)
         fields = split_fields(counts, self.key, asked, only_sure=bool(chosen) or is_named)
-        splits = {name or "train" for field in fields for name, count in counts[field].items() if count}
+        splits = splits_in(counts, fields)
         if fields and (not chosen or "train" in splits):
-            split = "train" if chosen else reader.choose_split(sorted(splits))
-            if others := sorted(splits - {split}):
+            split = "train" if chosen else reader.choose_split(splits)
+            if others := [name for name in splits if name != split]:
                 reader.remarks["splits"] = (
                     f"By {listed(fields)}, the records of {listed(others)} are left out."
                 )

@@ -65,12 +65,17 @@ def split_fields(counts: Splits, key: str, asked: bool, only_sure: bool) -> list
         )
     for field, sign in signs.items():
         if sign == "doubtful" and not asked:
-            names = listed(sorted({name or "train" for name, count in counts[field].items() if count}))
+            names = listed(splits_in(counts, [field]))
             raise InputError(
                 f'{key}: the field "{field}" may divide the records into splits ({names}). If it does, set '
                 f"{key}.split to the one to read. If not, set {key}.ignore: [{field}]."
             )
     return list(signs)
+
+
+def splits_in(counts: Splits, fields: Iterable[str]) -> list[str]:
+    """Return the splits that these fields put any record in."""
+    return sorted({name or "train" for field in fields for name, count in counts[field].items() if count})
 
 
 def split_of(record: Record, fields: Sequence[str]) -> str:

@@ -2,6 +2,7 @@
 
 import itertools
 import numbers
+import zlib
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
@@ -46,7 +47,7 @@ class Source(ABC):
         return None
 
     def find_marks(self) -> np.ndarray | None:
-        """Return the `marks`, even if every sample must be read for them."""
+        """Return the hashes that `marks` gives, even if every sample must be read for them."""
         return self.marks()
 
     def counted_tokens(self) -> int | None:
@@ -135,6 +136,10 @@ class Subset(Source):
 
     def digest(self) -> str | None:
         return self.whole.digest()
+
+    def indices_checksum(self) -> int:
+        """A checkpoint keeps this for its validation samples, to show later whether the split has moved."""
+        return zlib.crc32(self.indices.data)
 
     def marks(self) -> np.ndarray | None:
         return None if (marks := self.whole.marks()) is None else marks[self.indices]

@@ -3,7 +3,6 @@
 import contextlib
 import dataclasses
 import functools
-import zlib
 from collections.abc import Iterator
 from typing import Any
 
@@ -25,11 +24,10 @@ from mpt.inference.inputs import explaining_keys
 from mpt.inference.loading import DATA_KEY, all_frozen, in_parts, load_model, readable, verified
 from mpt.inference.pool import InferencePool
 from mpt.inference.request import ModelRequest, say, say_notes
-from mpt.launch.run_folder.source_files import hash_data_files
+from mpt.launch.run_folder.source_files import changed_data_files
 from mpt.precision.modules import checkpoint_modules
-from mpt.runs.events import Launched, Note
+from mpt.runs.events import Note
 from mpt.runs.folder import RunFolder
-from mpt.runs.reader import last_event
 from mpt.runs.saved_config import load_saved_config
 from mpt.runs.units import plural
 from mpt.tasks.task import Task
@@ -173,8 +171,7 @@ def _changed_data_notes(request: ModelRequest, source: Source) -> list[Note]:
         return []
     elif _keeps_split(request.config, saved, source, marks):
         # An override changes the samples' digest, so only the files can tell whether the data has changed.
-        launched, now = last_event(run.launcher_events, Launched), hash_data_files(saved, run.path)
-        is_same = not launched or all(launched.data_files.get(key, own) == own for key, own in now.items())
+        is_same = not changed_data_files(run, saved)
     else:
         keys = ", ".join(f"data.{key}" for key, value in settings if value != getattr(saved.data, key))
         raise InputError(
@@ -208,6 +205,6 @@ def _has_same_indices(source: Source, marks: dict[str, Any]) -> bool:
     """Whether `source` has as many samples as the run validated on, from the same places of any split."""
     if source.size != marks["val_samples"] or not isinstance(source, Subset):
         return source.size == marks["val_samples"]
-    held_out = zlib.crc32(source.indices.data)
+    held_out = source.indices_checksum()
     is_as_large = source.whole.size == marks["train_samples"] + marks["val_samples"]
     return is_as_large and marks.get("held_out", held_out) == held_out

@@ -6,7 +6,6 @@ import itertools
 import json
 import math
 import os
-import re
 import tempfile
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
@@ -15,12 +14,12 @@ from typing import IO, Any, TextIO
 from mpt.checkpoint.durable import atomic_file
 from mpt.errors import InputError
 from mpt.extras import require
+from mpt.printing import escape_controls
 
 Row = dict[str, Any]
 
 FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")  # a spreadsheet runs a cell that starts so
 ROW_GROUP = 4096
-_RAW_CONTROL = re.compile(r"[\x7f-\x9f]")  # JSON leaves these as they are, and a terminal obeys them
 
 
 def check_destination(out: Path, inputs: Iterable[Path]) -> None:
@@ -65,8 +64,8 @@ def _plain(value: Any) -> Any:
 
 def _write_json(rows: Iterable[Row], file: IO[bytes]) -> None:
     for row in rows:
-        line = json.dumps(_plain(row), ensure_ascii=False)
-        line = _RAW_CONTROL.sub(lambda found: f"\\u{ord(found[0]):04x}", line)
+        # JSON leaves U+007F to U+009F as they are, and a terminal obeys them.
+        line = escape_controls(json.dumps(_plain(row), ensure_ascii=False))
         file.write(line.encode(errors="backslashreplace") + b"\n")
 
 

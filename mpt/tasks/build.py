@@ -69,7 +69,7 @@ def build_data(config: Config, saved: SavedModel | None = None) -> Data:
         raise InputError("data.train is a stream, which has no epochs. Set train.steps.")
     marks, weights = fingerprint(train, val), opener.sample_weights(train)
     if config.data.val_fraction and config.data.reading.copies == "together" and isinstance(val, Subset):
-        marks["held_out"] = zlib.crc32(val.indices.data)
+        marks["held_out"] = val.indices_checksum()
     if isinstance(weights, Mixture):
         marks["mixture"] = weights.counts
     elif weights is not None:

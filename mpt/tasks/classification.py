@@ -57,16 +57,12 @@ class TextScoring(Task):
 
     @cached_property
     def _cross_encoder(self) -> CrossEncoder | None:
-        found = (
-            CrossEncoder.read(self.pretrained)
-            if self.pretrained and self.head == SEQUENCE_CLASSIFIER
-            else None
-        )
-        return (
-            found
-            if found is None or self.config.train.default_prompt
-            else found.without("default_prompt_name")
-        )
+        if self.pretrained is None or self.head != SEQUENCE_CLASSIFIER:
+            return None
+        found = CrossEncoder.read(self.pretrained)
+        if found and not self.config.train.default_prompt:
+            return found.without("default_prompt_name")
+        return found
 
     @property
     def _prompt(self) -> str:

@@ -10,7 +10,7 @@ from mpt.config.relocation import locations, relocated
 from mpt.config.secrets import secret_keys
 from mpt.errors import InputError
 from mpt.launch.run_folder.claim import holds_run, resume_command
-from mpt.launch.run_folder.source_files import changed_listed_files, hash_data_files
+from mpt.launch.run_folder.source_files import changed_data_files, changed_listed_files
 from mpt.runs.events import Ended, Launched, Note, Started
 from mpt.runs.folder import RunFolder
 from mpt.runs.migration import read_run_config
@@ -98,10 +98,7 @@ def is_finished(folder: RunFolder, config: Config) -> bool:
             f"{folder.path} holds a finished run with another {' and '.join(changed)}. "
             "To train this one, start a new run in another folder."
         )
-    launched = last_event(folder.launcher_events, Launched)
-    then, now = launched.data_files if launched else {}, hash_data_files(config, folder.path)
-    edited = [key for key, digest in now.items() if then.get(key, digest) != digest]
-    if edited := edited or changed_listed_files(folder, config):
+    if edited := changed_data_files(folder, config) or changed_listed_files(folder, config):
         raise InputError(
             f"{folder.path} holds a finished run, and the files of {' and '.join(edited)} have changed since "
             "it trained. To train on them as they are now, start a new run in another folder."

@@ -54,6 +54,13 @@ def hash_data_files(config: Config, run: Path) -> dict[str, str]:
     return found
 
 
+def changed_data_files(folder: RunFolder, config: Config) -> list[str]:
+    """Return the keys of the sources whose files are not what they were at the run's last launch."""
+    launched = last_event(folder.launcher_events, Launched)
+    then, now = launched.data_files if launched else {}, hash_data_files(config, folder.path)
+    return [key for key, digest in now.items() if then.get(key, digest) != digest]
+
+
 def digest_files(pattern: str, apart_from: Path, thorough: bool = False) -> str:
     """Return a digest of the files of a path or a glob, without any in the folder `apart_from`.
 
